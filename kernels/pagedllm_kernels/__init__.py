@@ -1,0 +1,24 @@
+"""pagedllm's kernels: tensors in, tensors out. Private to pagedllm."""
+
+import importlib.util
+
+import torch
+
+from pagedllm_kernels import reference
+from pagedllm_kernels.contract import DTYPES, MAX_HEAD_DIM, AttentionBatch, Kernels
+
+__all__ = ["DTYPES", "MAX_HEAD_DIM", "AttentionBatch", "Kernels", "for_device"]
+
+
+def for_device(device: torch.device) -> Kernels:
+    """The fastest implementation for `device`. Triton and Numba are imported only where they are used."""
+    if device.type == "cuda" and importlib.util.find_spec("triton"):
+        from pagedllm_kernels import gpu
+
+        return gpu
+    if device.type == "cpu":
+        from pagedllm_kernels import cpu
+
+        if cpu.SUPPORTED:
+            return cpu
+    return reference

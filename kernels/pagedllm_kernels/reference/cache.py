@@ -1,0 +1,26 @@
+"""Allocating and writing pages."""
+
+import torch
+from torch import Tensor
+
+
+def new_cache(
+    pages: int,
+    kv_heads: int,
+    page_size: int,
+    key_dim: int,
+    value_dim: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, Tensor]:
+    return (
+        torch.empty(pages, kv_heads, page_size, key_dim, dtype=dtype, device=device),
+        torch.empty(pages, kv_heads, page_size, value_dim, dtype=dtype, device=device),
+    )
+
+
+def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
+    page_size = key_cache.shape[2]
+    pages, offsets = slots.long() // page_size, slots.long() % page_size
+    key_cache[pages, :, offsets] = key
+    value_cache[pages, :, offsets] = value
