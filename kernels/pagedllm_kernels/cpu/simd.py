@@ -1,0 +1,214 @@
+"""Pointers and SIMD vectors for Numba, which has no bf16 or fp16 and vectorises only simple loops.
+
+A pointer's type says what it points to: float32, uint16 for bf16, int16 for fp16. A vector is always
+`LANES` fp32 values, converted as it is loaded. Functions that take a `builder` emit LLVM IR; the rest are
+called from compiled code.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, models, overload, register_model
+
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_ENABLED = set(_FEATURES.split(","))
+
+SUPPORTED = _TRIPLE.startswith(("aarch64", "arm64")) or {"+avx2", "+fma", "+f16c"} <= _ENABLED
+LANES = 16 if "+avx512f" in _ENABLED else 8
+ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
+FP32, INT32, INT64 = np.float32(0), np.int32(0), np.int64(0)
+
+I32, I64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
+VECTOR = ir.VectorType(FLOAT, LANES)
+_INTEGERS = ir.VectorType(I32, LANES)
+
+compiled = numba.njit(error_model="numpy")
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(f"Vector{LANES}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, VECTOR)
+
+
+_vector = _VectorType()
+
+
+def _constant(value: float, kind: Any = VECTOR) -> Any:
+    return ir.Constant(kind, [value] * LANES)
+
+
+def emit_splat(builder: Any, scalar: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+    return builder.shuffle_vector(
+        builder.insert_element(empty, scalar, I32(0)), empty, _constant(0, _INTEGERS)
+    )
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    signature = ir.FunctionType(VECTOR, [VECTOR] * 3)
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, signature, f"llvm.fma.v{LANES}f32"), [a, b, c]
+    )
+
+
+def emit_load(builder: Any, address: Any, element: Any) -> Any:
+    def read(kind: Any) -> Any:
+        return builder.load(builder.bitcast(address, ir.VectorType(kind, LANES).as_pointer()), align=1)
+
+    if element == types.float32:
+        return read(FLOAT)
+    if element == types.int16:
+        return builder.fpext(read(ir.HalfType()), VECTOR)
+    return builder.bitcast(
+        builder.shl(builder.zext(read(ir.IntType(16)), _INTEGERS), _constant(16, _INTEGERS)), VECTOR
+    )
+
+
+def emit_store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
+
+
+@intrinsic
+def pointer(_: Any, address: Any, example: Any) -> Any:
+    """A pointer to values of `example`'s type."""
+    kind = types.CPointer(example)
+    return kind(types.int64, example), lambda context, builder, _, args: builder.inttoptr(
+        args[0], context.get_value_type(kind)
+    )
+
+
+@intrinsic
+def advance(_: Any, start: Any, elements: Any) -> Any:
+    return start(start, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic(prefer_literal=True)
+def scratch(_: Any, count: Any, example: Any) -> Any:
+    """A constant `count` of values of `example`'s type on the stack, aligned to a cache line."""
+    kind = types.unliteral(example)
+
+    def emit(context: Any, builder: Any, _: Any, __: Any) -> Any:
+        memory = cgutils.alloca_once(builder, context.get_value_type(kind), size=count.literal_value)
+        memory.align = 64
+        return memory
+
+    return types.CPointer(kind)(count, kind), emit
+
+
+@intrinsic
+def load(_: Any, start: Any, index: Any) -> Any:
+    return _vector(start, types.int64), lambda _, builder, __, args: emit_load(
+        builder, builder.gep(args[0], [args[1]]), start.dtype
+    )
+
+
+@intrinsic
+def store(_: Any, start: Any, index: Any, value: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        emit_store(builder, builder.gep(args[0], [args[1]]), args[2])
+
+    return types.void(types.CPointer(types.float32), types.int64, _vector), emit
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    return _vector(types.float32), lambda _, builder, __, args: emit_splat(builder, args[0])
+
+
+@intrinsic
+def lane(_: Any, value: Any, index: Any) -> Any:
+    return types.float32(_vector, types.int32), lambda _, builder, __, args: builder.extract_element(*args)
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    return _vector(_vector, _vector), lambda _, builder, __, args: builder.select(
+        builder.fcmp_ordered(">", *args), *args
+    )
+
+
+@intrinsic
+def keep_lanes(_: Any, value: Any, first: Any, end: Any) -> Any:
+    """`value` in lanes `first:end`, and minus infinity in the others, whatever they held."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        lanes = ir.Constant(_INTEGERS, list(range(LANES)))
+        inside = builder.and_(
+            builder.icmp_signed(">=", lanes, emit_splat(builder, args[1])),
+            builder.icmp_signed("<", lanes, emit_splat(builder, args[2])),
+        )
+        return builder.select(inside, args[0], _constant(-math.inf))
+
+    return _vector(_vector, types.int32, types.int32), emit
+
+
+def _across_lanes(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """An intrinsic that leaves the combination of all lanes in each."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        value = args[0]
+        for bit in range(LANES.bit_length() - 1):
+            partners = ir.Constant(_INTEGERS, [index ^ (1 << bit) for index in range(LANES)])
+            value = combine(builder, value, builder.shuffle_vector(value, value, partners))
+        return value
+
+    return intrinsic(lambda _, value: (_vector(_vector), emit))
+
+
+total = _across_lanes(lambda builder, a, b: builder.fadd(a, b))
+largest = _across_lanes(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+@intrinsic
+def exp(_: Any, value: Any) -> Any:
+    """Within two units in the last place. Zero below -87, flat above 88, and NaN stays NaN."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        x = builder.select(builder.fcmp_ordered(">", args[0], _constant(88.0)), _constant(88.0), args[0])
+        # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with the exponent's bias.
+        rounder = _constant(1.5 * 2**23 + 127)
+        shifted = emit_fma(builder, x, _constant(1 / math.log(2)), rounder)
+        power = builder.fsub(shifted, rounder)
+        log2_head = float(np.float32(math.log(2)))
+        rest = emit_fma(builder, power, _constant(-log2_head), x)
+        rest = emit_fma(builder, power, _constant(log2_head - math.log(2)), rest)
+        series = _constant(1 / math.factorial(7))
+        for term in reversed(range(7)):
+            series = emit_fma(builder, series, rest, _constant(1 / math.factorial(term)))
+        scale = builder.bitcast(
+            builder.shl(builder.bitcast(shifted, _INTEGERS), _constant(23, _INTEGERS)), VECTOR
+        )
+        return builder.select(
+            builder.fcmp_ordered("<", x, _constant(-87.0)), _constant(0.0), builder.fmul(series, scale)
+        )
+
+    return _vector(_vector), emit
+
+
+def _define_operator(function: Callable[..., Any], instruction: str) -> None:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return getattr(builder, instruction)(*args)
+
+    apply = intrinsic(lambda _, a, b: (_vector(_vector, _vector), emit))
+    overload(function)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _vector else None)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
