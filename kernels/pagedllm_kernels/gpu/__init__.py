@@ -1,0 +1,9 @@
+"""The kernels in Triton, for NVIDIA and AMD GPUs."""
+
+from pagedllm_kernels.gpu.attention import paged_attention
+from pagedllm_kernels.gpu.cache import write_kv
+
+# The reference's layout suits: contiguous, so one head's part of a page is one run of memory.
+from pagedllm_kernels.reference.cache import new_cache
+
+__all__ = ["new_cache", "paged_attention", "write_kv"]

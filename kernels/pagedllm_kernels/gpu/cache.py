@@ -1,0 +1,87 @@
+"""Writing keys and values into their pages, in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagedllm_kernels.gpu.strides import head_offsets, strides_in_units
+from pagedllm_kernels.gpu.tiles import padded
+
+# Of keys, and again of values: two 16-byte accesses for each of 128 threads, at half precision.
+_ELEMENTS_PER_PROGRAM = 2048
+
+
+def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
+    tokens, kv_heads, key_dim = key.shape
+    _, _, page_size, value_dim = value_cache.shape
+    width = padded(max(key_dim, value_dim))
+    rows = _ELEMENTS_PER_PROGRAM // width
+    with torch.cuda.device_of(key_cache):
+        _write_kv_kernel[((tokens * kv_heads + rows - 1) // rows,)](
+            key,
+            *strides_in_units(key),
+            value,
+            *strides_in_units(value),
+            key_cache,
+            value_cache,
+            slots,
+            tokens,
+            KV_HEADS=kv_heads,
+            PAGE_SIZE=page_size,
+            KEY_DIM=key_dim,
+            VALUE_DIM=value_dim,
+            ROWS=rows,
+            WIDTH=width,
+            enable_fp_fusion=True,
+        )
+
+
+@triton.jit(
+    do_not_specialize=[
+        "key_token_stride",
+        "key_head_stride",
+        "value_token_stride",
+        "value_head_stride",
+        "slots",
+        "token_count",
+    ]
+)
+def _write_kv_kernel(
+    key: tl.tensor,
+    key_token_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    key_dim_stride: tl.tensor,
+    KEY_UNIT: tl.constexpr,
+    value: tl.tensor,
+    value_token_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    value_dim_stride: tl.tensor,
+    VALUE_UNIT: tl.constexpr,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    slots: tl.tensor,
+    token_count: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A row is one head of one token. Each program copies `ROWS` of them."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    tokens, heads = rows // KV_HEADS, rows % KV_HEADS
+    dims = tl.arange(0, WIDTH)[None, :]
+    live = tokens < token_count
+    key_mask, value_mask = live & (dims < KEY_DIM), live & (dims < VALUE_DIM)
+
+    slot = tl.load(slots + tokens, mask=live, other=0)
+    key += head_offsets(tokens, heads, key_token_stride, key_head_stride, KEY_UNIT)
+    value += head_offsets(tokens, heads, value_token_stride, value_head_stride, VALUE_UNIT)
+    keys = tl.load(key + dims * key_dim_stride, mask=key_mask)
+    values = tl.load(value + dims * value_dim_stride, mask=value_mask)
+
+    pool_rows = ((slot // PAGE_SIZE).to(tl.int64) * KV_HEADS + heads) * PAGE_SIZE + slot % PAGE_SIZE
+    tl.store(key_cache + pool_rows * KEY_DIM + dims, keys, mask=key_mask)
+    tl.store(value_cache + pool_rows * VALUE_DIM + dims, values, mask=value_mask)
