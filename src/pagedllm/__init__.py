@@ -1,0 +1,28 @@
+"""Paged-KV, continuously batched inference for the transformers model that you already hold.
+
+Importing this package makes `generate` accept `backend=`. Only the names in `__all__` are public.
+"""
+
+from pagedllm.backend import wrapper
+from pagedllm.backend.control import disable, enable, stats
+from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError, UnsupportedError
+from pagedllm.llm import LLM
+from pagedllm.outputs import CompletionOutput, RequestOutput, Stats
+from pagedllm.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineError",
+    "InvalidRequestError",
+    "PagedLLMError",
+    "RequestOutput",
+    "SamplingParams",
+    "Stats",
+    "UnsupportedError",
+    "disable",
+    "enable",
+    "stats",
+]
+
+wrapper.install()

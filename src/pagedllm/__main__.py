@@ -1,0 +1,3 @@
+from pagedllm.cli import app
+
+app(prog_name="pagedllm")

@@ -1,0 +1,1 @@
+"""`pagedllm bench`: workloads, peers and floors."""

@@ -1,0 +1,25 @@
+"""Checks of the settings that users pass."""
+
+import math
+import numbers
+from typing import Any
+
+from pagedllm.errors import InvalidRequestError
+
+
+def require(holds: bool, name: str, expected: str, value: Any) -> None:
+    if not holds:
+        raise InvalidRequestError(f"{name} must be {expected}, but is {value!r}.")
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def require_integer(name: str, value: Any, least: int, optional: bool = False) -> None:
+    if not (optional and value is None):
+        require(is_integer(value) and value >= least, name, f"an integer of at least {least}", value)

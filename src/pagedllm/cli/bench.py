@@ -1,0 +1,31 @@
+"""`pagedllm bench`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import torch
+import typer
+
+from pagedllm.bench import suite
+
+
+class WorkloadName(StrEnum):
+    SINGLE = "single"
+    MIXED = "mixed"
+    SHARED = "shared"
+
+
+def bench(
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="A hub id or folder. By default SmolLM2-135M on a CPU, and random weights in real shapes on a GPU."
+        ),
+    ] = None,
+    workload: Annotated[list[WorkloadName] | None, typer.Option(help="Run only this one; may be repeated.")] = None,
+    repeats: Annotated[
+        int | None, typer.Option(min=1, help="Take the best of this many runs: 2 on a CPU, 1 on a GPU.")
+    ] = None,
+) -> None:
+    """Time pagedllm beside stock transformers and this machine's floor."""
+    suite.run(model, workload or [], repeats or (1 if torch.cuda.is_available() else 2))

@@ -1,0 +1,75 @@
+"""`pagedllm generate`."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from pagedllm.bench.contenders import padded_batch
+from pagedllm.bench.suite import SMALL_MODEL
+from pagedllm.bench.timing import timed
+from pagedllm.llm import LLM
+from pagedllm.models.loading import load_model
+from pagedllm.outputs import RequestOutput
+from pagedllm.sampling_params import SamplingParams
+from pagedllm.text.defaults import end_tokens
+
+
+def generate(
+    prompts: Annotated[list[str], typer.Argument(help="One or more prompts, answered as a batch.")],
+    model: Annotated[str, typer.Option(help="A hub id or folder.")] = SMALL_MODEL,
+    dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
+    max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(help="Keep the likeliest tokens up to this probability.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    compare: Annotated[bool, typer.Option("--compare", help="Time stock transformers on the same batch.")] = False,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
+    ] = False,
+) -> None:
+    """Answer prompts. The answers go to standard output, and the speed to standard error."""
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
+    loaded = load_model(model, dtype, trust_remote_code)
+    with LLM(loaded, trust_remote_code=trust_remote_code) as llm:
+        llm.generate({"prompt_token_ids": [0]}, replace(params, max_tokens=1))  # start-up is not speed
+        if raw or llm.get_tokenizer().chat_template is None:
+            seconds, outputs = timed(lambda: llm.generate(prompts, params))
+        else:
+            seconds, outputs = timed(
+                lambda: llm.chat([[{"role": "user", "content": text}] for text in prompts], params)
+            )
+
+    for prompt, output in zip(prompts, outputs, strict=True):
+        typer.echo(f"> {prompt}\n{output.outputs[0].text}\n")
+    speed = _report("pagedllm", [output.outputs[0].token_ids for output in outputs], seconds)
+    if compare:
+        _compare(loaded, end_tokens(loaded.generation_config, llm.get_tokenizer()), outputs, params, speed)
+
+
+def _report(label: str, answers: list[list[int]], seconds: float) -> float:
+    tokens = sum(map(len, answers))
+    typer.echo(f"{label + ':':<20}{tokens:,} tokens in {seconds:.1f} s, {tokens / seconds:,.1f} tokens/s", err=True)
+    return tokens / seconds
+
+
+def _compare(
+    model: Any, ends: frozenset[int], outputs: list[RequestOutput], params: SamplingParams, speed: float
+) -> None:
+    arguments: dict[str, Any] = {
+        "do_sample": False,
+        "repetition_penalty": 1.0,
+        "eos_token_id": sorted(ends) or None,
+    }
+    if params.temperature:
+        arguments.update(do_sample=True, temperature=params.temperature, top_p=params.top_p, top_k=0)
+    padded_batch(model, [[0]], max_new_tokens=1, **arguments)
+    prompts = [output.prompt_token_ids for output in outputs]
+    seconds, rows = timed(lambda: padded_batch(model, prompts, max_new_tokens=params.max_tokens, **arguments))
+    answers = [row[: next((n for n, token in enumerate(row, 1) if token in ends), None)] for row in rows]
+    verdict = f"pagedllm is {speed / _report('stock transformers', answers, seconds):.1f}x as fast"
+    if not params.temperature:
+        same = sum(answer == output.outputs[0].token_ids for answer, output in zip(answers, outputs, strict=True))
+        verdict += f", and {same} of {len(answers)} answers are the same, token for token"
+    typer.echo(f"{verdict}.", err=True)

@@ -1,0 +1,1 @@
+"""Requests, their scheduling and pages, and the thread that runs the steps."""

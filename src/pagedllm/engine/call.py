@@ -1,0 +1,63 @@
+"""A caller's side of its requests: submit them, wait for news, and cancel what is left on the way out."""
+
+import asyncio
+import contextlib
+import os
+import queue
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+
+import torch
+
+from pagedllm.engine.engine import Engine
+from pagedllm.engine.request import Request, Update
+
+
+def draw_seed() -> int:
+    """A seed from torch's generator, so that `set_seed` reproduces a call."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def new_salt(engine: Engine) -> bytes:
+    """The salt of one call's requests. Where a hook may have state, no other call can use their pages."""
+    return os.urandom(16) if engine.model.runs_user_code else b""
+
+
+def updates(engine: Engine, requests: Sequence[Request]) -> Generator[Update]:
+    """Run `requests`, and yield their news until all have ended. Close it to cancel them."""
+    inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
+    live = len(requests)
+    try:
+        _submit(engine, requests, inbox.put)
+        while live:
+            update = inbox.get()
+            live -= update.ended
+            yield update
+    finally:
+        engine.cancel(requests)
+
+
+async def async_updates(engine: Engine, requests: Sequence[Request]) -> AsyncGenerator[Update]:
+    """`updates`, for a coroutine."""
+    loop = asyncio.get_running_loop()
+    inbox: asyncio.Queue[Update] = asyncio.Queue()
+
+    def listen(update: Update) -> None:
+        # A loop that was closed under its task must not fail the step for everyone else.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(inbox.put_nowait, update)
+
+    live = len(requests)
+    try:
+        _submit(engine, requests, listen)
+        while live:
+            update = await inbox.get()
+            live -= update.ended
+            yield update
+    finally:
+        engine.cancel(requests)
+
+
+def _submit(engine: Engine, requests: Sequence[Request], listener: Callable[[Update], None]) -> None:
+    for request in requests:
+        request.listener = listener
+    engine.submit(requests)

@@ -1,0 +1,162 @@
+"""The step loop and its thread."""
+
+import atexit
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+
+from pagedllm.engine.allocator import PageAllocator
+from pagedllm.engine.limits import Limits
+from pagedllm.engine.page_tables import PageTables
+from pagedllm.engine.request import Request
+from pagedllm.engine.scheduler import Counters, Scheduler
+from pagedllm.errors import EngineError, InvalidRequestError
+from pagedllm.models.paged_model import PagedModel
+from pagedllm.options import Options
+from pagedllm.outputs import Stats
+from pagedllm.runner import memory
+from pagedllm.runner.runner import Runner
+
+_UNBOUNDED = 2**31 - 1
+_active: set["Engine"] = set()
+
+
+class Engine:
+    """Runs requests from any thread on one state of one model.
+
+    Its thread lives only while there is work, so an idle engine is plain data that goes with its last reference.
+    """
+
+    def __init__(self, model: PagedModel, options: Options, counters: Counters, preallocate: bool) -> None:
+        self.model = model
+        self.options = options
+        self._counters = counters
+        self._step_tokens = options.max_num_batched_tokens or memory.default_step_tokens(model.device)
+        self._page_limit, pool_setting = memory.page_limit(model, options, self._step_tokens)
+        self.limits = Limits(
+            model.vocab_size,
+            _max_model_len(model, options),
+            model.extrapolates and options.max_model_len is None,
+            self._page_limit * options.block_size,
+            pool_setting,
+        )
+        # Re-entrant, because the garbage collector may close a stream, and so cancel, on any thread at any time.
+        self._lock = threading.RLock()
+        self._commands: deque[Callable[[], None]] = deque()
+        self._thread: threading.Thread | None = None
+        self._reset(self._page_limit if preallocate else 0)
+
+    @property
+    def busy(self) -> bool:
+        return self._thread is not None and bool(self._commands or self._scheduler.has_work)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queue `requests`, which are within `limits`. Each one's listener hears of its end exactly once."""
+        wait_for_caller = self._runner.fence()
+
+        def add() -> None:
+            for request in requests:
+                self._scheduler.add(request)
+            wait_for_caller()
+
+        self._send(add)
+
+    def cancel(self, requests: Sequence[Request], error: BaseException | None = None) -> None:
+        """End those of `requests` that are live. Their listeners hear of it only if there is an `error`."""
+
+        def remove() -> None:
+            for request in requests:
+                if request.finish_reason is None:
+                    self._scheduler.cancel(request)
+                    if error is not None:
+                        request.fail(error)
+                        request.publish()
+
+        if any(request.finish_reason is None for request in requests):
+            self._send(remove)
+
+    def stop(self, reason: str) -> None:
+        """Fail the live requests, free the pool and wait for the thread to end."""
+        thread = self._send(lambda: self._fail_all(reason))
+        if thread is not threading.current_thread():
+            thread.join()
+
+    def stats(self) -> Stats:
+        scheduler = self._scheduler
+        allocator = scheduler.tables.allocator
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages_total=allocator.total,
+            pages_in_use=allocator.in_use,
+            pages_cached=len(allocator.cache.idle),
+            kv_bytes=self._runner.pool.bytes,
+            **asdict(self._counters),
+        )
+
+    def _step(self) -> None:
+        plan = self._scheduler.plan()
+        result = self._runner.run(plan)
+        for request in self._scheduler.record(plan, result):
+            request.publish()
+
+    def _loop(self) -> None:
+        while self._keep_going():
+            try:
+                while self._commands:
+                    self._commands.popleft()()
+                if self._scheduler.has_work:
+                    self._step()
+            except BaseException as cause:
+                self._fail_all(f"A step of the engine failed with {type(cause).__name__}: {cause}", cause)
+
+    def _keep_going(self) -> bool:
+        with self._lock:
+            if self._commands or self._scheduler.has_work:
+                return True
+            self._thread = None
+            _active.discard(self)
+            return False
+
+    def _send(self, command: Callable[[], None]) -> threading.Thread:
+        with self._lock:
+            if self._thread is None:
+                thread = threading.Thread(target=self._loop, name="pagedllm-engine", daemon=True)
+                thread.start()
+                self._thread = thread
+                _active.add(self)
+            self._commands.append(command)
+            return self._thread
+
+    def _fail_all(self, message: str, cause: BaseException | None = None) -> None:
+        requests = [*self._scheduler.running, *self._scheduler.waiting]
+        self._runner.pool.free()  # at once: the cause's traceback keeps the runner alive
+        self._reset(0)
+        for request in requests:
+            error = EngineError(message)
+            error.__cause__ = cause
+            request.fail(error)
+            request.publish()
+
+    def _reset(self, pages: int) -> None:
+        options = self.options
+        tables = PageTables(PageAllocator(self._page_limit, pages), options.block_size, options.enable_prefix_caching)
+        self._scheduler = Scheduler(tables, options.max_num_seqs, self._step_tokens, self._counters)
+        self._runner = Runner(self.model, options.block_size, pages)
+
+
+def _max_model_len(model: PagedModel, options: Options) -> int:
+    trained = model.max_positions or _UNBOUNDED
+    if (options.max_model_len or 0) > trained and not model.extrapolates:
+        raise InvalidRequestError(
+            f"max_model_len is {options.max_model_len:,}, but the model has only {trained:,} positions. Lower it."
+        )
+    return options.max_model_len or trained
+
+
+@atexit.register
+def _stop_all() -> None:
+    # A daemon thread that is inside torch when the interpreter ends would abort the process.
+    for engine in list(_active):
+        engine.stop("The interpreter is exiting.")

@@ -1,0 +1,41 @@
+"""Refusing, before any work starts, a request that could never be run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pagedllm.errors import InvalidRequestError, TooLargeError
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocab_size: int
+    max_model_len: int
+    extrapolates: bool  # max_model_len is only what the model was trained on, and stock runs past it
+    pool_tokens: int
+    pool_setting: str  # the option that makes the pool larger
+
+    def check_tokens(self, name: str, tokens: Sequence[int]) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+            token = next(token for token in tokens if not 0 <= token < self.vocab_size)
+            raise InvalidRequestError(
+                f"{name} holds token id {token}, outside the model's vocabulary of {self.vocab_size:,}. "
+                "Check that the tokenizer is the model's own."
+            )
+
+    def check_prompt(self, name: str, tokens: Sequence[int]) -> None:
+        if not tokens:
+            raise InvalidRequestError(f"{name} is empty. It needs at least one token.")
+        if len(tokens) >= self.max_model_len:
+            raise TooLargeError(
+                f"{name} has {len(tokens):,} tokens, but max_model_len is {self.max_model_len:,}, "
+                "and that includes the answer. Shorten it or raise max_model_len."
+            )
+        self.check_tokens(name, tokens)
+
+    def check_fits(self, name: str, prompt_length: int, max_tokens: int) -> None:
+        # The last token is drawn but never computed, so it takes no slot.
+        if prompt_length + max_tokens - 1 > self.pool_tokens:
+            raise TooLargeError(
+                f"{name} has {prompt_length:,} tokens and may add {max_tokens:,}, but the KV pool holds "
+                f"{self.pool_tokens:,}. Ask for fewer or raise {self.pool_setting}."
+            )

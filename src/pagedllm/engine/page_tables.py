@@ -1,0 +1,70 @@
+"""Which pages each request holds.
+
+The scheduler speaks only of tokens, so layers that keep their past in another way belong behind this class.
+"""
+
+from pagedllm.engine.allocator import PageAllocator
+from pagedllm.engine.prefix_cache import extend_keys
+from pagedllm.engine.request import Request
+
+
+class PageTables:
+    def __init__(self, allocator: PageAllocator, page_size: int, prefix_caching: bool) -> None:
+        self.allocator = allocator
+        self._page_size = page_size
+        self._prefix_caching = prefix_caching
+
+    def find_prefix(self, request: Request) -> tuple[list[int], bytes | None]:
+        """The cached pages that `request` can start from, and the key of the next that it could use."""
+        pages: list[int] = []
+        for key in self._keys(request)[: request.reusable_tokens // self._page_size]:
+            page = self.allocator.cache.find(key)
+            if page is None:
+                return pages, key
+            pages.append(page)
+        return pages, None
+
+    def key_in_progress(self, request: Request) -> bytes | None:
+        """The key of the next full page that `request` will publish, if its tokens are known."""
+        index = request.computed // self._page_size
+        return request.page_keys[index] if index < len(request.page_keys) else None
+
+    def open(self, request: Request, prefix: list[int]) -> bool:
+        """Start `request` on `prefix`, if all the tokens that it has so far would fit."""
+        revived = sum(1 for page in prefix if not self.allocator.holders(page))
+        if self._pages_for(len(request.tokens)) - len(prefix) + revived > self.allocator.available:
+            return False
+        self.allocator.share(prefix)
+        request.pages.extend(prefix)
+        request.computed = request.planned = len(prefix) * self._page_size
+        return True
+
+    def reserve(self, request: Request, tokens: int) -> bool:
+        """Give `request` room for its first `tokens`, if the pool has it."""
+        missing = self._pages_for(tokens) - len(request.pages)
+        if missing > 0:
+            if missing > self.allocator.available:
+                return False
+            request.pages.extend(self.allocator.take() for _ in range(missing))
+        return True
+
+    def publish(self, request: Request, start: int) -> None:
+        """Offer the pages that the tokens computed from `start` on have filled."""
+        first, end = start // self._page_size, request.computed // self._page_size
+        if first < end:
+            for key, page in zip(self._keys(request)[first:end], request.pages[first:end], strict=False):
+                self.allocator.cache.add(key, page)
+
+    def close(self, request: Request) -> None:
+        # Last page first, so that it is evicted first: a page is of no use without those before it.
+        self.allocator.release(reversed(request.pages))
+        del request.pages[:]
+        request.computed = request.planned = 0
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_size)
+
+    def _keys(self, request: Request) -> list[bytes]:
+        if self._prefix_caching:
+            extend_keys(request.page_keys, request.tokens, request.salt, self._page_size)
+        return request.page_keys

@@ -1,0 +1,38 @@
+"""Finding a full page by what it holds."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from collections import OrderedDict
+
+
+def extend_keys(keys: list[bytes], tokens: array[int], salt: bytes, page_size: int) -> None:
+    """Give `keys` one for each full page. A key covers the salt and every token up to its page's end."""
+    for start in range(len(keys) * page_size, len(tokens) - page_size + 1, page_size):
+        before = keys[-1] if keys else hashlib.sha256(salt).digest()
+        keys.append(hashlib.sha256(before + tokens[start : start + page_size].tobytes()).digest())
+
+
+class PrefixCache:
+    """The keys of full pages, and the order in which those that nobody holds are given up."""
+
+    def __init__(self) -> None:
+        self._pages: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+        self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._keys
+
+    def find(self, key: bytes) -> int | None:
+        return self._pages.get(key)
+
+    def add(self, key: bytes, page: int) -> None:
+        if self._pages.setdefault(key, page) == page:
+            self._keys[page] = key
+
+    def evict(self) -> int:
+        page, _ = self.idle.popitem(last=False)
+        del self._pages[self._keys.pop(page)]
+        return page

@@ -1,0 +1,102 @@
+"""Finding a model's engine, and replacing it when the model or its options have changed."""
+
+import os
+import threading
+from dataclasses import asdict
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from pagedllm.engine.engine import Engine
+from pagedllm.engine.scheduler import Counters
+from pagedllm.errors import UnsupportedError
+from pagedllm.models import changes
+from pagedllm.models.attach import attach
+from pagedllm.models.paged_model import PagedModel
+from pagedllm.options import Options
+from pagedllm.outputs import Stats
+
+
+class Attachment:
+    """What pagedllm keeps for one model. It holds no reference to the model, and the model none to it."""
+
+    def __init__(self) -> None:
+        self.options = Options()
+        self.enabled = False
+        self.preallocate = False
+        self.warned: set[str] = set()
+        self._counters = Counters()
+        self.forget()
+
+    def forget(self) -> None:
+        self._lock = threading.RLock()
+        self._engine: Engine | None = None
+        self._model: PagedModel | None = None
+        self._refusal = ""
+        self._structure: object = None
+        self._weights: object = None
+
+    def engine(self, model: nn.Module) -> Engine:
+        """The engine for the model as it is now. One that this replaces finishes its requests, and goes."""
+        with self._lock:
+            structure, weights = changes.inspect(model)
+            if structure != self._structure:
+                self._engine = self._model = self._structure = None
+                try:
+                    self._model = attach(model)
+                except UnsupportedError as error:
+                    self._refusal = str(error)
+                # Running a model can change it: some modules fill in attributes on first use.
+                self._structure, _ = changes.inspect(model)
+            if self._model is None:
+                raise UnsupportedError(self._refusal)
+
+            if self._engine is not None and (
+                weights != self._weights or (self._engine.options != self.options and not self._engine.busy)
+            ):
+                self._engine = None  # first, so that its pool does not count against the next one
+            if self._engine is None:
+                preallocate = self.preallocate and self._model.device.type == "cuda"
+                self._engine = Engine(self._model, self.options, self._counters, preallocate)
+                self._weights = weights
+            return self._engine
+
+    def configure(self, options: dict[str, Any]) -> None:
+        self.options = self.options.updated(options)
+
+    def release(self, reason: str | None = None) -> None:
+        """Give the memory back. Live requests fail with `reason`, or without one run to their end."""
+        with self._lock:
+            engine, self._engine = self._engine, None
+            self._model = self._structure = None
+        if engine is not None and (reason or not engine.busy):
+            engine.stop(reason or "The engine was closed.")
+            if engine.model.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def stats(self) -> Stats:
+        engine = self._engine
+        return Stats(**asdict(self._counters)) if engine is None else engine.stats()
+
+
+_attachments: WeakKeyDictionary[nn.Module, Attachment] = WeakKeyDictionary()
+
+
+def find(model: nn.Module) -> Attachment | None:
+    return _attachments.get(model)
+
+
+def attachment(model: nn.Module) -> Attachment:
+    return find(model) or _attachments.setdefault(model, Attachment())
+
+
+def _after_fork() -> None:
+    # The child has none of the parent's threads, so an engine's locks and requests mean nothing there.
+    for held in _attachments.values():
+        held.forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

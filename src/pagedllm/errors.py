@@ -1,0 +1,21 @@
+"""The errors that pagedllm raises."""
+
+
+class PagedLLMError(Exception):
+    """The base of all of pagedllm's errors."""
+
+
+class UnsupportedError(PagedLLMError):
+    """The engine cannot run this model or argument rightly. Nothing was started."""
+
+
+class InvalidRequestError(PagedLLMError, ValueError):
+    """A prompt or setting is wrong. The engine and other requests are unharmed."""
+
+
+class EngineError(PagedLLMError):
+    """The engine failed while it held the request. `__cause__` says why, and the next call starts afresh."""
+
+
+class TooLargeError(InvalidRequestError):
+    """A request passes one of the engine's limits, which stock transformers may not share."""

@@ -1,0 +1,234 @@
+"""The `LLM` class."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing, contextmanager
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from pagedllm.engine import call, registry
+from pagedllm.engine.engine import Engine
+from pagedllm.errors import EngineError
+from pagedllm.models import loading
+from pagedllm.options import Options
+from pagedllm.outputs import RequestOutput, Stats
+from pagedllm.sampling_params import SamplingParams
+from pagedllm.text.batch import Batch
+from pagedllm.text.defaults import default_params, end_tokens
+from pagedllm.text.job import Setting
+from pagedllm.text.prompts import Conversation, Prompt, encode_chat, encode_prompt, is_conversation
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+_CLOSED = "This LLM has been closed."
+
+
+class LLM:
+    """A model that answers batches of prompts, with vLLM's interface. Any thread or coroutine may call it.
+
+    Args:
+        model: A hub id, a folder, or a loaded model, which is neither copied nor changed.
+        tokenizer: A tokenizer, or its hub id or folder. By default, the model's own.
+        dtype: "auto" (the checkpoint's), "float32", "float16" or "bfloat16".
+        trust_remote_code: Whether the checkpoint's own Python code may run.
+        model_kwargs: More arguments for `AutoModelForCausalLM.from_pretrained`.
+        **options: `max_num_seqs`, `max_num_batched_tokens`, `max_model_len`, `gpu_memory_utilization`,
+            `kv_cache_memory_bytes`, `block_size` and `enable_prefix_caching`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | torch.nn.Module,
+        tokenizer: Any = None,
+        dtype: str | torch.dtype = "auto",
+        trust_remote_code: bool = False,
+        model_kwargs: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        Options().updated(options)  # a mistake should not cost a download
+        if isinstance(model, str | os.PathLike):
+            self._model = loading.load_model(model, dtype, trust_remote_code, model_kwargs)
+        else:
+            self._model = loading.borrow(model, dtype, model_kwargs)
+        self._tokenizer = loading.find_tokenizer(tokenizer, self._model, trust_remote_code, model_kwargs)
+        self._live: dict[Batch, Engine] = {}
+        self._attachment = held = registry.attachment(self._model)
+        held.preallocate |= isinstance(model, str | os.PathLike)
+        previous = held.options
+        held.configure(options)
+        try:
+            self._engine()
+        except BaseException:
+            held.options = previous
+            raise
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        return self._engine().limits.max_model_len
+
+    def get_tokenizer(self) -> Any:
+        """The tokenizer; `None` for a model that was built in memory and given none."""
+        return self._tokenizer
+
+    def stats(self) -> Stats:
+        """The state and counters of the model's engine."""
+        return self._attachment.stats()
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        return_exceptions: bool = False,
+    ) -> list[RequestOutput]:
+        """Continue each prompt, a string or `{"prompt_token_ids": [...]}`, and return the results in order.
+
+        `sampling_params` is one object or one for each prompt; without it the model's `generation_config`
+        decides. With `return_exceptions`, a failed prompt's place holds its error and the others go on.
+        """
+        return self._run(self._prompts(prompts, sampling_params, return_exceptions), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: bool = True,
+        return_exceptions: bool = False,
+    ) -> list[RequestOutput]:
+        """`generate` for one conversation or a list of them, through the tokenizer's chat template."""
+        return self._run(self._chats(messages, sampling_params, chat_template_kwargs, return_exceptions), use_tqdm)
+
+    def stream(
+        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+    ) -> Generator[RequestOutput]:
+        """Yield the answer to one prompt or conversation as it grows. Closing the stream cancels the request.
+
+        Each item has one output, which holds only what is new.
+        """
+        batch = self._single(prompt, sampling_params)
+        engine = self._prepare(batch, streams=True)
+        with self._tracking(batch, engine), closing(call.updates(engine, batch.requests)) as updates:
+            yield from map(batch.delta, updates)
+
+    async def agenerate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        return_exceptions: bool = False,
+    ) -> list[RequestOutput]:
+        """`generate` for asyncio. Cancelling the task cancels its requests."""
+        return await self._arun(self._prompts(prompts, sampling_params, return_exceptions), use_tqdm)
+
+    async def achat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: bool = True,
+        return_exceptions: bool = False,
+    ) -> list[RequestOutput]:
+        """`chat` for asyncio."""
+        return await self._arun(
+            self._chats(messages, sampling_params, chat_template_kwargs, return_exceptions), use_tqdm
+        )
+
+    async def astream(
+        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[RequestOutput]:
+        """`stream` for asyncio."""
+        batch = self._single(prompt, sampling_params)
+        engine = await asyncio.to_thread(self._prepare, batch, streams=True)
+        with self._tracking(batch, engine):
+            async with aclosing(call.async_updates(engine, batch.requests)) as updates:
+                async for update in updates:
+                    yield batch.delta(update)
+
+    def close(self) -> None:
+        """Fail this object's calls in progress, free the pool and let go of the model."""
+        if self._model is not None:
+            self._model = None
+            for batch, engine in list(self._live.items()):
+                engine.cancel(batch.requests, EngineError(_CLOSED))
+            self._attachment.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open_model(self) -> Any:
+        if (model := self._model) is None:
+            raise EngineError(_CLOSED)
+        return model
+
+    def _engine(self) -> Engine:
+        return self._attachment.engine(self._open_model())
+
+    def _params(self, params: Params) -> SamplingParams | Sequence[SamplingParams]:
+        return default_params(self._open_model().generation_config) if params is None else params
+
+    def _prompts(self, prompts: Any, params: Params, return_exceptions: bool) -> Batch:
+        several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
+        encode = partial(encode_prompt, self._tokenizer)
+        return Batch(list(prompts) if several else [prompts], encode, self._params(params), return_exceptions)
+
+    def _chats(
+        self, messages: Any, params: Params, template: Mapping[str, Any] | None, return_exceptions: bool
+    ) -> Batch:
+        several = isinstance(messages, Iterable) and not (
+            isinstance(messages, str | Mapping) or is_conversation(messages)
+        )
+        encode = partial(encode_chat, self._tokenizer, template_arguments=template)
+        return Batch(list(messages) if several else [messages], encode, self._params(params), return_exceptions)
+
+    def _single(self, prompt: Any, params: Params) -> Batch:
+        return (
+            self._chats(prompt, params, None, False)
+            if is_conversation(prompt)
+            else self._prompts([prompt], params, False)
+        )
+
+    def _prepare(self, batch: Batch, streams: bool = False) -> Engine:
+        engine = self._engine()
+        ends = end_tokens(self._open_model().generation_config, self._tokenizer)
+        batch.prepare(Setting(self._tokenizer, engine.limits, ends, call.new_salt(engine), streams))
+        return engine
+
+    @contextmanager
+    def _tracking(self, batch: Batch, engine: Engine) -> Iterator[None]:
+        self._live[batch] = engine
+        try:
+            yield
+        finally:
+            del self._live[batch]
+
+    def _run(self, batch: Batch, use_tqdm: bool) -> list[RequestOutput]:
+        engine = self._prepare(batch)
+        with (
+            self._tracking(batch, engine),
+            batch.progress(use_tqdm) as progress,
+            closing(call.updates(engine, batch.requests)) as updates,
+        ):
+            for update in updates:
+                batch.note(update, progress)
+        return batch.results()
+
+    async def _arun(self, batch: Batch, use_tqdm: bool) -> list[RequestOutput]:
+        # Tokenising a large batch, or probing a model that has changed, would stall the event loop.
+        engine = await asyncio.to_thread(self._prepare, batch)
+        with self._tracking(batch, engine), batch.progress(use_tqdm) as progress:
+            async with aclosing(call.async_updates(engine, batch.requests)) as updates:
+                async for update in updates:
+                    batch.note(update, progress)
+        return await asyncio.to_thread(batch.results)

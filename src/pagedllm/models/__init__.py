@@ -1,0 +1,1 @@
+"""Running the user's own model on pages, without changing it."""

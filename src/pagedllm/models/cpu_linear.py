@@ -1,0 +1,37 @@
+"""Giving a shadow's linear layers the CPU kernel."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from pagedllm.models.shadow import runs_user_code
+from pagedllm_kernels import DTYPES, cpu
+
+# From this many rows on, a BLAS that has instructions for the dtype is at least as fast.
+_BLAS_ROWS = 192
+
+
+def install(shadow: nn.Module) -> None:
+    for module in shadow.modules():
+        if type(module) is nn.Linear and not runs_user_code(module) and _suits(module.weight):
+            vars(module)["forward"] = functools.partial(_linear, module.weight, module.bias)
+
+
+def _suits(weight: Tensor) -> bool:
+    # A quantised or sharded weight is a subclass, with no plain memory behind it.
+    plain = type(weight.data) is Tensor and weight.layout == torch.strided and weight.is_contiguous()
+    return plain and weight.dtype in DTYPES and weight.shape[1] % 16 == 0
+
+
+@functools.cache
+def _blas_dtypes() -> tuple[torch.dtype, ...]:
+    return (torch.float32, torch.bfloat16) if torch.cpu._is_amx_tile_supported() else (torch.float32,)
+
+
+def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
+    if input.numel() >= _BLAS_ROWS * input.shape[-1] and dtype in _blas_dtypes():
+        return nn.functional.linear(input, weight, bias)
+    output = cpu.linear(input, weight.data)
+    return (output if bias is None else output.add_(bias)).to(dtype)

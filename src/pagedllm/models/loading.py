@@ -1,0 +1,84 @@
+"""Getting a model and its tokenizer from what the user names."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin
+
+from pagedllm.checks import require
+from pagedllm.errors import InvalidRequestError, UnsupportedError
+
+_DTYPES = {
+    "float32": torch.float32,
+    "float": torch.float32,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model inside PEFT's, torch.compile's or DistributedDataParallel's wrapper."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, GenerationMixin):
+            return module
+    raise InvalidRequestError(f"model must be a transformers model that can generate, but is a {type(model).__name__}.")
+
+
+def parse_dtype(dtype: str | torch.dtype) -> str | torch.dtype:
+    known = dtype == "auto" or dtype in _DTYPES or dtype in _DTYPES.values()
+    require(known, "dtype", '"auto", "float32", "float16" or "bfloat16"', dtype)
+    return _DTYPES.get(str(dtype), dtype)
+
+
+def load_model(
+    name: str | os.PathLike[str],
+    dtype: str | torch.dtype = "auto",
+    trust_remote_code: bool = False,
+    model_kwargs: dict[str, Any] | None = None,
+) -> Any:
+    """Load safetensors from the hub or a folder, onto the GPU if there is one and `device_map` is not given."""
+    arguments = {"dtype": parse_dtype(dtype), "use_safetensors": True, **(model_kwargs or {})}
+    model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
+    return model.to("cuda") if torch.cuda.is_available() and "device_map" not in arguments else model
+
+
+def borrow(model: Any, dtype: str | torch.dtype, model_kwargs: dict[str, Any] | None) -> Any:
+    """The transformers model in one that the user has loaded, if running it alone gives the same answers."""
+    inner = unwrap(model)
+    if parse_dtype(dtype) not in ("auto", inner.dtype):
+        raise InvalidRequestError(
+            f"dtype is {dtype}, but the loaded model is in {inner.dtype} and is never changed. Convert it first."
+        )
+    if model_kwargs:
+        raise InvalidRequestError("model_kwargs is for loading, but the model is already loaded.")
+    if any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values()):
+        raise UnsupportedError("LLM cannot run PEFT's prompt-learning adapters, which add tokens outside the model.")
+    return inner
+
+
+def find_tokenizer(given: Any, model: Any, trust_remote_code: bool, model_kwargs: dict[str, Any] | None) -> Any:
+    """The tokenizer that is given or named, else the model's own, else `None`."""
+    tokenizer = (model.name_or_path or None) if given is None else given
+    if isinstance(tokenizer, str | os.PathLike):
+        places = (
+            "cache_dir",
+            "local_files_only",
+            "token",
+            *(("revision", "subfolder") if given is None else ()),
+        )
+        arguments = {key: value for key, value in (model_kwargs or {}).items() if key in places}
+        name, tokenizer = (
+            tokenizer,
+            AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code, **arguments),
+        )
+        # From a folder without tokenizer files, transformers may build one that knows no words.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise InvalidRequestError(f"{name} holds no tokenizer. Pass tokenizer= to LLM.")
+    if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
+        raise UnsupportedError(
+            f"LLM needs a tokenizer built on the tokenizers library, not a {type(tokenizer).__name__}."
+        )
+    return tokenizer

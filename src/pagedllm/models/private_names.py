@@ -1,0 +1,38 @@
+"""Every touch of the private names of a transformers model, which change between minor releases."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def attention_implementation(config: Any) -> str | None:
+    name: str | None = config._attn_implementation
+    return name
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def is_stateful(model: Any) -> bool:
+    return bool(getattr(model, "_is_stateful", False))
+
+
+def is_output_recorder(hook: Callable[..., Any]) -> bool:
+    """Whether this is one of the hooks that `output_hidden_states` leaves behind, idle in other calls."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+# What a call of stock `generate`, a trainer or PEFT sets on a model, with no bearing on its forward pass in eval mode.
+INCIDENTAL_ATTRIBUTES = frozenset(
+    {
+        "_cache",
+        "_compiled_call",
+        "_gradient_checkpointing_func",
+        "_last_compile_config",
+        "_output_capturing_hooks_installed",
+        "generate",
+        "generation_config",
+        "gradient_checkpointing",
+        "prepare_inputs_for_generation",
+    }
+)

@@ -1,0 +1,89 @@
+"""What pagedllm hands back."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability under the model, before penalties and temperature. Rank 1 is the likeliest."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    """One answer, or in a stream the part of it that is new.
+
+    Attributes:
+        index: Which of the prompt's `n` answers this is.
+        text: The answer alone, without special tokens or the stop string.
+        token_ids: Every token drawn, including those that ended the answer.
+        finish_reason: "stop" or "length"; `None` in a stream, until the answer's last delta.
+        stop_reason: The stop string or `stop_token_ids` entry that ended it, if one did.
+        logprobs: For each token, its own and the likeliest tokens' log-probabilities, if asked for.
+        cumulative_logprob: The sum of the answer's log-probabilities so far, if `logprobs` was asked for.
+    """
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    stop_reason: int | str | None
+    logprobs: list[dict[int, Logprob]] | None
+    cumulative_logprob: float | None
+
+
+@dataclass
+class RequestOutput:
+    """A prompt and its answers.
+
+    Attributes:
+        prompt: The text, after any chat template; `None` for a prompt given as token ids.
+        prompt_token_ids: The tokens that the model saw.
+        prompt_logprobs: As `CompletionOutput.logprobs`, with `None` for the first token.
+        num_cached_tokens: How many prompt tokens came from the prefix cache.
+        outputs: The `n` answers; in a stream, one delta.
+        finished: Whether all the answers have ended.
+    """
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]
+    finished: bool
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A model's engine at one moment. The fields from `steps` on are counters, and only rise.
+
+    Attributes:
+        running: Requests in the batch.
+        waiting: Requests in the queue.
+        pages_total: Pages in the pool, which grows on demand.
+        pages_in_use: Pages that live requests hold.
+        pages_cached: Pages that no request holds, kept for their prefix.
+        kv_bytes: The pool's size.
+        steps: Forward passes.
+        peak_running: The most requests that have been in the batch at once.
+        prompt_tokens: Prompt tokens admitted.
+        cached_tokens: Those of them that came from the prefix cache.
+        generated_tokens: Tokens drawn.
+        preemptions: Times that a request gave up its pages, to be recomputed later.
+    """
+
+    running: int = 0
+    waiting: int = 0
+    pages_total: int = 0
+    pages_in_use: int = 0
+    pages_cached: int = 0
+    kv_bytes: int = 0
+    steps: int = 0
+    peak_running: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0

@@ -1,0 +1,45 @@
+"""The tensors that hold the pages."""
+
+import torch
+from torch import Tensor
+
+from pagedllm.models.paged_model import PagedModel
+
+
+def page_bytes(model: PagedModel, page_size: int) -> int:
+    """The size of one page over all layers, with any padding that the kernels' layout adds."""
+    meta = torch.device("meta")
+    caches = (cache for layer in model.layers for cache in layer.new_cache(model.kernels, 1, page_size, meta))
+    return sum(cache.untyped_storage().nbytes() for cache in caches)
+
+
+class Pool:
+    def __init__(self, model: PagedModel, page_size: int) -> None:
+        self._model = model
+        self._page_size = page_size
+        self._page_bytes = page_bytes(model, page_size)
+        self.pages = 0
+        self.caches: list[tuple[Tensor, Tensor]] = []  # keys and values, for each attention call
+
+    @property
+    def bytes(self) -> int:
+        return self.pages * self._page_bytes
+
+    def grow(self, pages: int) -> None:
+        """Make room for `pages`, a layer at a time, so that the old and the new pool never both exist."""
+        if pages <= self.pages:
+            return
+        model = self._model
+        for index, layer in enumerate(model.layers):
+            grown = layer.new_cache(model.kernels, pages, self._page_size, model.device)
+            if self.pages:
+                for new, old in zip(grown, self.caches[index], strict=True):
+                    new[: self.pages] = old
+            self.caches[index : index + 1] = [grown]
+        if self.pages and model.device.type == "cuda":
+            torch.cuda.empty_cache()  # the old tensors fit nothing else, and other processes could use the room
+        self.pages = pages
+
+    def free(self) -> None:
+        self.caches.clear()
+        self.pages = 0

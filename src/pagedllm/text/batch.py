@@ -1,0 +1,86 @@
+"""The prompts of one call of `LLM`, from their settings to their results in order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from pagedllm.checks import require
+from pagedllm.engine import call
+from pagedllm.engine.request import Request, Update
+from pagedllm.errors import InvalidRequestError, PagedLLMError
+from pagedllm.outputs import RequestOutput
+from pagedllm.sampling_params import SamplingParams
+from pagedllm.text.job import Job, Setting
+from pagedllm.text.prompts import Encoded
+
+_PROGRESS_AFTER_SECONDS = 1.0
+
+
+class Batch:
+    def __init__(
+        self,
+        prompts: Sequence[Any],
+        encode: Callable[[str, Any], Encoded],
+        params: SamplingParams | Sequence[SamplingParams],
+        return_exceptions: bool,
+    ) -> None:
+        """Quick, and for the caller's own thread: it copies the settings and draws the seed."""
+        each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        require(all(isinstance(p, SamplingParams) for p in each), "sampling_params", "SamplingParams", params)
+        if len(each) != len(prompts):
+            raise InvalidRequestError(
+                f"There are {len(prompts)} prompts but {len(each)} sampling_params. Give one, or one each."
+            )
+        copies = {id(p): replace(p) for p in {id(p): p for p in each}.values()}  # which checks them again
+        self._params = [copies[id(p)] for p in each]
+        self._seed = call.draw_seed() if any(p.temperature and p.seed is None for p in copies.values()) else 0
+        self._prompts = prompts
+        self._encode = encode
+        self._return_exceptions = return_exceptions
+        self._jobs: list[Job | PagedLLMError] = []
+        self.requests: list[Request] = []
+
+    def prepare(self, setting: Setting) -> None:
+        """Encode and check every prompt, before any of them runs."""
+        for index, (prompt, params) in enumerate(zip(self._prompts, self._params, strict=True)):
+            name = f"prompt {index}"
+            try:
+                job = Job(setting, name, self._encode(name, prompt), params, self._seed + index)
+            except InvalidRequestError as error:
+                if not self._return_exceptions:
+                    raise
+                self._jobs.append(error)
+            else:
+                self._jobs.append(job)
+                self.requests += job.requests
+
+    def progress(self, wanted: bool) -> Any:
+        hidden = not wanted or len(self.requests) < 2
+        return tqdm(
+            total=len(self.requests),
+            desc="Generating",
+            unit="answer",
+            delay=_PROGRESS_AFTER_SECONDS,
+            disable=hidden,
+        )
+
+    def note(self, update: Update, progress: Any) -> None:
+        if update.request.error is not None and not self._return_exceptions:
+            raise update.request.error
+        progress.update()
+
+    def delta(self, update: Update) -> RequestOutput:
+        """For a batch of one prompt that streams."""
+        (job,) = self._jobs
+        assert isinstance(job, Job)
+        return job.delta(update)
+
+    def results(self) -> list[Any]:
+        return [
+            job
+            if isinstance(job, PagedLLMError)
+            else next((r.error for r in job.requests if r.error), None) or job.output()
+            for job in self._jobs
+        ]

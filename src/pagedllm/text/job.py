@@ -1,0 +1,147 @@
+"""One prompt of `LLM`: its `n` requests, and the outputs made from them."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+from pagedllm.engine.limits import Limits
+from pagedllm.engine.request import Request, Update
+from pagedllm.outputs import CompletionOutput, Logprob, RequestOutput
+from pagedllm.sampling_params import SamplingParams
+from pagedllm.step import Sampling, TokenLogprobs
+from pagedllm.text.detokenizer import Detokenizer
+from pagedllm.text.prompts import Encoded, require_tokenizer
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the jobs of one call share."""
+
+    tokenizer: Any
+    limits: Limits
+    end_tokens: frozenset[int]
+    salt: bytes
+    streams: bool
+
+
+@dataclass
+class _Answer:
+    """How far a request has been read."""
+
+    index: int
+    detokenizer: Detokenizer | None
+    read: int = 0
+    logprob: float = 0.0
+
+
+class Job:
+    def __init__(self, setting: Setting, name: str, prompt: Encoded, params: SamplingParams, seed: int) -> None:
+        """`seed` serves where `params` has none. Raises `InvalidRequestError` for what could never run."""
+        self._setting = setting
+        self._prompt = prompt
+        self._params = params
+        self._live = params.n
+        limits, length = setting.limits, len(prompt.tokens)
+        limits.check_prompt(name, prompt.tokens)
+        limits.check_tokens(f"stop_token_ids of {name}", params.stop_token_ids or ())
+        if params.stop:
+            require_tokenizer(setting.tokenizer, "stop")
+        wanted = params.max_tokens or max(1, limits.pool_tokens + 1 - length)
+        max_tokens = min(wanted, limits.max_model_len - length)
+        limits.check_fits(name, length, max_tokens)
+
+        self._stop_tokens = frozenset(params.stop_token_ids or ()) | (
+            frozenset() if params.ignore_eos else setting.end_tokens
+        )
+        seed = seed if params.seed is None else int(params.seed)
+        self._answers = {
+            self._request(index, max_tokens, seed): _Answer(index, self._detokenizer()) for index in range(params.n)
+        }
+        self.requests = list(self._answers)
+
+    def output(self) -> RequestOutput:
+        """The whole result, once every request has ended."""
+        return self._wrap([self._read(Update(request, request.generated, True)) for request in self.requests], True)
+
+    def delta(self, update: Update) -> RequestOutput:
+        first = update.request is self.requests[0] and not self._answers[update.request].read
+        return self._wrap([self._read(update)], first)
+
+    def _request(self, index: int, max_tokens: int, seed: int) -> Request:
+        params = self._params
+        sampling = Sampling(
+            temperature=params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            min_p_first=True,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logprobs=params.logprobs,
+        )
+        # The engine gets a detokenizer of its own, so that it stops at once and shares nothing with the reader.
+        watcher = self._detokenizer() if params.stop else None
+        return Request(
+            array("i", self._prompt.tokens),
+            max_tokens,
+            sampling,
+            seed + (index << 48),  # far from the seeds of neighbouring prompts
+            self._stop_tokens,
+            params.min_tokens,
+            stop_check=None if watcher is None else watcher.add,
+            prompt_alternatives=None if index else params.prompt_logprobs,
+            salt=self._setting.salt,
+            streams=self._setting.streams,
+        )
+
+    def _detokenizer(self) -> Detokenizer | None:
+        if self._setting.tokenizer is None:
+            return None
+        return Detokenizer(
+            self._setting.tokenizer, self._prompt.tokens, self._params.stop or (), self._params.min_tokens
+        )
+
+    def _read(self, update: Update) -> CompletionOutput:
+        request = update.request
+        if update.ended and request.error is not None:
+            raise request.error
+        answer = self._answers[request]
+        new, answer.read = slice(answer.read, update.generated), update.generated
+        tokens = request.tokens[request.prompt_length + new.start : request.prompt_length + new.stop].tolist()
+        self._live -= update.ended
+        stopped = update.ended and tokens[-1] in self._stop_tokens
+        output = CompletionOutput(
+            answer.index, "", tokens, request.finish_reason if update.ended else None, None, None, None
+        )
+
+        if answer.detokenizer is not None:
+            for token in tokens[:-1] if stopped else tokens:
+                answer.detokenizer.add(token)
+            if update.ended:
+                answer.detokenizer.finish()
+            output.text, output.stop_reason = answer.detokenizer.take(), answer.detokenizer.stop_string
+        if stopped and tokens[-1] in (self._params.stop_token_ids or ()):
+            output.stop_reason = tokens[-1]
+        if self._params.logprobs is not None:
+            output.logprobs = [self._describe(found) for found in request.logprobs[new]]
+            for token, found in zip(tokens, output.logprobs, strict=True):
+                answer.logprob += found[token].logprob
+            output.cumulative_logprob = answer.logprob
+        return output
+
+    def _wrap(self, outputs: list[CompletionOutput], with_prompt_logprobs: bool) -> RequestOutput:
+        first = self.requests[0]
+        scores: list[dict[int, Logprob] | None] | None = None
+        if with_prompt_logprobs and self._params.prompt_logprobs is not None:
+            scores = [None, *map(self._describe, first.prompt_logprobs)]
+        return RequestOutput(
+            self._prompt.text, self._prompt.tokens, scores, first.cached_tokens or 0, outputs, not self._live
+        )
+
+    def _describe(self, found: TokenLogprobs) -> dict[int, Logprob]:
+        tokenizer = self._setting.tokenizer
+        return {
+            token: Logprob(logprob, rank, None if tokenizer is None else tokenizer.decode([token]))
+            for token, (logprob, rank) in found.items()
+        }

@@ -1,0 +1,78 @@
+"""From what the user passes to token ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from pagedllm.checks import is_integer
+from pagedllm.errors import InvalidRequestError
+
+Prompt = str | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class Encoded(NamedTuple):
+    text: str | None
+    tokens: list[int]
+
+
+def encode_prompt(tokenizer: Any, name: str, prompt: Prompt) -> Encoded:
+    if isinstance(prompt, Mapping) and prompt.keys() == {"prompt_token_ids"}:
+        ids = prompt["prompt_token_ids"]
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if not isinstance(ids, Sequence) or not all(map(is_integer, ids)):
+            raise InvalidRequestError(f"The prompt_token_ids of {name} must be a flat list of integers.")
+        return Encoded(None, [int(token) for token in ids])
+    if not isinstance(prompt, str):
+        kind = (
+            f"a dict of {', '.join(map(str, prompt))}" if isinstance(prompt, Mapping) else f"a {type(prompt).__name__}"
+        )
+        raise InvalidRequestError(f'{name} must be a string or {{"prompt_token_ids": [...]}}, but is {kind}.')
+    # Empty even where the tokenizer would add a BOS, so that every model treats it alike.
+    return _encode(tokenizer, name, prompt, add_special_tokens=bool(prompt))
+
+
+def encode_chat(
+    tokenizer: Any, name: str, messages: Conversation, template_arguments: Mapping[str, Any] | None
+) -> Encoded:
+    if (
+        not messages
+        or not is_conversation(messages)
+        or not all(isinstance(m, Mapping) and "role" in m for m in messages)
+    ):
+        raise InvalidRequestError(
+            f'{name} must be a list of one or more messages, like {{"role": "user", "content": "Hi"}}.'
+        )
+    arguments = dict(template_arguments or {})
+    if require_tokenizer(tokenizer, name).chat_template is None and "chat_template" not in arguments:
+        raise InvalidRequestError(
+            "The tokenizer has no chat template. Use generate with plain text, "
+            'or pass chat_template_kwargs={"chat_template": ...}.'
+        )
+    arguments.setdefault("add_generation_prompt", not arguments.get("continue_final_message"))
+    try:
+        text = tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InvalidRequestError(f"The chat template rejected {name}: {error}") from error
+    return _encode(tokenizer, name, text, add_special_tokens=False)  # the template has written them
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) and (not value or isinstance(value[0], Mapping))
+
+
+def require_tokenizer(tokenizer: Any, user: str) -> Any:
+    if tokenizer is None:
+        raise InvalidRequestError(f"{user} needs a tokenizer, and the model names none. Pass tokenizer= to LLM.")
+    return tokenizer
+
+
+def _encode(tokenizer: Any, name: str, text: str, add_special_tokens: bool) -> Encoded:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"{name} is not valid Unicode: {error}.") from None
+    # Not verbose: the tokenizer's warning about length would come before our error.
+    tokens = require_tokenizer(tokenizer, name).encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    return Encoded(text, tokens)
