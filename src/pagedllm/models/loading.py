@@ -70,15 +70,21 @@ def find_tokenizer(given: Any, model: Any, trust_remote_code: bool, model_kwargs
             *(("revision", "subfolder") if given is None else ()),
         )
         arguments = {key: value for key, value in (model_kwargs or {}).items() if key in places}
-        name, tokenizer = (
-            tokenizer,
-            AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code, **arguments),
-        )
-        # From a folder without tokenizer files, transformers may build one that knows no words.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-            raise InvalidRequestError(f"{name} holds no tokenizer. Pass tokenizer= to LLM.")
+        tokenizer = _load_tokenizer(tokenizer, trust_remote_code=trust_remote_code, **arguments)
     if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
         raise UnsupportedError(
             f"LLM needs a tokenizer built on the tokenizers library, not a {type(tokenizer).__name__}."
         )
+    return tokenizer
+
+
+def _load_tokenizer(name: str | os.PathLike[str], **arguments: Any) -> Any:
+    advice = f"{name} holds no tokenizer that can be loaded. Pass tokenizer= to LLM."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
+    except ValueError as error:
+        raise InvalidRequestError(f"{advice} transformers says: {error}") from error
+    # From a folder without tokenizer files, transformers may build one that knows no words.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise InvalidRequestError(advice)
     return tokenizer

@@ -6,7 +6,7 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from pagedllm.models import private_names
 
@@ -34,6 +34,9 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
             elif name not in private_names.INCIDENTAL_ATTRIBUTES:
                 state[name] = _rebind(value, twins)
         state.update(training=False, gradient_checkpointing=False, _compiled_call_impl=None)
+        if isinstance(module, PreTrainedModel):
+            # A packed row has no padding, and the check would make the host wait for the device.
+            state["warn_if_padding_and_no_attention_mask"] = lambda *_: None
         for key, hook in module._forward_hooks.items():
             if private_names.is_output_recorder(hook):
                 del state["_forward_hooks"][key]

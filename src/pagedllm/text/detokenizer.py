@@ -32,7 +32,7 @@ class Detokenizer:
             text = self._stream.step(self._tokenizer, token)
         except Exception:  # tokenizers raises nothing narrower
             # Stray bytes have changed how the text before them decodes, and that text is already out.
-            self._stream = DecodeStream(skip_special_tokens=True)
+            self._stream = DecodeStream(self._undecoded, skip_special_tokens=True)
             text = self._tokenizer.decode(self._undecoded)
         self._unchecked -= 1
         if text is not None:

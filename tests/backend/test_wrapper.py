@@ -1,0 +1,108 @@
+import warnings
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+import pagedllm
+import tiny
+from pagedllm import InvalidRequestError, Stats, UnsupportedError
+
+CALL = {**tiny.padded(tiny.prompts(5, 9)), "max_new_tokens": 4}
+
+
+def ran_paged(model, **arguments):
+    before = pagedllm.stats(model).steps
+    model.generate(**CALL, **arguments)
+    return pagedllm.stats(model).steps > before
+
+
+def test_which_backend_a_call_gets():
+    model = tiny.model()
+    assert not ran_paged(model)
+    assert pagedllm.stats(model) == Stats()
+    assert ran_paged(model, backend="auto")
+    assert ran_paged(model, generation_config=GenerationConfig(backend="paged"))
+    assert not ran_paged(model)
+
+    assert pagedllm.enable(model) is model
+    assert ran_paged(model)
+    assert not ran_paged(model, backend="transformers")
+
+    pagedllm.disable(model)
+    assert not ran_paged(model)
+    assert ran_paged(model, backend="paged")
+
+
+def test_auto_falls_back_with_one_warning_for_each_cause():
+    model = pagedllm.enable(tiny.model("bloom"))
+    with pytest.warns(UserWarning, match="BloomForCausalLM.*stock transformers") as caught:
+        output = model.generate(**CALL)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        assert torch.equal(model.generate(**CALL), output)
+    assert torch.equal(model.generate(**CALL, backend="transformers"), output)
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        {"num_beams": 2},
+        {"output_attentions": True},
+        {"no_repeat_ngram_size": 2},
+        {"cache_implementation": "static"},
+        {"logits_processor": [lambda ids, scores: scores]},
+        {"position_ids": torch.zeros(2, 9, dtype=torch.long)},
+    ],
+    ids=lambda argument: next(iter(argument)),
+)
+def test_an_argument_that_does_not_work_is_refused_by_name(argument):
+    model = tiny.model()
+    with pytest.raises(UnsupportedError, match=f'{next(iter(argument))}.*backend="auto"'):
+        model.generate(**CALL, **argument, backend="paged")
+    assert pagedllm.stats(model).steps == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"input_ids": torch.tensor([[5], [tiny.VOCAB]])}, "row 1 .*token id 259.*vocabulary of 259"),
+        ({"input_ids": torch.tensor([[-1]])}, "token id -1"),
+        ({"input_ids": torch.ones(1, 0, dtype=torch.long)}, "row 0 .*empty"),
+        ({"input_ids": torch.tensor([[5], [6]]), "attention_mask": torch.tensor([[1], [0]])}, "row 1 .*empty"),
+        ({"input_ids": torch.full((1, 70), 5)}, "70 tokens, but max_model_len is 64"),
+        ({"input_ids": torch.full((1, 62), 5)}, "62 tokens and may add 4, but max_model_len is 64"),
+        ({"input_ids": torch.tensor([[5, 6]]), "attention_mask": torch.tensor([[0, 1, 1]])}, "attention_mask has shape"),
+        ({"input_ids": torch.tensor([[5]]), "backend": "vllm"}, "backend must be .*'vllm'"),
+    ],
+)
+def test_bad_input_is_named_and_the_next_call_works(arguments, message):
+    model = tiny.model("gpt2", max_position_embeddings=64)
+    with pytest.raises(InvalidRequestError, match=message):
+        model.generate(**{"backend": "paged", **arguments}, max_new_tokens=4)
+    tiny.assert_paged_is_stock(model, **CALL)
+
+
+def test_a_misspelt_argument_gets_stocks_error():
+    with pytest.raises(ValueError, match=r"not used by the model.*max_tokns"):
+        tiny.model().generate(**CALL, max_tokns=3, backend="paged")
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"max_num_seqs": 0},
+        {"max_num_batched_tokens": 1.5},
+        {"gpu_memory_utilization": 90},
+        {"block_size": 12},
+        {"enable_prefix_caching": "no"},
+        {"kv_cache_memory_bytes": -1},
+        {"swap_space": 4},
+    ],
+    ids=str,
+)
+def test_an_impossible_option_is_named_and_changes_nothing(option):
+    model = tiny.model()
+    with pytest.raises(InvalidRequestError, match=next(iter(option))):
+        pagedllm.enable(model, **option)
+    assert not ran_paged(model)

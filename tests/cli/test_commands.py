@@ -1,0 +1,53 @@
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+import tiny
+from pagedllm import LLM
+from pagedllm.cli import app
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    tiny.model().save_pretrained(path)
+    tiny.tokenizer().save_pretrained(path)
+    return str(path)
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, arguments)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_generate_answers_and_compares(folder, raw):
+    result = run("generate", "[b]Hi[/b]", "你好", "--model", folder, "--max-tokens", "9", "--compare", *["--raw"] * raw)
+    params = tiny.greedy(9, ignore_eos=False)
+    with LLM(folder) as llm:
+        (expected,) = llm.generate("你好", params) if raw else llm.chat([{"role": "user", "content": "你好"}], params)
+
+    assert result.stdout.startswith("> [b]Hi[/b]\n")
+    assert result.stdout_bytes.decode().endswith(f"> 你好\n{expected.outputs[0].text}\n\n")
+    assert re.search(
+        r"pagedllm: .*tokens/s\nstock transformers: .*tokens/s\n.*2 of 2 answers are the same", result.stderr
+    )
+
+
+def test_a_mistake_ends_with_one_line(folder, tmp_path):
+    for arguments, cause in [
+        (("--model", folder, "--top-p", "7"), "top_p"),
+        (("--model", str(tmp_path)), str(tmp_path)),
+    ]:
+        result = run("generate", "Hi", *arguments)
+        assert (result.exit_code, result.stdout) == (1, "")
+        assert re.search(f"^Error: .*{re.escape(cause)}", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_bench_reports_each_contender(folder):
+    result = run("bench", "--model", folder, "--workload", "shared", "--repeats", "1")
+    assert result.exit_code == 0, result.exception
+    for line in (r"paged \d+\.\d%, contiguous", "shared: ", "floor ", r"stock, batches of \d+ .*x as fast"):
+        assert re.search(line, result.stdout)
+    assert "mixed" not in result.stdout

@@ -1,0 +1,191 @@
+"""The scheduler, page tables and allocator together, with a pool that holds token ids in place of a model."""
+
+import random
+from array import array
+from collections import deque
+
+import pytest
+
+from pagedllm.engine.allocator import PageAllocator
+from pagedllm.engine.page_tables import PageTables
+from pagedllm.engine.request import Request
+from pagedllm.engine.scheduler import Counters, Scheduler
+from pagedllm.step import StepResult
+
+PAGE = 4
+
+
+def next_token(context):
+    return hash(tuple(context)) % 50
+
+
+class Simulation:
+    def __init__(self, pages=1000, seats=8, budget=64, caching=True):
+        self.allocator = PageAllocator(pages)
+        self.counters = Counters()
+        self.scheduler = Scheduler(PageTables(self.allocator, PAGE, caching), seats, budget, self.counters)
+        self.slots = {}
+        self.computed = 0
+
+    def add(self, prompt, max_tokens, **more):
+        request = Request(array("i", prompt), max_tokens, **more)
+        self.scheduler.add(request)
+        return request
+
+    def run(self, plan):
+        result = StepResult()
+        for chunk in plan.chunks:
+            self.computed += len(chunk.tokens)
+            assert max(chunk.pages) < plan.pool_pages <= self.allocator.limit
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                assert self.allocator.holders(chunk.pages[position // PAGE]) == 1
+                self.slots[chunk.pages[position // PAGE], position % PAGE] = token
+        for index, chunk in enumerate(plan.chunks):
+            context = [self.slots[chunk.pages[p // PAGE], p % PAGE] for p in range(chunk.start + len(chunk.tokens))]
+            result.tokens[index] = next_token(context)
+        return result
+
+    def step(self):
+        plan = self.scheduler.plan()
+        assert plan.chunks
+        self.scheduler.record(plan, self.run(plan))
+        return plan
+
+    def finish(self):
+        while self.scheduler.has_work:
+            self.step()
+        assert self.allocator.in_use == 0
+
+
+def assert_right(request):
+    assert request.generated == request.max_tokens
+    for position in range(request.prompt_length, len(request.tokens)):
+        assert request.tokens[position] == next_token(request.tokens[:position])
+
+
+def test_a_fourth_request_starts_in_the_step_after_the_shortest_ends():
+    sim = Simulation(seats=3)
+    *_, short, fourth = (sim.add([index] * 5, length) for index, length in enumerate((50, 200, 10, 30)))
+    for _ in range(10):
+        assert short.finish_reason is None
+        sim.step()
+    assert (short.finish_reason, fourth.generated) == ("length", 0)
+
+    assert len(sim.step().chunks) == 3
+    assert fourth.generated == 1
+
+
+def test_a_long_prompt_is_chunked_into_steps_that_also_decode():
+    sim = Simulation(budget=16)
+    sim.add([1], 20)
+    sim.step()
+    sim.add(range(40), 1)
+
+    assert [[len(chunk.tokens) for chunk in sim.step().chunks] for _ in range(3)] == [[1, 15], [1, 15], [1, 10]]
+
+
+def test_pages_are_taken_on_demand():
+    sim = Simulation()
+    sim.add(range(PAGE), 500)
+    held = [len(sim.step().chunks[0].pages) for _ in range(PAGE + 2)]
+    assert held == [1, 2, 2, 2, 2, 3]
+    assert sim.allocator.total == 4
+
+
+@pytest.mark.parametrize("budget", [7, 1000])
+def test_a_prefix_that_waiting_requests_share_is_computed_once(budget):
+    sim = Simulation(budget=budget)
+    requests = [sim.add([*range(40), 100 + index], 1) for index in range(6)]
+    sim.finish()
+    assert sim.computed == 40 + 6
+    for request in requests:
+        assert_right(request)
+
+
+def test_waiting_for_a_prefix_does_not_hold_up_other_prompts():
+    sim = Simulation(budget=1000)
+    for first in (1, 1, 2, 2):
+        sim.add([first] * 9, 5)
+    assert [len(sim.step().chunks) for _ in range(2)] == [2, 4]
+
+
+@pytest.mark.parametrize(("length", "cached"), [(2 * PAGE - 1, PAGE), (2 * PAGE, PAGE), (2 * PAGE + 1, 2 * PAGE)])
+def test_a_cached_prompt_still_computes_its_last_token(length, cached):
+    sim = Simulation()
+    for _ in range(2):
+        request = sim.add(range(length), 3)
+        sim.finish()
+    assert request.cached_tokens == cached
+    assert_right(request)
+
+
+def test_a_page_is_shared_only_after_the_same_tokens_and_salt():
+    sim = Simulation()
+    sim.add([1] * PAGE + [2] * PAGE + [3], 1)
+    sim.finish()
+    moved = sim.add([2] * PAGE + [3], 1)
+    salted = sim.add([1] * PAGE + [3], 1, salt=b"other")
+    sim.finish()
+    assert (moved.cached_tokens, salted.cached_tokens) == (0, 0)
+
+
+def test_cached_pages_grow_the_pool_to_a_tenth_and_the_least_recently_used_go():
+    sim = Simulation(pages=100)
+
+    def cached_tokens(first):
+        request = sim.add([first] * (PAGE + 1), 1)
+        sim.finish()
+        return request.cached_tokens
+
+    for first in range(1, 30):
+        cached_tokens(first)
+        cached_tokens(0)
+    assert sim.allocator.total == 10
+    assert [cached_tokens(first) for first in (0, 29, 1)] == [PAGE, PAGE, 0]
+
+
+def test_the_newest_request_is_preempted_and_the_oldest_never_waits():
+    sim = Simulation(pages=8)
+    oldest, newest = sim.add([1] * 8, 24), sim.add([2] * 8, 24)
+    for _ in range(24):
+        sim.step()
+    assert oldest.finish_reason == "length"
+    assert sim.counters.preemptions == 1
+    sim.finish()
+    assert_right(newest)
+
+
+def test_a_request_cancelled_in_flight_keeps_its_pages_until_the_result():
+    sim = Simulation()
+    request = sim.add(range(6), 9)
+    plan = sim.scheduler.plan()
+    sim.scheduler.cancel(request)
+    assert sim.allocator.in_use == 2
+    assert sim.scheduler.record(plan, sim.run(plan)) == []
+    assert sim.allocator.in_use == 0
+
+
+@pytest.mark.parametrize("outstanding", [1, 3])
+@pytest.mark.parametrize("seed", range(25))
+def test_any_load_gives_right_answers_and_leaks_nothing(seed, outstanding):
+    rng = random.Random(seed)
+    sim = Simulation(rng.randint(16, 30), rng.randint(2, 8), rng.choice([3, 16, 64]), caching=seed % 5 > 0)
+    stems = [rng.choices(range(50), k=30) for _ in range(3)]
+    requests, plans = [], deque()
+    for _ in range(20_000):
+        if len(requests) < 40 and rng.random() < 0.3:
+            requests.append(sim.add([*rng.choice(stems)[: rng.randint(0, 30)], rng.randrange(50)], rng.randint(1, 30)))
+        if requests and rng.random() < 0.02:
+            sim.scheduler.cancel(rng.choice(requests))
+        plans.append(sim.scheduler.plan())
+        if len(plans) == outstanding:
+            plan = plans.popleft()
+            sim.scheduler.record(plan, sim.run(plan))
+        if len(requests) == 40 and not sim.scheduler.has_work:
+            break
+
+    assert not sim.scheduler.has_work
+    assert sim.allocator.in_use == 0
+    for request in requests:
+        if request.finish_reason != "cancelled":
+            assert_right(request)

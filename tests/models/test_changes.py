@@ -1,0 +1,72 @@
+"""Cached pages never outlive the weights that made them."""
+
+import pytest
+import torch
+
+import pagedllm
+import tiny
+
+CALL = {**tiny.padded(tiny.prompts(40, 35)), "max_new_tokens": 12}
+
+
+def optimiser_step(model, **settings):
+    optimiser = torch.optim.AdamW(model.parameters(), lr=0.05, **settings)
+    model(CALL["input_ids"], labels=CALL["input_ids"]).loss.backward()
+    optimiser.step()
+
+
+def sparse_fused_step(model):
+    """Too few values change for the fingerprint, and a fused step raises no version."""
+    weight = model.model.layers[0].self_attn.v_proj.weight
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[0, 1:20] = 1
+    torch.optim.AdamW([weight], lr=5.0, weight_decay=0, fused=True).step()
+
+
+def sparse_edit(model):
+    with torch.no_grad():
+        model.model.layers[0].self_attn.v_proj.weight[0, 1:20] = 5
+
+
+def resize(model):
+    model.resize_token_embeddings(900, mean_resizing=False)
+
+
+CHANGES = {
+    "optimiser": optimiser_step,
+    "fused optimiser": sparse_fused_step,
+    "load_state_dict": lambda model: model.load_state_dict(tiny.model(seed=1).state_dict()),
+    "data edit": lambda model: model.model.layers[0].self_attn.v_proj.weight.data.neg_(),
+    "sparse edit": sparse_edit,
+    "to": lambda model: model.to(torch.float8_e5m2).to(torch.float32),
+    "resize": resize,
+    "module": lambda model: setattr(model.model.layers[0], "mlp", tiny.model(seed=1).model.layers[0].mlp),
+    "attribute": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 2.0),
+    "hook": lambda model: model.model.layers[0].mlp.down_proj.register_forward_hook(lambda m, args, out: -out),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_after_a_change_the_answer_is_stocks(change):
+    model = tiny.model()
+    before = tiny.assert_paged_is_stock(model, **CALL)
+    CHANGES[change](model)
+    assert not torch.equal(tiny.assert_paged_is_stock(model, **CALL), before)
+    assert pagedllm.stats(model).cached_tokens == 0
+
+
+def test_ordinary_use_keeps_the_cache():
+    model = tiny.model()
+    tiny.assert_paged_is_stock(model, **CALL)
+    model.train()(CALL["input_ids"], output_hidden_states=True).logits.sum().backward()
+    tiny.assert_paged_is_stock(model.eval(), **CALL)
+    assert pagedllm.stats(model).cached_tokens == 64
+
+
+def test_a_hook_whose_state_changes_never_meets_a_stale_page():
+    model = tiny.model()
+    strength = [1.0]
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out * strength[0])
+    before = tiny.assert_paged_is_stock(model, **CALL)
+    strength[0] = -1.0
+    assert not torch.equal(tiny.assert_paged_is_stock(model, **CALL), before)

@@ -1,0 +1,60 @@
+"""Models that the engine would get wrong are refused, by name and with the cause."""
+
+import pytest
+import torch
+
+import pagedllm
+import tiny
+from pagedllm import LLM, UnsupportedError
+
+INPUTS = tiny.padded(tiny.prompts(6))
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 8,
+    "long_factor": [4.0] * 8,
+    "factor": 2.0,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("bloom", {}, "attention interface"),
+        ("mamba", {}, "recurrent|layers of type"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
+        ("llama4_text", {"head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 2}, "chunked_attention"),
+        ("gpt_oss", {"head_dim": 16, "num_local_experts": 4}, "attention takes s_aux"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic RoPE"),
+        ("llama", {"rope_parameters": LONG_ROPE}, "longrope RoPE"),
+        ("llama", {"sliding_window": 30}, "sliding windows"),
+        ("llama", {"head_dim": 528}, "wider than 512"),
+        ("llama", {"dtype": "float64"}, "float64"),
+    ],
+)
+def test_refused(family, changes, cause):
+    model = tiny.model(family, **changes)
+    with pytest.raises(UnsupportedError, match=f"{type(model).__name__}.*({cause})"):
+        model.generate(**INPUTS, max_new_tokens=2, backend="paged")
+    with pytest.raises(UnsupportedError, match=cause):
+        LLM(model)
+    assert pagedllm.stats(model) == pagedllm.Stats()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_mixes_tokens_outside_attention_is_caught(dtype):
+    model = tiny.model().to(dtype)
+    hook = model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out + out.roll(1, dims=1))
+    with pytest.raises(UnsupportedError, match="off stock's"):
+        LLM(model)
+    hook.remove()
+    LLM(model)
+
+
+def test_a_forward_that_runs_the_original_attention_is_caught():
+    model = tiny.model()
+    original = model.model.layers[0].forward
+    model.model.layers[0].forward = lambda *args, **kwargs: original(*args, **kwargs)
+    with pytest.raises(UnsupportedError, match="only 1 calls from its 2 layers"):
+        LLM(model)

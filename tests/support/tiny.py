@@ -1,0 +1,139 @@
+"""Tiny random models whose answers depend on their context, and stock's answers to compare with."""
+
+import random
+import time
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import pagedllm
+from pagedllm import SamplingParams
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 259
+PAD, BOS, EOS = 0, 1, 2
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+_WINDOWED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, **_WINDOWED},
+    "qwen3": {"head_dim": 32},
+    "mistral": {"sliding_window": 20},
+    "gemma": {"head_dim": 24},
+    "gemma2": {"head_dim": 16, "attn_logit_softcapping": 1.0, "attn_implementation": "eager", **_WINDOWED},
+    "gemma3_text": {"head_dim": 16, **_WINDOWED},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+}
+# One page of the default model: 2 layers, keys and values, 2 heads of 16, 16 tokens, 4 bytes.
+PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4
+
+
+def model(family="llama", device="cpu", seed=0, **changes):
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.2,
+        "tie_word_embeddings": False,
+        "pad_token_id": PAD,
+        "bos_token_id": BOS,
+        "eos_token_id": None,
+        **FAMILIES.get(family, {}),
+        **changes,
+    }
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings)).to(device).eval()
+
+
+def tokenizer():
+    """One token a byte, so that any character beyond ASCII spans several."""
+    words = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        add_bos_token=True,
+        padding_side="left",
+        chat_template="<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant{{ mood }}:{% endif %}",
+    )
+
+
+def prompts(*lengths, shared=0, seed=0):
+    rng = random.Random(seed)
+    prefix = rng.choices(range(3, VOCAB), k=shared)
+    return [prefix + rng.choices(range(3, VOCAB), k=length) for length in lengths]
+
+
+def padded(rows, device="cpu", side="left"):
+    def pad(row, filler):
+        gap = [filler] * (max(map(len, rows)) - len(row))
+        return gap + row if side == "left" else row + gap
+
+    return {
+        "input_ids": torch.tensor([pad(row, PAD) for row in rows], device=device),
+        "attention_mask": torch.tensor([pad([1] * len(row), 0) for row in rows], device=device),
+    }
+
+
+def as_prompts(rows):
+    return [{"prompt_token_ids": row} for row in rows]
+
+
+def greedy(max_tokens, **more):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **{"ignore_eos": True, **more})
+
+
+def solo(model, prompt, max_new_tokens, **arguments):
+    """Stock's answer to one prompt on its own."""
+    inputs = padded([prompt], model.device)
+    output = model.generate(**inputs, max_new_tokens=max_new_tokens, backend="transformers", **arguments)
+    return output[0, len(prompt) :].tolist()
+
+
+def stock_logprobs(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens], device=model.device)).logits[0].float().log_softmax(-1).cpu()
+
+
+def table(logprobs):
+    """`[tokens, vocab]` from the logprobs of a request that asked for the whole vocabulary."""
+    return torch.tensor([[found[token].logprob for token in range(VOCAB)] for found in logprobs])
+
+
+def assert_logits_are_stocks(llm, model, rows, max_tokens=24):
+    outputs = llm.generate(as_prompts(rows), greedy(max_tokens, logprobs=VOCAB))
+    for row, output in zip(rows, outputs, strict=True):
+        answer = output.outputs[0]
+        expected = stock_logprobs(model, row + answer.token_ids)[len(row) - 1 : -1]
+        torch.testing.assert_close(table(answer.logprobs), expected, atol=2e-4, rtol=0)
+        assert answer.token_ids == expected.argmax(-1).tolist()
+    return outputs
+
+
+def assert_paged_is_stock(model, **arguments):
+    """Returns the result, having shown that the engine made it."""
+    expected = model.generate(**arguments, backend="transformers")
+    before = pagedllm.stats(model).steps
+    actual = model.generate(**arguments, backend="paged")
+    assert pagedllm.stats(model).steps > before
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+    return actual
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)
