@@ -31,9 +31,9 @@ _NVIDIA = {
     },
     4: {
         64: Tiles(32, 32, 4, 3),
-        128: Tiles(32, 32, 4, 3),
+        128: Tiles(16, 32, 4, 3),
         256: Tiles(16, 16, 4, 3),
-        512: Tiles(16, 16, 8, 3),
+        512: Tiles(16, 16, 8, 1),
     },
 }
 # Hopper has 227 KB of shared memory, where the table above has to fit in a consumer card's 99 KB.
@@ -46,6 +46,8 @@ _HOPPER = {
     },
     4: _NVIDIA[4],
 }
+# Triton uses no tensor cores before Ampere, so half precision too needs the small tiles.
+_BEFORE_AMPERE = {2: _NVIDIA[4], 4: _NVIDIA[4]}
 # 64 KB of shared memory.
 _AMD = {
     2: {
@@ -80,4 +82,6 @@ def _table_for(device: torch.device) -> dict[int, dict[int, Tiles]]:
     target = triton.runtime.driver.active.get_current_target()
     if target.backend == "hip":
         return _AMD
+    if target.arch < 80:
+        return _BEFORE_AMPERE
     return _HOPPER if target.arch == 90 else _NVIDIA
