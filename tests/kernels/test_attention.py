@@ -1,0 +1,169 @@
+"""Every implementation's paged_attention against the reference, and the reference against dense attention."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from kernel_cases import CPU, IMPLEMENTATIONS, int32_views, laid_out, load_implementation, nan_filled_cache
+from pagedllm_kernels import AttentionBatch, reference
+
+FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
+DTYPES = {"fp32": FP32, "fp16": FP16, "bf16": BF16}
+# In half precision the weights are rounded, and then the result: a unit in the last place for each.
+TOLERANCE = {FP32: 2e-5, FP16: 2 * torch.finfo(FP16).eps, BF16: 2 * torch.finfo(BF16).eps}
+
+
+@dataclass(frozen=True)
+class Case:
+    # Each request's query length and context length.
+    requests: tuple = ((1, 70), (19, 19), (3, 33), (1, 1), (6, 41))
+    heads: int = 8
+    kv_heads: int = 2
+    page_size: int = 16
+    key_dim: int = 128
+    value_dim: int = 128
+    dtype: torch.dtype = FP16
+    window: int | None = None
+    softcap: float | None = None
+    # Of the scaled scores. Wide enough that single keys matter.
+    spread: float = 2.0
+    layout: str = "heads-first"
+    first_page: int = 0
+
+    @property
+    def scale(self):
+        return self.spread / self.key_dim**0.5
+
+
+def decoding(*lengths):
+    return tuple((1, length) for length in lengths)
+
+
+# These share a layer, since on a GPU every new layer costs seconds of compilation.
+BATCHES = {
+    "mixed": Case(((1, 300), (37, 37), (1, 5), (20, 150), (2, 64), (1, 1))),
+    "decode-at-boundaries": Case(decoding(1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 128, 129)),
+    "decode-long": Case(decoding(700)),
+    "prefill-at-boundaries": Case(((3, 3), (4, 4), (5, 5), (15, 15), (16, 16), (17, 17), (65, 65))),
+    "chunks-at-boundaries": Case(((7, 63), (8, 64), (9, 65), (2, 64), (2, 65), (2, 66))),
+    "short-chunks-only": Case(((2, 40), (5, 70), (8, 8))),
+    "window-of-one": Case(window=1),
+    "window-inside-a-tile": Case(((1, 200), (40, 140), (1, 7), (1, 8), (9, 9)), window=7),
+    "window-of-several-tiles": Case(((1, 400), (20, 330), *decoding(129, 130, 131, 193, 194)), window=130),
+    "window-past-int32": Case(window=2**40),
+}
+CASES = {
+    # One KV head halves the interpreter's work. The cases below have more.
+    **{
+        f"{batch}-{name}": replace(case, heads=4, kv_heads=1, dtype=dtype)
+        for batch, case in BATCHES.items()
+        for name, dtype in DTYPES.items()
+    },
+    "two-kv-heads-bf16": Case(dtype=BF16),
+    "huge-scores": Case(spread=200.0),
+    "contiguous-query": Case(layout="contiguous"),
+    "fused-query": Case(layout="fused"),
+    "unaligned-query": Case(layout="unaligned"),
+    "past-element-2**31": Case(first_page=2**31 // (2 * 16 * 128)),
+    "group-1-page-32": Case(((70, 97), *decoding(31, 32, 33)), 2, 2, 32, 64, 64),
+    "group-7-head-80-page-32": Case(heads=14, page_size=32, key_dim=80, value_dim=80, dtype=FP32),
+    "group-71": Case(((1, 70), (5, 20), (1, 3)), 71, 1, 16, 64, 64),
+    "group-71-decode": Case(decoding(70, 3, 17), 71, 1, 16, 64, 64),
+    # The Triton kernel looks for its request among 128 at a time.
+    "over-128-requests": Case((*decoding(*[2] * 129), (25, 25), (1, 3)), 3, 1, 16, 7, 13),
+    **{
+        f"odd-heads-{name}": Case(heads=3, kv_heads=1, key_dim=7, value_dim=13, dtype=dtype)
+        for name, dtype in DTYPES.items()
+    },
+    "wider-keys": Case(key_dim=192),
+    "head-512-fp32": Case(heads=2, kv_heads=1, key_dim=512, value_dim=512, dtype=FP32),
+    "head-512-fp16": Case(heads=2, kv_heads=1, key_dim=512, value_dim=512),
+    "softcap-window-head-256": Case(heads=4, key_dim=256, value_dim=256, softcap=3.0, window=20),
+    "softcap-50": Case(key_dim=32, value_dim=32, dtype=FP32, softcap=50.0, spread=4.0),
+    "softcap-saturated": Case(key_dim=32, value_dim=32, dtype=FP32, softcap=0.05),
+}
+
+
+@pytest.fixture(params=IMPLEMENTATIONS)
+def implementation(request):
+    return load_implementation(request.param)
+
+
+def dense_inputs(case):
+    """For each request its queries, keys and values, each `[tokens, heads, dim]`."""
+    generator = torch.Generator().manual_seed(0)
+
+    def states(*shape):
+        return torch.randn(shape, generator=generator).to(case.dtype)
+
+    return [
+        (
+            states(query_length, case.heads, case.key_dim),
+            states(length, case.kv_heads, case.key_dim),
+            states(length, case.kv_heads, case.value_dim),
+        )
+        for query_length, length in case.requests
+    ]
+
+
+def paged_result(kernels, device, case):
+    """Scatter the inputs over shuffled pages of a pool of NaN, and attend to them."""
+    queries, keys, values = zip(*dense_inputs(case), strict=True)
+    query_lengths, lengths = torch.tensor(case.requests).T
+    page_counts = (-(-lengths // case.page_size)).tolist()
+    pages = sum(page_counts) + 3
+    shape = case.kv_heads, case.page_size, case.key_dim, case.value_dim
+    caches = nan_filled_cache(kernels, case.first_page, pages, *shape, case.dtype, device)
+
+    shuffled = case.first_page + torch.randperm(pages, generator=torch.Generator().manual_seed(1))
+    # Past each context lie pages far outside the pool, on either side.
+    table = torch.tensor([2**31 - 1, -(2**31)]).repeat(len(lengths), max(page_counts) // 2 + 1)
+    for row, owned, *states in zip(table, shuffled[3:].split(page_counts), keys, values, strict=True):
+        row[: len(owned)] = owned
+        for cache, tokens in zip(caches, states, strict=True):
+            positions = torch.arange(len(tokens))
+            cache[owned[positions // case.page_size], :, positions % case.page_size] = tokens.to(device)
+
+    starts = torch.tensor([0, *query_lengths.cumsum(0)])
+    batch = AttentionBatch(*int32_views(starts, lengths, table, device=device), int(query_lengths.max()))
+    query = laid_out(torch.cat(queries), case.layout, device)
+    return kernels.paged_attention(query, *caches, batch, case.scale, case.window, case.softcap).cpu()
+
+
+def dense_result(case, *states):
+    """One request's attention in fp64, by PyTorch's own function."""
+    query, key, value = (tensor.double().transpose(0, 1) for tensor in states)
+    key, value = (tensor.repeat_interleave(case.heads // case.kv_heads, 0) for tensor in (key, value))
+    past = key.shape[1] - query.shape[1]
+    visible = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(past)
+    if case.window is not None:
+        visible = visible.triu(past - case.window + 1)
+    # It has no soft cap, but it adds its mask to the scores, so the mask can carry the difference.
+    scores = query @ key.mT * case.scale
+    capped = scores if case.softcap is None else case.softcap * torch.tanh(scores / case.softcap)
+    mask = (capped - scores).masked_fill(~visible, -torch.inf)
+    return scaled_dot_product_attention(query, key, value, mask, scale=case.scale).transpose(0, 1)
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_attention_matches_the_reference(implementation, case):
+    kernels, device = implementation
+    if kernels.__name__.endswith(".gpu") and device == CPU and case.dtype == BF16:
+        pytest.skip("tl.dot is wrong in bf16 in Triton's interpreter")
+    expected = paged_result(reference, CPU, replace(case, first_page=0))
+
+    actual = paged_result(kernels, device, case)
+
+    assert actual.is_contiguous()
+    torch.testing.assert_close(actual, expected, rtol=TOLERANCE[case.dtype], atol=TOLERANCE[case.dtype])
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_the_reference_matches_dense_attention(case):
+    expected = torch.cat([dense_result(case, *states) for states in dense_inputs(case)]).to(case.dtype)
+
+    actual = paged_result(reference, CPU, case)
+
+    torch.testing.assert_close(actual, expected, rtol=TOLERANCE[case.dtype], atol=TOLERANCE[case.dtype])

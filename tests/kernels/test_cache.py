@@ -1,0 +1,84 @@
+"""Every implementation's new_cache and write_kv, against the reference."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from kernel_cases import CPU, IMPLEMENTATIONS, int32_views, laid_out, load_implementation, nan_filled_cache
+from pagedllm_kernels import reference
+
+PAGES = 7
+
+
+@dataclass(frozen=True)
+class Case:
+    tokens: int = 37
+    kv_heads: int = 2
+    page_size: int = 16
+    key_dim: int = 128
+    value_dim: int = 128
+    dtype: torch.dtype = torch.float16
+    key_layout: str = "heads-first"
+    value_layout: str = "fused"
+    first_page: int = 0
+
+
+CASES = {
+    "fp32": Case(dtype=torch.float32),
+    "fp16": Case(),
+    "bf16": Case(dtype=torch.bfloat16),
+    "one-token": Case(tokens=1),
+    "every-slot": Case(tokens=PAGES * 16),
+    "contiguous": Case(key_layout="contiguous", value_layout="contiguous"),
+    "unaligned": Case(key_layout="unaligned", value_layout="unaligned"),
+    "page-32": Case(page_size=32, kv_heads=3, key_dim=80, value_dim=80),
+    "wider-keys": Case(key_dim=192, dtype=torch.bfloat16),
+    "odd-heads": Case(kv_heads=5, key_dim=7, value_dim=13, dtype=torch.float32),
+    "head-512": Case(kv_heads=1, key_dim=512, value_dim=512),
+    "past-element-2**31": Case(first_page=2**31 // (2 * 16 * 128)),
+}
+
+
+@pytest.fixture(params=IMPLEMENTATIONS)
+def implementation(request):
+    return load_implementation(request.param)
+
+
+def make_inputs(case):
+    generator = torch.Generator().manual_seed(0)
+    key = torch.randn(case.tokens, case.kv_heads, case.key_dim, generator=generator).to(case.dtype)
+    value = torch.randn(case.tokens, case.kv_heads, case.value_dim, generator=generator).to(case.dtype)
+    return key, value, torch.randperm(PAGES * case.page_size, generator=generator)[: case.tokens]
+
+
+def written_pages(kernels, device, case, first_page):
+    key, value, slots = make_inputs(case)
+    shape = case.kv_heads, case.page_size, case.key_dim, case.value_dim
+    caches = nan_filled_cache(kernels, first_page, PAGES, *shape, case.dtype, device)
+    key, value = laid_out(key, case.key_layout, device), laid_out(value, case.value_layout, device)
+    kernels.write_kv(key, value, *caches, *int32_views(slots + first_page * case.page_size, device=device))
+    return [cache[first_page:].cpu() for cache in caches]
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_write_kv_fills_the_slots_that_the_reference_fills_and_no_others(implementation, case):
+    expected = written_pages(reference, CPU, case, first_page=0)
+
+    actual = written_pages(*implementation, case, case.first_page)
+
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_reference_puts_each_token_in_its_slot():
+    case = CASES["odd-heads"]
+    *states, slots = make_inputs(case)
+
+    caches = written_pages(reference, CPU, case, first_page=0)
+
+    for cache, tokens in zip(caches, states, strict=True):
+        assert cache.shape == (PAGES, case.kv_heads, case.page_size, tokens.shape[2])
+        assert cache.isfinite().sum() == tokens.numel()
+        for slot, token in zip(slots.tolist(), tokens, strict=True):
+            page, offset = divmod(slot, case.page_size)
+            assert torch.equal(cache[page, :, offset], token)
