@@ -124,7 +124,7 @@ def test_logprobs_are_the_models_own_whatever_the_sampling(llm, model):
             assert entry.logprob == pytest.approx(row[key].item(), abs=1e-4)
             assert (entry.rank, entry.decoded_token) == ((row >= row[key]).sum(), TOKENIZER.decode([key]))
     assert answer.cumulative_logprob == pytest.approx(
-        sum(row[t] for t, row in zip(answer.token_ids, expected, strict=True)), abs=1e-3
+        sum(row[t].item() for t, row in zip(answer.token_ids, expected, strict=True)), abs=1e-3
     )
 
 

@@ -72,7 +72,7 @@ def test_an_argument_that_does_not_work_is_refused_by_name(argument):
         ({"input_ids": torch.tensor([[5], [6]]), "attention_mask": torch.tensor([[1], [0]])}, "row 1 .*empty"),
         ({"input_ids": torch.full((1, 70), 5)}, "70 tokens, but max_model_len is 64"),
         ({"input_ids": torch.full((1, 62), 5)}, "62 tokens and may add 4, but max_model_len is 64"),
-        ({"input_ids": torch.tensor([[5, 6]]), "attention_mask": torch.tensor([[0, 1, 1]])}, "attention_mask has shape"),
+        ({"input_ids": torch.tensor([[5, 6]]), "attention_mask": torch.tensor([[0, 1, 1]])}, "mask has shape"),
         ({"input_ids": torch.tensor([[5]]), "backend": "vllm"}, "backend must be .*'vllm'"),
     ],
 )

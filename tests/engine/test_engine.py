@@ -211,8 +211,9 @@ def test_two_models_run_side_by_side():
 def test_the_interpreter_exits_with_work_in_flight():
     script = (
         f"import sys; sys.path[:0] = {sys.path!r}\n"
-        "import threading, pagedllm, tiny\n"
-        "stream = pagedllm.LLM(tiny.model(), max_model_len=10**6).stream({'prompt_token_ids': [5]}, tiny.greedy(10**5))\n"
+        "import pagedllm, tiny\n"
+        "llm = pagedllm.LLM(tiny.model(), max_model_len=10**6)\n"
+        "stream = llm.stream({'prompt_token_ids': [5]}, tiny.greedy(10**5))\n"
         "next(stream)\n"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)

@@ -1,4 +1,4 @@
-"""The two matrix tiles that all heavy arithmetic goes through, unrolled so that their sums stay in registers."""
+"""The two matrix tiles that do all heavy arithmetic, unrolled so that their sums stay in registers."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
