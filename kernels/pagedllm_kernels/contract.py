@@ -46,9 +46,7 @@ class Kernels(Protocol):
         power of two, at least 16.
         """
 
-    def write_kv(
-        self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
-    ) -> None:
+    def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
         """Store `key` and `value`, `[tokens, kv_heads, dim]` with any strides, in the cache's dtype.
 
         `slots` is int32 `[tokens]`: page * page_size + offset in the page.

@@ -18,7 +18,7 @@ import pagedllm_kernels
 import tiny
 from gate import gate
 from pagedllm import LLM, EngineError, InvalidRequestError
-from pagedllm.models.paged_model import LayerSpec
+from pagedllm.models.attention import LayerSpec
 from pagedllm.runner.pool import page_bytes
 from pagedllm_kernels import reference
 

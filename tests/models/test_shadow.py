@@ -1,6 +1,7 @@
 """The model is borrowed: never copied, never changed."""
 
 import copy
+import gc
 import pickle
 import random
 
@@ -12,7 +13,6 @@ import pagedllm
 import tiny
 from gate import gate
 from pagedllm import LLM
-from pagedllm.models.attach import attach
 
 INPUTS = tiny.padded(tiny.prompts(20, 9))
 
@@ -48,13 +48,17 @@ def test_loss_gradients_config_and_weights_are_the_same_before_during_and_after(
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_shadow_holds_no_tensor_of_its_own(dtype):
-    def tensors(module):
-        bound = [value for part in module.modules() for value in getattr(vars(part).get("forward"), "args", ())]
-        return {id(t) for t in (*module.parameters(), *module.buffers(), *bound) if t is not None}
+def test_no_second_copy_of_the_weights_is_kept(dtype):
+    def live_bytes():
+        gc.collect()
+        tensors = (item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter))
+        storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if t.is_cpu}
+        return sum(storages.values())
 
     model = tiny.model().to(dtype)
-    assert tensors(attach(model).shadow) == tensors(model)
+    before = live_bytes()
+    model.generate(**INPUTS, max_new_tokens=3, backend="paged")
+    assert live_bytes() - before == pagedllm.stats(model).kv_bytes > 0
 
 
 def test_a_greedy_call_leaves_process_wide_state_alone():

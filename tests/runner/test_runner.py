@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import pagedllm_kernels
 import tiny
 from pagedllm.models.attach import attach
-from pagedllm.models.paged_model import PackedRow
+from pagedllm.models.attention import PackedRow
 from pagedllm.runner.batch import pack
 from pagedllm.runner.pool import Pool
 from pagedllm.step import Chunk, Draw, Sampling

@@ -5,12 +5,15 @@ block of rows through the context a chunk at a time, so the chunk stays in cache
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pagedllm_kernels.contract import MAX_HEAD_DIM, AttentionBatch
+from pagedllm_kernels.cpu.cache import Shape
+from pagedllm_kernels.cpu.program import Argument, Op, launch
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
     FP32,
@@ -31,7 +34,7 @@ from pagedllm_kernels.cpu.simd import (
     store,
     total,
 )
-from pagedllm_kernels.cpu.threads import as_float, claim, compile_kernel, float_bits, launch
+from pagedllm_kernels.cpu.threads import as_float, claim, compile_kernel, float_bits
 from pagedllm_kernels.cpu.tiles import OUTER_ROWS, OUTER_VECTORS, outer_tile
 
 _BLOCK = 8 * OUTER_ROWS
@@ -65,25 +68,33 @@ def paged_attention(
 ) -> Tensor:
     queries = query.float().contiguous()
     out = queries.new_empty((*query.shape[:2], value_cache.shape[3]))
-    launch(
-        _kernel(key_cache.dtype),
-        torch.get_num_threads(),
-        queries.data_ptr(),
-        key_cache.data_ptr(),
-        value_cache.data_ptr(),
-        out.data_ptr(),
-        batch.query_starts.data_ptr(),
-        batch.context_lengths.data_ptr(),
-        batch.page_table.data_ptr(),
-        *batch.page_table.shape,
-        *query.shape[1:],
-        *value_cache.shape[1:],
-        value_cache.stride(2),
-        window or _NO_WINDOW,
-        float_bits(scale),
-        float_bits(softcap or 0.0),
-    )
+    places = (queries.data_ptr(), key_cache.data_ptr(), value_cache.data_ptr(), out.data_ptr())
+    shape = Shape.of(query, value_cache)
+    launch(attention_op(*places, batch_arguments(batch), shape, scale, window, softcap))
     return out.to(query.dtype)
+
+
+def batch_arguments(batch: AttentionBatch) -> tuple[int, ...]:
+    tensors = (batch.query_starts, batch.context_lengths, batch.page_table)
+    return *(tensor.data_ptr() for tensor in tensors), *batch.page_table.shape
+
+
+def attention_op(
+    queries: Argument,
+    key_cache: Argument,
+    value_cache: Argument,
+    out: Argument,
+    batch: Sequence[Argument],
+    shape: Shape,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> Op:
+    """`queries` and `out` are contiguous fp32."""
+    settings = (window or _NO_WINDOW, float_bits(scale), float_bits(softcap or 0.0))
+    return Op(
+        _kernel(shape.dtype), (queries, key_cache, value_cache, out, *batch, *shape[:5], shape.value_row, *settings)
+    )
 
 
 @functools.cache
@@ -96,15 +107,7 @@ def _kernel(dtype: torch.dtype) -> Any:
         starts, lengths, table = pointer(args[5], INT32), pointer(args[6], INT32), pointer(args[7], INT32)
         requests, table_width = args[8], args[9]
         layer = _Layer(
-            args[10],
-            args[11],
-            args[12],
-            args[13],
-            args[14],
-            args[15],
-            args[16],
-            as_float(args[17]),
-            as_float(args[18]),
+            args[10], args[11], args[12], args[13], args[14], args[15], args[16], as_float(args[17]), as_float(args[18])
         )
         task, mine = 0, claim(args)
         for request in range(requests):
@@ -188,9 +191,7 @@ def _attend(
 
 
 @compiled
-def _score(
-    layer: _Layer, rows: int, queries: Any, keys: Any, pages: Any, origin: int, end: int, scores: Any
-) -> None:
+def _score(layer: _Layer, rows: int, queries: Any, keys: Any, pages: Any, origin: int, end: int, scores: Any) -> None:
     """Scores against positions `origin:end`, in whole tiles. What lies past `end` is junk, perhaps NaN."""
     offsets = scratch(OUTER_VECTORS, INT64)
     page_elements = layer.kv_heads * layer.page_size * layer.key_dim
@@ -202,15 +203,11 @@ def _score(
             offsets[vector] = pages[position // layer.page_size] * page_elements + position % layer.page_size
             for row in range(rows):
                 store(target, row * _CHUNK + vector * LANES, splat(0))
-        outer_tile(
-            rows, layer.key_dim, queries, layer.key_dim, keys, offsets, layer.page_size, target, _CHUNK
-        )
+        outer_tile(rows, layer.key_dim, queries, layer.key_dim, keys, offsets, layer.page_size, target, _CHUNK)
 
 
 @compiled
-def _weigh(
-    scores: Any, length: int, first: int, end: int, peak: float, softcap: float
-) -> tuple[float, float]:
+def _weigh(scores: Any, length: int, first: int, end: int, peak: float, softcap: float) -> tuple[float, float]:
     """Turn `scores[first:end]` into weights and the rest into zeros. Returns the new peak and their sum."""
     peaks = splat(peak)
     for index in range(0, length, LANES):
@@ -231,15 +228,7 @@ def _weigh(
 
 @compiled
 def _mix(
-    layer: _Layer,
-    rows: int,
-    weights: Any,
-    values: Any,
-    pages: Any,
-    first: int,
-    end: int,
-    sums: Any,
-    sums_row: int,
+    layer: _Layer, rows: int, weights: Any, values: Any, pages: Any, first: int, end: int, sums: Any, sums_row: int
 ) -> None:
     """Add the weighted values of positions `first:end` to `sums`, reading no slot outside them."""
     offsets = scratch(OUTER_VECTORS, INT64)
@@ -252,15 +241,5 @@ def _mix(
         for column in range(0, layer.value_dim, _WIDTH):
             for vector in range(OUTER_VECTORS):
                 offsets[vector] = min(column + vector * LANES, layer.value_row - LANES)
-            outer_tile(
-                rows,
-                count,
-                factors,
-                _CHUNK,
-                source,
-                offsets,
-                layer.value_row,
-                advance(sums, column),
-                sums_row,
-            )
+            outer_tile(rows, count, factors, _CHUNK, source, offsets, layer.value_row, advance(sums, column), sums_row)
         position += count

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pagedllm_kernels.cpu.program import Argument, Op, launch
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
     FP32,
@@ -15,19 +16,22 @@ from pagedllm_kernels.cpu.simd import (
     lane,
     load,
     pointer,
+    read,
     scratch,
     splat,
     store,
     total,
 )
-from pagedllm_kernels.cpu.threads import claim, compile_kernel, launch
+from pagedllm_kernels.cpu.threads import claim, compile_kernel
 from pagedllm_kernels.cpu.tiles import DOT_COLUMNS, DOT_ROWS, dot_tile
 
 # A tile of weights this deep stays in L1 beside a tile of inputs, and a panel of inputs stays in L2.
-_DEPTH = 768
+_DEPTH = 640
 _PANEL = 120
-_WIDENED = DOT_COLUMNS * _DEPTH
-_MOST_TASK_COLUMNS = 2048
+_PACKED = DOT_COLUMNS * _DEPTH
+# A task's columns: whole tiles, and whole cache lines of the output.
+_SPAN_UNIT = 48
+_WIDEST_SPAN = 40 * _SPAN_UNIT
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -36,12 +40,30 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     `depth` is a multiple of 16.
     """
     columns, depth = weight.shape
+    if x.shape[-1] != depth or not (x.is_cpu and weight.is_cpu):
+        raise ValueError(f"Cannot multiply {list(x.shape)} on {x.device} by {list(weight.shape)} on {weight.device}.")
     x = x.float().contiguous()
     out = x.new_empty((*x.shape[:-1], columns))
-    threads = torch.get_num_threads()
-    arguments = (x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.numel() // depth, columns, depth, threads)
-    launch(_kernel(weight.dtype), threads, *arguments)
+    launch(
+        linear_op(
+            x.data_ptr(), weight.data_ptr(), 0, out.data_ptr(), x.numel() // depth, weight, torch.get_num_threads()
+        )
+    )
     return out
+
+
+def linear_op(
+    x: Argument,
+    weight: Argument,
+    bias: Argument,
+    out: Argument,
+    rows: Argument,
+    like: Tensor,
+    threads: Argument,
+    add: bool = False,
+) -> Op:
+    """`like` has the weight's shape and dtype. `bias` is 0 for none. With `add`, the result is added to `out`."""
+    return Op(_kernel(like.dtype), (x, weight, bias, out, rows, *like.shape, threads, add))
 
 
 @functools.cache
@@ -49,24 +71,25 @@ def _kernel(dtype: torch.dtype) -> Any:
     element = ELEMENTS[dtype]
 
     def linear(args: Any) -> None:
-        x, weight, out = pointer(args[1], FP32), pointer(args[2], element), pointer(args[3], FP32)
-        rows, columns, depth, threads = args[4], args[5], args[6], args[7]
-        spans = threads * _parts(columns, threads * _MOST_TASK_COLUMNS)
-        span = _parts(columns, spans * LANES) * LANES
+        x, weight, bias = pointer(args[1], FP32), pointer(args[2], element), pointer(args[3], element)
+        out, rows, columns, depth, threads, add = pointer(args[4], FP32), args[5], args[6], args[7], args[8], args[9]
+        spans = threads * _parts(columns, threads * _WIDEST_SPAN)
+        span = _parts(columns, spans * _SPAN_UNIT) * _SPAN_UNIT
         panels = _parts(rows, _PANEL)
         panel = _parts(rows, max(panels, 1) * DOT_ROWS) * DOT_ROWS
         task = claim(args)
         while task < panels * spans:
-            row, column = task // spans * panel, task % spans * span
-            _multiply(
-                advance(x, row * depth),
-                advance(weight, column * depth),
-                advance(out, row * columns + column),
-                min(panel, rows - row),
-                max(0, min(span, columns - column)),
-                depth,
-                columns,
-            )
+            top, left = task // spans * panel, task % spans * span
+            height, width = min(panel, rows - top), max(0, min(span, columns - left))
+            target = advance(out, top * columns + left)
+            for row in range(height):
+                if not add:
+                    for column in range(width):
+                        target[row * columns + column] = 0
+                if args[3]:
+                    for column in range(width):
+                        target[row * columns + column] += read(bias, left + column)
+            _multiply(advance(x, top * depth), advance(weight, left * depth), target, height, width, depth, columns)
             task = claim(args)
 
     return compile_kernel(linear, dtype)
@@ -78,61 +101,37 @@ def _parts(amount: int, size: int) -> int:
 
 
 @compiled
-def _multiply(x: Any, weight: Any, out: Any, rows: int, columns: int, depth: int, out_stride: int) -> None:
+def _multiply(x: Any, weight: Any, out: Any, rows: int, columns: int, depth: int, stride: int) -> None:
+    """`out[:rows, :columns] += x @ weight.T`, where the rows of `out` are `stride` apart."""
     tiled = columns - columns % DOT_COLUMNS
     for row in range(rows):
-        for column in range(tiled):
-            out[row * out_stride + column] = 0
         for column in range(tiled, columns):
             sums = splat(0)
             for index in range(0, depth, LANES):
                 sums = sums + load(x, row * depth + index) * load(weight, column * depth + index)
-            out[row * out_stride + column] = lane(total(sums), 0)
+            out[row * stride + column] += lane(total(sums), 0)
 
-    row_tiles = _parts(rows, DOT_ROWS)
-    piece = depth if row_tiles == 1 else _parts(depth, _parts(depth, _DEPTH) * LANES) * LANES
-    # The row tiles share out the fetching of the next weights, so that memory and arithmetic overlap.
-    fetch_step = _parts(LANES, max(row_tiles, 1))
-    widened = scratch(_WIDENED, FP32)
+    # Weights that several tiles of rows will use are first copied to aligned fp32.
+    packs = rows > 2 * DOT_ROWS
+    piece = _parts(depth, _parts(depth, _DEPTH) * LANES) * LANES if packs else depth
+    packed = scratch(_PACKED, FP32)
     for start in range(0, depth, piece):
         length = min(piece, depth - start)
         for column in range(0, tiled, DOT_COLUMNS):
             weights = advance(weight, column * depth + start)
-            reused = row_tiles > 2
-            if reused:
+            if packs:
                 for offset in range(DOT_COLUMNS):
                     for index in range(0, length, LANES):
-                        store(widened, offset * length + index, load(weights, offset * depth + index))
-            for tile in range(row_tiles):
-                row = tile * DOT_ROWS
-                count = min(DOT_ROWS, rows - row)
-                inputs, target = advance(x, row * depth + start), advance(out, row * out_stride + column)
-                ahead = advance(weights, DOT_COLUMNS * depth + tile * length // row_tiles)
-                if reused:
-                    dot_tile(
-                        count,
-                        length,
-                        inputs,
-                        depth,
-                        widened,
-                        length,
-                        target,
-                        out_stride,
-                        ahead,
-                        depth,
-                        fetch_step,
-                    )
+                        store(packed, offset * length + index, load(weights, offset * depth + index))
+            # The first tiles fetch the next weights, each line once, so that memory and arithmetic overlap.
+            ahead = advance(weights, DOT_COLUMNS * depth)
+            for row in range(0, rows, DOT_ROWS):
+                count, fetched = min(DOT_ROWS, rows - row), row // DOT_ROWS * 2
+                inputs, target = advance(x, row * depth + start), advance(out, row * stride + column)
+                if not packs:
+                    dot_tile(count, length, inputs, depth, weights, depth, target, stride, ahead, depth, DOT_COLUMNS)
+                elif fetched < DOT_COLUMNS:
+                    pair = advance(ahead, fetched * depth)
+                    dot_tile(count, length, inputs, depth, packed, length, target, stride, pair, depth, 2)
                 else:
-                    dot_tile(
-                        count,
-                        length,
-                        inputs,
-                        depth,
-                        weights,
-                        depth,
-                        target,
-                        out_stride,
-                        ahead,
-                        depth,
-                        fetch_step,
-                    )
+                    dot_tile(count, length, inputs, depth, packed, length, target, stride, ahead, depth, 0)

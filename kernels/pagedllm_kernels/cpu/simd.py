@@ -54,29 +54,23 @@ def _constant(value: float, kind: Any = VECTOR) -> Any:
 
 def emit_splat(builder: Any, scalar: Any) -> Any:
     empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-    return builder.shuffle_vector(
-        builder.insert_element(empty, scalar, I32(0)), empty, _constant(0, _INTEGERS)
-    )
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, _constant(0, _INTEGERS))
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     signature = ir.FunctionType(VECTOR, [VECTOR] * 3)
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, signature, f"llvm.fma.v{LANES}f32"), [a, b, c]
-    )
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.fma.v{LANES}f32"), [a, b, c])
 
 
 def emit_load(builder: Any, address: Any, element: Any) -> Any:
-    def read(kind: Any) -> Any:
+    def raw(kind: Any) -> Any:
         return builder.load(builder.bitcast(address, ir.VectorType(kind, LANES).as_pointer()), align=1)
 
     if element == types.float32:
-        return read(FLOAT)
+        return raw(FLOAT)
     if element == types.int16:
-        return builder.fpext(read(ir.HalfType()), VECTOR)
-    return builder.bitcast(
-        builder.shl(builder.zext(read(ir.IntType(16)), _INTEGERS), _constant(16, _INTEGERS)), VECTOR
-    )
+        return builder.fpext(raw(ir.HalfType()), VECTOR)
+    return builder.bitcast(builder.shl(builder.zext(raw(ir.IntType(16)), _INTEGERS), _constant(16, _INTEGERS)), VECTOR)
 
 
 def emit_store(builder: Any, address: Any, value: Any) -> None:
@@ -123,6 +117,37 @@ def store(_: Any, start: Any, index: Any, value: Any) -> Any:
         emit_store(builder, builder.gep(args[0], [args[1]]), args[2])
 
     return types.void(types.CPointer(types.float32), types.int64, _vector), emit
+
+
+@intrinsic
+def read(_: Any, start: Any, index: Any) -> Any:
+    """One value, as fp32."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        value = builder.load(builder.gep(args[0], [args[1]]))
+        if start.dtype == types.uint16:
+            return builder.bitcast(builder.shl(builder.zext(value, I32), I32(16)), FLOAT)
+        return builder.fpext(builder.bitcast(value, ir.HalfType()), FLOAT) if start.dtype == types.int16 else value
+
+    return types.float32(start, types.int64), emit
+
+
+@intrinsic
+def write(_: Any, start: Any, index: Any, value: Any) -> Any:
+    """Store one fp32 value, rounded to the nearest, and to even on a tie."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        value, short = args[2], ir.IntType(16)
+        if start.dtype == types.uint16:
+            bits = builder.bitcast(value, I32)
+            odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
+            rounded = builder.trunc(builder.lshr(builder.add(bits, builder.add(odd, I32(0x7FFF))), I32(16)), short)
+            value = builder.select(builder.fcmp_unordered("uno", value, value), short(0x7FC0), rounded)
+        elif start.dtype == types.int16:
+            value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), short)
+        builder.store(value, builder.gep(args[0], [args[1]]))
+
+    return types.void(start, types.int64, types.float32), emit
 
 
 @intrinsic
@@ -190,9 +215,7 @@ def exp(_: Any, value: Any) -> Any:
         series = _constant(1 / math.factorial(7))
         for term in reversed(range(7)):
             series = emit_fma(builder, series, rest, _constant(1 / math.factorial(term)))
-        scale = builder.bitcast(
-            builder.shl(builder.bitcast(shifted, _INTEGERS), _constant(23, _INTEGERS)), VECTOR
-        )
+        scale = builder.bitcast(builder.shl(builder.bitcast(shifted, _INTEGERS), _constant(23, _INTEGERS)), VECTOR)
         return builder.select(
             builder.fcmp_ordered("<", x, _constant(-87.0)), _constant(0.0), builder.fmul(series, scale)
         )

@@ -1,58 +1,80 @@
-"""Running a compiled kernel on torch's own OpenMP threads.
+"""Running compiled kernels on torch's own OpenMP threads.
 
 Numba's `parallel=True` would load a second OpenMP runtime, whose idle threads spin against torch's, and
-would ignore `torch.set_num_threads`.
+would ignore `torch.set_num_threads`. A kernel is `body(arguments)`: every thread calls it with the same
+block of int64 values, and takes tasks with `claim` until none is left.
 """
 
 import ctypes
 import struct
-from array import array
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import torch
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from pagedllm_kernels.cpu.simd import I64
+from pagedllm_kernels.cpu.simd import I32, I64
 
 # A symbol is looked up in a library's dependencies too, so this finds the runtime that torch was built with.
 _torch = ctypes.CDLL(torch._C.__file__)
-SUPPORTED = hasattr(_torch, "GOMP_parallel")
+SUPPORTED = all(hasattr(_torch, name) for name in ("GOMP_parallel", "omp_get_num_threads", "sched_yield"))
 if SUPPORTED:
     _torch.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     _torch.GOMP_parallel.restype = None
 
 
-def compile_kernel(body: Callable[[Any], None], dtype: torch.dtype) -> Any:
-    """Compile `body(arguments)`, or load it from the disk cache. `arguments[0]` belongs to `claim`."""
+def compile_kernel(body: Callable[[Any], None], dtype: torch.dtype = torch.float32) -> Any:
+    """Compile `body`, or load it from the disk cache."""
     # The name keeps each dtype's cache file and symbols apart.
     body.__qualname__ = f"{body.__name__}_{str(dtype).removeprefix('torch.')}"
     return numba.cfunc(types.void(types.CPointer(types.int64)), cache=True, error_model="numpy")(body)
 
 
-def launch(kernel: Any, threads: int, *arguments: int) -> None:
-    """Run `kernel` on each of `threads` threads, without the GIL. The caller keeps its tensors alive."""
-    block = array("q", (0, *arguments))
-    _torch.GOMP_parallel(kernel.address, block.buffer_info()[0], threads, 0)
+def run_on_threads(kernel: Any, arguments: int) -> None:
+    """Returns when every thread has. The GIL is released meanwhile."""
+    _torch.GOMP_parallel(kernel.address, arguments, torch.get_num_threads(), 0)
+
+
+def address_of(function: str) -> int:
+    """For `call_function`. Addresses differ between processes, so cached code cannot hold them."""
+    return ctypes.cast(getattr(_torch, function), ctypes.c_void_p).value or 0
 
 
 def float_bits(value: float) -> int:
-    """`value` as an argument of `launch`; `as_float` reads it back."""
+    """`value` as a kernel's argument; `as_float` reads it back."""
     return int(struct.unpack("q", struct.pack("d", value))[0])
 
 
 @intrinsic
 def as_float(_: Any, bits: Any) -> Any:
-    return types.float64(types.int64), lambda context, builder, _, args: builder.bitcast(
-        args[0], context.get_value_type(types.float64)
-    )
+    return types.float64(types.int64), lambda _, builder, __, args: builder.bitcast(args[0], ir.DoubleType())
 
 
 @intrinsic
-def claim(_: Any, arguments: Any) -> Any:
-    """The number of the next task that no thread has taken."""
-    return types.int64(arguments), lambda _, builder, __, args: builder.atomic_rmw(
-        "add", args[0], I64(1), "monotonic"
-    )
+def claim(_: Any, counter: Any) -> Any:
+    """Add one to `counter[0]`, and return what it was: the next task that no thread has taken."""
+    return types.int64(counter), lambda _, builder, __, args: builder.atomic_rmw("add", args[0], I64(1), "acq_rel")
+
+
+@intrinsic
+def observe(_: Any, counter: Any) -> Any:
+    """`counter[0]`, and with it all that the threads which added to it had written."""
+    return types.int64(counter), lambda _, builder, __, args: builder.load_atomic(args[0], "acquire", 8)
+
+
+@intrinsic
+def call_function(_: Any, address: Any) -> Any:
+    """Call the C function `int f(void)`."""
+    kind = ir.FunctionType(I32, []).as_pointer()
+    return types.int32(types.int64), lambda _, builder, __, args: builder.call(builder.inttoptr(args[0], kind), [])
+
+
+@intrinsic
+def call_kernel(_: Any, address: Any, arguments: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [args[1].type]).as_pointer()), [args[1]])
+
+    return types.void(types.int64, arguments), emit

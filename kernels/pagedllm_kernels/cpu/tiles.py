@@ -8,20 +8,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pagedllm_kernels.cpu.simd import (
-    FLOAT,
-    I32,
-    I64,
-    LANES,
-    VECTOR,
-    emit_fma,
-    emit_load,
-    emit_splat,
-    emit_store,
-)
+from pagedllm_kernels.cpu.simd import FLOAT, I32, I64, LANES, VECTOR, emit_fma, emit_load, emit_splat, emit_store
 
 # AVX-512 has 32 vector registers and AVX2 has 16. Three quarters of them hold sums.
-DOT_ROWS, DOT_COLUMNS = (6, 4) if LANES == 16 else (3, 4)
+DOT_ROWS, DOT_COLUMNS = (4, 6) if LANES == 16 else (3, 4)
 OUTER_ROWS, OUTER_VECTORS = (6, 4) if LANES == 16 else (6, 2)
 
 _FP32_POINTER = types.CPointer(types.float32)
@@ -41,9 +31,7 @@ def _cases(builder: Any, rows: Any, most: int) -> Iterator[int]:
     builder.position_at_end(done)
 
 
-def _accumulate(
-    builder: Any, steps: Any, initial: list[Any], body: Callable[[Any, list[Any]], list[Any]]
-) -> list[Any]:
+def _accumulate(builder: Any, steps: Any, initial: list[Any], body: Callable[[Any, list[Any]], list[Any]]) -> list[Any]:
     """Emit `for step in range(steps): sums = body(step, sums)`, for `steps` of at least one."""
     before = builder.block
     loop, after = builder.append_basic_block(), builder.append_basic_block()
@@ -82,10 +70,10 @@ def _prefetch(builder: Any, address: Any) -> None:
     address = builder.bitcast(address, ir.IntType(8).as_pointer())
     signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(function, [address, I32(0), I32(2), I32(1)])  # for reading, into L2, as data
+    builder.call(function, [address, I32(0), I32(3), I32(1)])  # for reading, into L1, as data
 
 
-@intrinsic
+@intrinsic(prefer_literal=True)
 def dot_tile(
     _: Any,
     rows: Any,
@@ -98,41 +86,30 @@ def dot_tile(
     out_stride: Any,
     ahead: Any,
     ahead_stride: Any,
-    ahead_step: Any,
+    ahead_rows: Any,
 ) -> Any:
     """`out[:rows, :DOT_COLUMNS] += x[:rows, :depth] @ w[:DOT_COLUMNS, :depth].T`; `LANES` divides `depth`.
 
-    Meanwhile it prefetches `DOT_COLUMNS` rows of `ahead`, `ahead_step` elements further for each vector.
+    Meanwhile it prefetches `ahead[:ahead_rows, :depth]`, for a constant `ahead_rows`.
     """
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        (
-            rows,
-            depth,
-            x_start,
-            x_stride,
-            w_start,
-            w_stride,
-            out,
-            out_stride,
-            ahead,
-            ahead_stride,
-            ahead_step,
-        ) = args
+        rows, depth, x_start, x_stride, w_start, w_stride, out, out_stride, ahead, ahead_stride, _ = args
 
         def step(number: Any, sums: list[Any]) -> list[Any]:
             index = builder.mul(number, I64(LANES))
-            weights = []
+            for row in range(ahead_rows.literal_value):
+                _prefetch(builder, _at(builder, ahead, row, ahead_stride, index))
+            inputs = [
+                emit_load(builder, _at(builder, x_start, row, x_stride, index), types.float32)
+                for row in range(len(sums) // DOT_COLUMNS)
+            ]
+            updated = list(sums)
             for column in range(DOT_COLUMNS):
-                _prefetch(builder, _at(builder, ahead, column, ahead_stride, builder.mul(number, ahead_step)))
-                weights.append(emit_load(builder, _at(builder, w_start, column, w_stride, index), w.dtype))
-            updated: list[Any] = []
-            for row in range(len(sums) // DOT_COLUMNS):
-                inputs = emit_load(builder, _at(builder, x_start, row, x_stride, index), types.float32)
-                updated += [
-                    emit_fma(builder, inputs, weights[c], sums[row * DOT_COLUMNS + c])
-                    for c in range(DOT_COLUMNS)
-                ]
+                weights = emit_load(builder, _at(builder, w_start, column, w_stride, index), w.dtype)
+                for row, values in enumerate(inputs):
+                    place = row * DOT_COLUMNS + column
+                    updated[place] = emit_fma(builder, values, weights, sums[place])
             return updated
 
         steps = builder.udiv(depth, I64(LANES))
@@ -140,16 +117,16 @@ def dot_tile(
             totals = _totals(builder, _accumulate(builder, steps, [_ZERO] * (count * DOT_COLUMNS), step))
             for row in range(count):
                 vector, first = divmod(row * DOT_COLUMNS, LANES)
-                result = _pick(builder, totals[vector], _ZERO, list(range(first, first + DOT_COLUMNS)))
-                target = _at(builder, out, row, out_stride, I64(0))
-                held = builder.load(
-                    builder.bitcast(target, ir.VectorType(FLOAT, DOT_COLUMNS).as_pointer()), align=1
+                result = _pick(
+                    builder, totals[vector], [*totals, _ZERO][vector + 1], list(range(first, first + DOT_COLUMNS))
                 )
+                target = _at(builder, out, row, out_stride, I64(0))
+                held = builder.load(builder.bitcast(target, ir.VectorType(FLOAT, DOT_COLUMNS).as_pointer()), align=1)
                 emit_store(builder, target, builder.fadd(held, result))
 
     number = types.int64
     return types.void(
-        number, number, _FP32_POINTER, number, w, number, _FP32_POINTER, number, ahead, number, number
+        number, number, _FP32_POINTER, number, w, number, _FP32_POINTER, number, ahead, number, ahead_rows
     ), emit
 
 
@@ -173,10 +150,7 @@ def outer_tile(
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         rows, depth, a_start, a_stride, b_start, b_offsets, b_stride, out, out_stride = args
-        columns = [
-            builder.gep(b_start, [builder.load(builder.gep(b_offsets, [I64(v)]))])
-            for v in range(OUTER_VECTORS)
-        ]
+        columns = [builder.gep(b_start, [builder.load(builder.gep(b_offsets, [I64(v)]))]) for v in range(OUTER_VECTORS)]
 
         def step(index: Any, sums: list[Any]) -> list[Any]:
             offset = builder.mul(index, b_stride)
@@ -185,16 +159,13 @@ def outer_tile(
             for row in range(len(sums) // OUTER_VECTORS):
                 factor = emit_splat(builder, builder.load(_at(builder, a_start, row, a_stride, index)))
                 updated += [
-                    emit_fma(builder, factor, vectors[v], sums[row * OUTER_VECTORS + v])
-                    for v in range(OUTER_VECTORS)
+                    emit_fma(builder, factor, vectors[v], sums[row * OUTER_VECTORS + v]) for v in range(OUTER_VECTORS)
                 ]
             return updated
 
         for count in _cases(builder, rows, OUTER_ROWS):
             targets = [
-                _at(builder, out, row, out_stride, I64(v * LANES))
-                for row in range(count)
-                for v in range(OUTER_VECTORS)
+                _at(builder, out, row, out_stride, I64(v * LANES)) for row in range(count) for v in range(OUTER_VECTORS)
             ]
             held = [emit_load(builder, target, types.float32) for target in targets]
             for target, result in zip(targets, _accumulate(builder, depth, held, step), strict=True):

@@ -158,11 +158,7 @@ def _attention_kernel(
 
 @triton.jit
 def _find_tile(
-    query_starts: tl.tensor,
-    requests: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
+    query_starts: tl.tensor, requests: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """This program's request, and the first of that request's rows in its tile.
 

@@ -23,45 +23,20 @@ class Tiles(NamedTuple):
 
 # By bytes an element, then by padded head size. Exact fp32 cannot use tensor cores, so its tiles are small.
 _NVIDIA = {
-    2: {
-        64: Tiles(64, 64, 4, 5),
-        128: Tiles(64, 32, 4, 5),
-        256: Tiles(32, 16, 4, 5),
-        512: Tiles(32, 16, 8, 5),
-    },
-    4: {
-        64: Tiles(32, 32, 4, 3),
-        128: Tiles(16, 32, 4, 3),
-        256: Tiles(16, 16, 4, 3),
-        512: Tiles(16, 16, 8, 1),
-    },
+    2: {64: Tiles(64, 64, 4, 5), 128: Tiles(64, 32, 4, 5), 256: Tiles(32, 16, 4, 5), 512: Tiles(32, 16, 8, 5)},
+    4: {64: Tiles(32, 32, 4, 3), 128: Tiles(16, 32, 4, 3), 256: Tiles(16, 16, 4, 3), 512: Tiles(16, 16, 8, 1)},
 }
 # Hopper has 227 KB of shared memory, where the table above has to fit in a consumer card's 99 KB.
 _HOPPER = {
-    2: {
-        64: Tiles(64, 64, 4, 5),
-        128: Tiles(64, 64, 4, 5),
-        256: Tiles(64, 32, 8, 5),
-        512: Tiles(32, 16, 8, 5),
-    },
+    2: {64: Tiles(64, 64, 4, 5), 128: Tiles(64, 64, 4, 5), 256: Tiles(64, 32, 8, 5), 512: Tiles(32, 16, 8, 5)},
     4: _NVIDIA[4],
 }
 # Triton uses no tensor cores before Ampere, so half precision too needs the small tiles.
 _BEFORE_AMPERE = {2: _NVIDIA[4], 4: _NVIDIA[4]}
 # 64 KB of shared memory.
 _AMD = {
-    2: {
-        64: Tiles(64, 64, 4, 2),
-        128: Tiles(64, 32, 4, 2),
-        256: Tiles(64, 32, 4, 2),
-        512: Tiles(16, 16, 4, 2),
-    },
-    4: {
-        64: Tiles(32, 32, 4, 2),
-        128: Tiles(16, 32, 4, 2),
-        256: Tiles(16, 16, 4, 2),
-        512: Tiles(16, 16, 4, 1),
-    },
+    2: {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(64, 32, 4, 2), 512: Tiles(16, 16, 4, 2)},
+    4: {64: Tiles(32, 32, 4, 2), 128: Tiles(16, 32, 4, 2), 256: Tiles(16, 16, 4, 2), 512: Tiles(16, 16, 4, 1)},
 }
 
 

@@ -5,13 +5,7 @@ from torch import Tensor
 
 
 def new_cache(
-    pages: int,
-    kv_heads: int,
-    page_size: int,
-    key_dim: int,
-    value_dim: int,
-    dtype: torch.dtype,
-    device: torch.device,
+    pages: int, kv_heads: int, page_size: int, key_dim: int, value_dim: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     return (
         torch.empty(pages, kv_heads, page_size, key_dim, dtype=dtype, device=device),

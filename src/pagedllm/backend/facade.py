@@ -64,8 +64,5 @@ def _facade_class(base: type) -> type:
             mask, pad = model_kwargs.get("attention_mask"), generation_config._pad_token_tensor
             return free_running.generate(self._engine, input_ids, mask, rules, pad)
 
-    Facade.__name__, Facade.__qualname__ = (
-        base.__name__,
-        base.__qualname__,
-    )  # stock goes by the name in places
+    Facade.__name__, Facade.__qualname__ = (base.__name__, base.__qualname__)  # stock goes by the name in places
     return Facade

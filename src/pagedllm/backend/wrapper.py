@@ -22,12 +22,7 @@ def install() -> None:
     def generate(self: Any, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
         config = args[1] if len(args) > 1 else kwargs.get("generation_config")
         backend = _default_backend(self, config) if backend is None else backend
-        require(
-            backend in ("paged", "auto", "transformers"),
-            "backend",
-            '"paged", "auto" or "transformers"',
-            backend,
-        )
+        require(backend in ("paged", "auto", "transformers"), "backend", '"paged", "auto" or "transformers"', backend)
         if backend != "transformers":
             arguments = signature.bind(self, *args, **kwargs).arguments
             del arguments["self"]

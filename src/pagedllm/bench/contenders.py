@@ -48,10 +48,7 @@ def stock(model: Any, workload: Workload, batch_size: int, give_up_after: float)
     start = time.perf_counter()
     for first in range(0, len(order), batch_size):
         batch = order[first : first + batch_size]
-        prompts, longest = (
-            [workload.prompts[i] for i in batch],
-            max(workload.answer_lengths[i] for i in batch),
-        )
+        prompts, longest = ([workload.prompts[i] for i in batch], max(workload.answer_lengths[i] for i in batch))
         try:
             rows = padded_batch(model, prompts, max_new_tokens=longest, **greedy)
         except torch.OutOfMemoryError:

@@ -3,7 +3,6 @@
 from enum import StrEnum
 from typing import Annotated
 
-import torch
 import typer
 
 from pagedllm.bench import suite
@@ -23,9 +22,7 @@ def bench(
         ),
     ] = None,
     workload: Annotated[list[WorkloadName] | None, typer.Option(help="Run only this one; may be repeated.")] = None,
-    repeats: Annotated[
-        int | None, typer.Option(min=1, help="Take the best of this many runs: 2 on a CPU, 1 on a GPU.")
-    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Take the best of this many runs.")] = 1,
 ) -> None:
     """Time pagedllm beside stock transformers and this machine's floor."""
-    suite.run(model, workload or [], repeats or (1 if torch.cuda.is_available() else 2))
+    suite.run(model, workload or [], repeats)

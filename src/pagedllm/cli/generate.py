@@ -57,11 +57,7 @@ def _report(label: str, answers: list[list[int]], seconds: float) -> float:
 def _compare(
     model: Any, ends: frozenset[int], outputs: list[RequestOutput], params: SamplingParams, speed: float
 ) -> None:
-    arguments: dict[str, Any] = {
-        "do_sample": False,
-        "repetition_penalty": 1.0,
-        "eos_token_id": sorted(ends) or None,
-    }
+    arguments: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": sorted(ends) or None}
     if params.temperature:
         arguments.update(do_sample=True, temperature=params.temperature, top_p=params.top_p, top_k=0)
     padded_batch(model, [[0]], max_new_tokens=1, **arguments)

@@ -3,36 +3,92 @@
 The step reaches it through a context variable, because some models drop keyword arguments on the way down.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from pagedllm_kernels import AttentionBatch, Kernels
+
 NAME = "pagedllm"
 
-# (module, query, key, value, the other arguments), each tensor `[1, heads, tokens, dim]` -> `[tokens, heads, dim]`
-Handler = Callable[[nn.Module, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
+LayerCache = tuple[Tensor, Tensor]  # keys and values
 
-_handler: ContextVar[Handler] = ContextVar("pagedllm_attention")
+
+@dataclass(frozen=True, slots=True)
+class PackedRow:
+    """The tokens of one step, from all its requests, end to end."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    logit_rows: Tensor  # the places in the row whose logits are wanted
+    slots: Tensor  # [tokens], where their keys and values go
+    attention: AttentionBatch
+
+
+@dataclass(frozen=True, slots=True)
+class LayerSpec:
+    """One call of attention, as the probe saw it. A layer may make several, and their shapes may differ."""
+
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    dtype: torch.dtype
+    window: int | None
+    softcap: float | None
+
+    def new_cache(self, kernels: Kernels, pages: int, page_size: int, device: torch.device) -> LayerCache:
+        return kernels.new_cache(pages, self.kv_heads, page_size, self.key_dim, self.value_dim, self.dtype, device)
+
+
+class Step:
+    """One forward pass. Attention calls take the caches in turn."""
+
+    def __init__(
+        self, row: PackedRow, kernels: Kernels, layers: Sequence[LayerSpec], caches: Sequence[LayerCache]
+    ) -> None:
+        self.row = row
+        self._kernels = kernels
+        self._layers = layers
+        self._caches = caches
+        self._taken = 0
+
+    def take(self, count: int) -> Sequence[LayerCache]:
+        self._taken += count
+        return self._caches[self._taken - count : self._taken]
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
+        """From three tensors of `[1, heads, tokens, dim]` to `[tokens, heads, dim]`."""
+        layer, (cache,) = self._layers[self._taken], self.take(1)
+        query, key, value = (tensor[0].transpose(0, 1).to(layer.dtype) for tensor in (query, key, value))
+        scale = layer.key_dim**-0.5 if arguments.get("scaling") is None else float(arguments["scaling"])
+        self._kernels.write_kv(key, value, *cache, self.row.slots)
+        return self._kernels.paged_attention(query, *cache, self.row.attention, scale, layer.window, layer.softcap)
+
+
+_step: ContextVar[Step] = ContextVar("pagedllm_step")
+current_step = _step.get
 
 
 @contextmanager
-def handled_by(handler: Handler) -> Iterator[None]:
-    token = _handler.set(handler)
+def running(step: Step) -> Iterator[None]:
+    token = _step.set(step)
     try:
         yield
     finally:
-        _handler.reset(token)
+        _step.reset(token)
 
 
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **arguments: Any
 ) -> tuple[Tensor, None]:
     arguments["attention_mask"] = attention_mask
-    return _handler.get()(module, query, key, value, arguments)[None], None
+    return current_step().attend(module, query, key, value, arguments)[None], None
 
 
 def register() -> None:

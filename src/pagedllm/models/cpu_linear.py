@@ -14,14 +14,21 @@ _BLAS_ROWS = 192
 
 def install(shadow: nn.Module) -> None:
     for module in shadow.modules():
-        if type(module) is nn.Linear and not runs_user_code(module) and _suits(module.weight):
+        if isinstance(module, nn.Linear) and suits(module):
             vars(module)["forward"] = functools.partial(_linear, module.weight, module.bias)
 
 
-def _suits(weight: Tensor) -> bool:
+def suits(module: nn.Module) -> bool:
+    if type(module) is not nn.Linear or runs_user_code(module):
+        return False
     # A quantised or sharded weight is a subclass, with no plain memory behind it.
+    weight = module.weight
     plain = type(weight.data) is Tensor and weight.layout == torch.strided and weight.is_contiguous()
     return plain and weight.dtype in DTYPES and weight.shape[1] % 16 == 0
+
+
+def blas_is_faster(x: Tensor, dtype: torch.dtype) -> bool:
+    return x.numel() >= _BLAS_ROWS * x.shape[-1] and dtype in _blas_dtypes()
 
 
 @functools.cache
@@ -31,7 +38,7 @@ def _blas_dtypes() -> tuple[torch.dtype, ...]:
 
 def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
-    if input.numel() >= _BLAS_ROWS * input.shape[-1] and dtype in _blas_dtypes():
+    if blas_is_faster(input, dtype):
         return nn.functional.linear(input, weight, bias)
     output = cpu.linear(input, weight.data)
     return (output if bias is None else output.add_(bias)).to(dtype)

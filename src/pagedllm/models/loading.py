@@ -63,12 +63,7 @@ def find_tokenizer(given: Any, model: Any, trust_remote_code: bool, model_kwargs
     """The tokenizer that is given or named, else the model's own, else `None`."""
     tokenizer = (model.name_or_path or None) if given is None else given
     if isinstance(tokenizer, str | os.PathLike):
-        places = (
-            "cache_dir",
-            "local_files_only",
-            "token",
-            *(("revision", "subfolder") if given is None else ()),
-        )
+        places = ("cache_dir", "local_files_only", "token", *(("revision", "subfolder") if given is None else ()))
         arguments = {key: value for key, value in (model_kwargs or {}).items() if key in places}
         tokenizer = _load_tokenizer(tokenizer, trust_remote_code=trust_remote_code, **arguments)
     if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):

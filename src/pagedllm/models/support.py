@@ -7,7 +7,7 @@ from torch import nn
 
 from pagedllm.errors import UnsupportedError
 from pagedllm.models import private_names
-from pagedllm.models.paged_model import LayerSpec
+from pagedllm.models.attention import LayerSpec
 from pagedllm_kernels import DTYPES
 
 _STATIC_ROPE = {"default", "linear", "llama3", "yarn", "proportional"}

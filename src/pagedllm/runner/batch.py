@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from pagedllm.models.paged_model import PackedRow
+from pagedllm.models.attention import PackedRow
 from pagedllm.runner.transfer import to_device
 from pagedllm.step import Chunk
 from pagedllm_kernels import AttentionBatch

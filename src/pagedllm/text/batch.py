@@ -59,11 +59,7 @@ class Batch:
     def progress(self, wanted: bool) -> Any:
         hidden = not wanted or len(self.requests) < 2
         return tqdm(
-            total=len(self.requests),
-            desc="Generating",
-            unit="answer",
-            delay=_PROGRESS_AFTER_SECONDS,
-            disable=hidden,
+            total=len(self.requests), desc="Generating", unit="answer", delay=_PROGRESS_AFTER_SECONDS, disable=hidden
         )
 
     def note(self, update: Update, progress: Any) -> None:

@@ -1,0 +1,80 @@
+"""What lies between a decoder layer's linears. Activations are contiguous fp32, in rows of whole vectors."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagedllm_kernels.cpu.program import Argument, Op
+from pagedllm_kernels.cpu.simd import ELEMENTS, FP32, LANES, advance, exp, lane, load, pointer, splat, store, total
+from pagedllm_kernels.cpu.threads import as_float, claim, compile_kernel, float_bits
+
+
+def norm_op(x: Argument, weight: Argument, out: Argument, tokens: Argument, heads: int, like: Tensor, eps: float) -> Op:
+    """RMSNorm of `[tokens, heads, width]`, where `like` has the weight's shape and dtype. `out` may be `x`."""
+    return Op(_norm(like.dtype), (x, weight, out, tokens, heads, len(like), float_bits(eps)))
+
+
+def rope_op(x: Argument, cos: Argument, sin: Argument, tokens: Argument, heads: int, head_dim: int) -> Op:
+    """Rotate the two halves of each head in place. `cos` and `sin` are `[tokens, head_dim]`."""
+    return Op(_rope(), (x, cos, sin, tokens, heads, head_dim))
+
+
+def gate_op(gate: Argument, up: Argument, tokens: Argument, width: int) -> Op:
+    """`gate = silu(gate) * up`."""
+    return Op(_gate(), (gate, up, tokens, width))
+
+
+@functools.cache
+def _norm(dtype: torch.dtype) -> Any:
+    element = ELEMENTS[dtype]
+
+    def norm(args: Any) -> None:
+        x, weight, out = pointer(args[1], FP32), pointer(args[2], element), pointer(args[3], FP32)
+        tokens, heads, width, eps = args[4], args[5], args[6], as_float(args[7])
+        token = claim(args)
+        while token < tokens:
+            for start in range(token * heads * width, (token + 1) * heads * width, width):
+                squares = splat(0)
+                for index in range(start, start + width, LANES):
+                    squares = squares + load(x, index) * load(x, index)
+                scale = splat(1 / math.sqrt(lane(total(squares), 0) / width + eps))
+                for index in range(0, width, LANES):
+                    store(out, start + index, load(x, start + index) * scale * load(weight, index))
+            token = claim(args)
+
+    return compile_kernel(norm, dtype)
+
+
+@functools.cache
+def _rope() -> Any:
+    def rope(args: Any) -> None:
+        tokens, heads, head_dim = args[4], args[5], args[6]
+        token = claim(args)
+        while token < tokens:
+            cos = advance(pointer(args[2], FP32), token * head_dim)
+            sin = advance(pointer(args[3], FP32), token * head_dim)
+            for head in range(heads):
+                x = advance(pointer(args[1], FP32), (token * heads + head) * head_dim)
+                for low in range(head_dim // 2):
+                    high = low + head_dim // 2
+                    x[low], x[high] = x[low] * cos[low] - x[high] * sin[low], x[high] * cos[high] + x[low] * sin[high]
+            token = claim(args)
+
+    return compile_kernel(rope)
+
+
+@functools.cache
+def _gate() -> Any:
+    def gate(args: Any) -> None:
+        gates, ups, tokens, width = pointer(args[1], FP32), pointer(args[2], FP32), args[3], args[4]
+        token = claim(args)
+        while token < tokens:
+            for index in range(token * width, (token + 1) * width, LANES):
+                value = load(gates, index)
+                store(gates, index, value / (splat(1) + exp(splat(0) - value)) * load(ups, index))
+            token = claim(args)
+
+    return compile_kernel(gate)

@@ -1,0 +1,65 @@
+"""Learning a model's attention calls by watching one forward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pagedllm.models import private_names
+from pagedllm.models.attention import LayerCache, LayerSpec, PackedRow, Step
+from pagedllm.models.support import refuse
+from pagedllm_kernels import MAX_HEAD_DIM, Kernels
+
+_HONOURED = {"scaling", "sliding_window", "softcap"}
+_WITHOUT_EFFECT = {
+    "cache_position",
+    "dropout",
+    "logits_to_keep",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "return_dict",
+    "use_cache",
+}
+
+
+class RecordingStep(Step):
+    """It checks each call of attention, and makes that call's cache when it comes."""
+
+    def __init__(self, model: Any, row: PackedRow, kernels: Kernels, pages: int, page_size: int) -> None:
+        self.layers: list[LayerSpec] = []
+        self.caches: list[LayerCache] = []
+        super().__init__(row, kernels, self.layers, self.caches)
+        self._model = model
+        self._pool = (pages, page_size)
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
+        self._check(module, query, key, value, arguments)
+        device = query.device.type
+        # Where transformers runs a soft-capped model on sdpa, it leaves the cap out, and stock is the standard.
+        capped = private_names.attention_implementation(self._model.config.get_text_config(decoder=True)) != "sdpa"
+        layer = LayerSpec(
+            kv_heads=key.shape[1],
+            key_dim=key.shape[3],
+            value_dim=value.shape[3],
+            dtype=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype,
+            window=arguments.get("sliding_window") or None,
+            softcap=arguments.get("softcap") if capped else None,
+        )
+        self.layers.append(layer)
+        self.caches.append(layer.new_cache(self._kernels, *self._pool, query.device))
+        return super().attend(module, query, key, value, arguments)
+
+    def _check(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> None:
+        causal = arguments.pop("is_causal", None)
+        if not (getattr(module, "is_causal", True) if causal is None else causal):
+            raise refuse(self._model, "its attention is not causal")
+        if unknown := {name for name, given in arguments.items() if given is not None} - _HONOURED - _WITHOUT_EFFECT:
+            raise refuse(self._model, f"its attention takes {', '.join(sorted(unknown))}, which the kernels lack")
+        shapes = {(tensor.ndim, tensor.shape[0], tensor.shape[-2]) for tensor in (query, key, value)}
+        heads_match = key.shape[1] == value.shape[1] and query.shape[1] % key.shape[1] == 0
+        if shapes != {(4, 1, len(self.row.tokens))} or not heads_match or query.shape[3] != key.shape[3]:
+            raise refuse(self._model, "its attention does not take one query, key and value for each token")
+        if max(key.shape[3], value.shape[3]) > MAX_HEAD_DIM:
+            raise refuse(self._model, f"its attention heads are wider than {MAX_HEAD_DIM}")

@@ -1,0 +1,78 @@
+from unittest import mock
+
+import pytest
+import torch
+
+import tiny
+from pagedllm import LLM, EngineError
+from pagedllm.models import cpu_linear
+from pagedllm_kernels.cpu.decoder import DecoderStack
+
+ROWS = tiny.prompts(1, 30, 150)
+
+
+def trained(family="llama", **changes):
+    """Norm weights and biases start as ones and zeros, which would hide a kernel that ignored them."""
+    model = tiny.model(family, **changes)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    return model
+
+
+def fused_runs(model):
+    """The lengths of the runs of layers that went to the kernels, in a call that matched stock."""
+    llm = LLM(model)
+    with mock.patch.object(DecoderStack, "run", autospec=True, side_effect=DecoderStack.run) as run:
+        tiny.assert_logits_are_stocks(llm, model, ROWS, 8)
+    return [len(call.args[-1]) for call in run.call_args_list[: run.call_count // llm.stats().steps]]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("mistral", {}),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 48}),
+    ],
+)
+def test_recognised_layers_run_as_one_call(family, changes):
+    assert fused_runs(trained(family, **changes)) == [2]
+
+
+def test_a_layer_with_a_hook_stays_as_it_is():
+    model = trained(num_hidden_layers=4)
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda module, args, out: out * 1.001)
+    assert fused_runs(model) == [1, 2]
+
+
+@pytest.mark.parametrize("changes", [{"hidden_act": "gelu"}, {"head_dim": 24}, {"intermediate_size": 100}], ids=str)
+def test_other_layers_are_not_fused(changes):
+    assert fused_runs(trained(**changes)) == []
+
+
+def test_a_layer_that_only_looks_familiar_is_not_fused(monkeypatch):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", lambda x: x.flip(-1))
+    assert fused_runs(trained()) == []
+
+
+def test_long_bf16_steps_go_to_torch_where_the_cpu_has_instructions_for_them(monkeypatch):
+    monkeypatch.setattr(cpu_linear, "_blas_dtypes", lambda: (torch.float32, torch.bfloat16))
+    model = trained().bfloat16()
+    (row,) = tiny.prompts(200)
+    llm = LLM(model)
+    with mock.patch.object(DecoderStack, "run", autospec=True, side_effect=DecoderStack.run) as run:
+        (output,) = llm.generate(tiny.as_prompts([row]), tiny.greedy(2, logprobs=tiny.VOCAB))
+    assert run.call_count == 1
+    expected = tiny.stock_logprobs(model.float(), row + output.outputs[0].token_ids)[199:-1]
+    assert (tiny.table(output.outputs[0].logprobs) - expected).std() < 0.1 * expected.std()
+
+
+def test_converting_the_model_under_a_request_fails_it_cleanly():
+    model = trained()
+    stream = LLM(model, max_model_len=10**5).stream({"prompt_token_ids": [5]}, tiny.greedy(50_000))
+    next(stream)
+    model.bfloat16()
+    with pytest.raises(EngineError, match="converted"):
+        list(stream)
