@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 EXPECTED = {
+    "pipeline": r"Paris.*Tokyo.*Rome.*one step: [23]",
     "transformers_generate": r"Paris.*Same as stock: True.*steps=[1-9]",
     "from_vllm": r"什么是分页注意力？ .*Name three rivers\. ",
     "chat_and_stream": r"Paris.*Tokyo.*\([1-9]\d prompt tokens were cached",

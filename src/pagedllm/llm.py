@@ -114,7 +114,7 @@ class LLM:
         """
         batch = self._single(prompt, sampling_params)
         engine = self._prepare(batch, streams=True)
-        with self._tracking(batch, engine), closing(call.updates(engine, batch.requests)) as updates:
+        with self._tracking(batch, engine), closing(call.Call(engine, batch.requests)) as updates:
             yield from map(batch.delta, updates)
 
     async def agenerate(
@@ -218,7 +218,7 @@ class LLM:
         with (
             self._tracking(batch, engine),
             batch.progress(use_tqdm) as progress,
-            closing(call.updates(engine, batch.requests)) as updates,
+            closing(call.Call(engine, batch.requests)) as updates,
         ):
             for update in updates:
                 batch.note(update, progress)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 NO_TOKEN = -1  # drawn from logits that hold NaN, or that allow nothing
 MOST_SCORED_TOKENS = 256  # prompt tokens scored in a step: each takes a row of logits
@@ -58,12 +58,16 @@ class Chunk(NamedTuple):
     pages: array[int]
     draw: Draw | None
     scoring: Scoring | None
+    keep: int = 0  # return the logits of this many last positions
+    positions: array[int] | None = None  # what the model is told, if not `start` onwards
+    embeddings: Any = None  # a tensor, `[tokens, width]`, that stands in for the tokens
 
 
 @dataclass(slots=True)
 class StepPlan:
     chunks: list[Chunk]
     pool_pages: int  # the pool grows to this before the step
+    copies: list[tuple[int, int]]  # then these pages are copied, each (from, to)
 
 
 # Token id -> (log-probability, rank), with the token in question first.
@@ -77,3 +81,4 @@ class StepResult:
     tokens: dict[int, int] = field(default_factory=dict)
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    logits: dict[int, Any] = field(default_factory=dict)  # tensors, `[keep, vocab]`

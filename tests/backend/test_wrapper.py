@@ -1,12 +1,14 @@
+import inspect
 import warnings
 
 import pytest
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, T5Config, T5ForConditionalGeneration
 
 import pagedllm
 import tiny
 from pagedllm import InvalidRequestError, Stats, UnsupportedError
+from pagedllm.engine import registry
 
 CALL = {**tiny.padded(tiny.prompts(5, 9)), "max_new_tokens": 4}
 
@@ -44,23 +46,34 @@ def test_auto_falls_back_with_one_warning_for_each_cause():
     assert torch.equal(model.generate(**CALL, backend="transformers"), output)
 
 
-@pytest.mark.parametrize(
-    "argument",
-    [
-        {"num_beams": 2},
-        {"output_attentions": True},
-        {"no_repeat_ngram_size": 2},
-        {"cache_implementation": "static"},
-        {"logits_processor": [lambda ids, scores: scores]},
-        {"position_ids": torch.zeros(2, 9, dtype=torch.long)},
-    ],
-    ids=lambda argument: next(iter(argument)),
-)
-def test_an_argument_that_does_not_work_is_refused_by_name(argument):
+def test_a_streamer_gets_the_prompt_once_when_a_call_falls_back():
+    model = pagedllm.enable(tiny.model(), max_model_len=8)
+    streamer = tiny.Recorder()
+    with pytest.warns(UserWarning, match="max_model_len"):
+        output = model.generate(torch.full((1, 9), 5), max_new_tokens=3, streamer=streamer)
+    assert streamer.calls == [[[5] * 9], *([token] for token in output[0, 9:].tolist()), "end"]
+
+
+def test_an_encoder_decoder_model_is_refused_or_falls_back():
+    config = T5Config(vocab_size=tiny.VOCAB, d_model=16, d_kv=8, d_ff=16, num_layers=1, decoder_start_token_id=0)
+    model = T5ForConditionalGeneration(config).eval()
+    with pytest.raises(UnsupportedError, match=r"T5ForConditionalGeneration.*encoder-decoder"):
+        model.generate(**CALL, backend="paged")
+    with pytest.warns(UserWarning, match="encoder-decoder"):
+        assert torch.equal(model.generate(**CALL, backend="auto"), model.generate(**CALL))
+
+
+@pytest.mark.parametrize("arguments", [{}, {"do_sample": True}, {"num_beams": 2, "output_attentions": False}], ids=str)
+def test_without_a_backend_a_call_is_stocks_to_the_last_draw(arguments):
     model = tiny.model()
-    with pytest.raises(UnsupportedError, match=f'{next(iter(argument))}.*backend="auto"'):
-        model.generate(**CALL, **argument, backend="paged")
-    assert pagedllm.stats(model).steps == 0
+    outcomes = []
+    for generate in (type(model).generate, type(model).generate.__wrapped__):
+        torch.manual_seed(0)
+        outcomes.append(
+            (generate(model, **CALL, **arguments).tolist(), torch.rand(1).item(), inspect.signature(generate))
+        )
+    assert outcomes[0] == outcomes[1]
+    assert registry.find(model) is None
 
 
 @pytest.mark.parametrize(
@@ -73,6 +86,10 @@ def test_an_argument_that_does_not_work_is_refused_by_name(argument):
         ({"input_ids": torch.full((1, 70), 5)}, "70 tokens, but max_model_len is 64"),
         ({"input_ids": torch.full((1, 62), 5)}, "62 tokens and may add 4, but max_model_len is 64"),
         ({"input_ids": torch.tensor([[5, 6]]), "attention_mask": torch.tensor([[0, 1, 1]])}, "mask has shape"),
+        ({"input_ids": torch.tensor([[5], [tiny.VOCAB]]), "num_beams": 2}, "token id 259"),
+        ({"input_ids": torch.full((1, 62), 5), "num_beams": 2}, "62 tokens and may add 4"),
+        ({"inputs_embeds": torch.zeros(1, 3, 7)}, r"inputs_embeds must be .*64\]"),
+        ({"input_ids": torch.tensor([[5]]), "position_ids": torch.tensor([[99]])}, "position_ids run from 99"),
         ({"input_ids": torch.tensor([[5]]), "backend": "vllm"}, "backend must be .*'vllm'"),
     ],
 )

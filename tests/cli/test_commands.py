@@ -46,8 +46,26 @@ def test_a_mistake_ends_with_one_line(folder, tmp_path):
 
 @pytest.mark.slow
 def test_bench_reports_each_contender(folder):
-    result = run("bench", "--model", folder, "--workload", "shared", "--repeats", "1")
+    result = run("bench", "--model", folder, "--workload", "shared", "--workload", "calls", "--repeats", "1")
     assert result.exit_code == 0, result.exception
     for line in (r"paged \d+\.\d%, contiguous", "shared: ", "floor ", r"stock, batches of \d+ .*x as fast"):
         assert re.search(line, result.stdout)
+    assert re.search(r"a pipeline.*x as fast", result.stdout)
     assert "mixed" not in result.stdout
+    assert "DIFFER" not in result.stdout
+
+
+def test_check_describes_a_supported_model(folder):
+    result = run("check", folder)
+    assert result.exit_code == 0
+    assert re.search(
+        r"LlamaForCausalLM.*supported: yes.*kernels: +(Numba|Triton).*[\d,]+ tokens in", result.stdout, re.DOTALL
+    )
+    assert 0 < float(re.search(r"at most (\S+) from", result.stdout).group(1)) < 1e-3
+
+
+def test_check_says_why_a_model_is_not_supported(tmp_path):
+    tiny.model("bloom").save_pretrained(tmp_path)
+    result = run("check", str(tmp_path))
+    assert result.exit_code == 1
+    assert re.search("supported: no.*attention interface", result.stdout)

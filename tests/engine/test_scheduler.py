@@ -8,7 +8,7 @@ import pytest
 
 from pagedllm.engine.allocator import PageAllocator
 from pagedllm.engine.page_tables import PageTables
-from pagedllm.engine.request import Request
+from pagedllm.engine.request import Extension, Request
 from pagedllm.engine.scheduler import Counters, Scheduler
 from pagedllm.step import StepResult
 
@@ -34,6 +34,7 @@ class Simulation:
 
     def run(self, plan):
         result = StepResult()
+        self.slots |= {(to, n): self.slots.get((source, n)) for source, to in plan.copies for n in range(PAGE)}
         for chunk in plan.chunks:
             self.computed += len(chunk.tokens)
             assert max(chunk.pages) < plan.pool_pages <= self.allocator.limit
@@ -43,6 +44,7 @@ class Simulation:
         for index, chunk in enumerate(plan.chunks):
             context = [self.slots[chunk.pages[p // PAGE], p % PAGE] for p in range(chunk.start + len(chunk.tokens))]
             result.tokens[index] = next_token(context)
+            result.logits[index] = context
         return result
 
     def step(self):
@@ -189,3 +191,36 @@ def test_any_load_gives_right_answers_and_leaks_nothing(seed, outstanding):
     for request in requests:
         if request.finish_reason != "cancelled":
             assert_right(request)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_forks_of_parked_requests_see_their_own_tokens_whatever_else_runs(seed):
+    rng = random.Random(seed)
+    sim = Simulation(rng.choice([16, 24, 1000]), rng.randint(2, 6), rng.choice([3, 64]), caching=seed % 3 > 0)
+    others, parents = [], [sim.add(rng.choices(range(50), k=9), 0, extension=Extension(1))]
+    for _ in range(25):
+        if rng.random() < 0.3:
+            others.append(sim.add([*parents[0].tokens[: rng.randint(0, 20)], 1], rng.randint(1, 20)))
+        while any(parent.finish_reason is None for parent in parents):
+            sim.step()
+        for parent in parents:
+            assert parent.extension.logits[-1] == list(parent.tokens)
+
+        children = []
+        for parent in rng.choices(parents, k=3):
+            inherited = max(1, len(parent.tokens) - rng.choice([0, 0, 0, 1, 5]))
+            parent.extension.heirs += 1
+            tokens = [*parent.tokens[:inherited], *rng.choices(range(50), k=rng.randint(1, 2))]
+            children.append(sim.add(tokens, 0, extension=Extension(1, parent, inherited)))
+        for parent in parents:
+            if not parent.extension.heirs:
+                sim.scheduler.cancel(parent)
+        parents = children
+
+    for parent in parents:
+        sim.scheduler.cancel(parent)
+    for parked in list(sim.scheduler.parked):
+        sim.scheduler.cancel(parked)
+    sim.finish()
+    for request in others:
+        assert_right(request)

@@ -1,7 +1,9 @@
 """Tiny random models whose answers depend on their context, and stock's answers to compare with."""
 
+import contextlib
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import pagedllm
 from pagedllm import SamplingParams
+from pagedllm.models.private_names import CACHE_ARGUMENT as CACHE
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 259
@@ -123,13 +126,39 @@ def assert_logits_are_stocks(llm, model, rows, max_tokens=24):
 
 
 def assert_paged_is_stock(model, **arguments):
-    """Returns the result, having shown that the engine made it."""
+    """Returns the result, having shown that the engine made it, and let go of its pages."""
+    torch.manual_seed(0)
     expected = model.generate(**arguments, backend="transformers")
     before = pagedllm.stats(model).steps
+    torch.manual_seed(0)
     actual = model.generate(**arguments, backend="paged")
     assert pagedllm.stats(model).steps > before
-    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+    assert pagedllm.stats(model).pages_in_use == 0
+    assert_same_output(actual, expected)
     return actual
+
+
+def assert_same_output(actual, expected):
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        actual, expected = {"sequences": actual}, {"sequences": expected}
+    assert list(actual.keys()) == list(expected.keys())
+    for name in expected.keys() - {CACHE}:
+        close = name in ("scores", "logits", "sequences_scores")
+        torch.testing.assert_close(actual[name], expected[name], atol=5e-4 * close, rtol=1e-4 * close)
+
+
+class Recorder:
+    """A streamer."""
+
+    def __init__(self):
+        self.calls = []
+
+    def put(self, value):
+        self.calls.append(value.tolist())
+
+    def end(self):
+        self.calls.append("end")
 
 
 def eventually(condition):
@@ -137,3 +166,13 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.002)
+
+
+@contextlib.contextmanager
+def meanwhile(first, then):
+    """Call `first` and then `then` on another thread."""
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(first)
+        waiting.add_done_callback(lambda _: then())
+        yield
+        waiting.result()

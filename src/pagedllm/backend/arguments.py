@@ -4,65 +4,52 @@ from typing import Any
 
 from pagedllm.errors import UnsupportedError
 
-_PARAMETERS = (
-    "assistant_model",
-    "custom_generate",
-    "logits_processor",
-    "negative_prompt_attention_mask",
-    "negative_prompt_ids",
-    "prefix_allowed_tokens_fn",
-    "stopping_criteria",
-    "streamer",
-    "synced_gpus",
-)
+_OTHER_CACHE = "the engine keeps keys and values in its own pages"
+_HUB_CODE = "it runs decoding code from outside transformers"
+_INNER_LAYERS = "it needs the model's inner layers"
 
-# Each field of GenerationConfig, with the values other than None that leave it switched off.
-_FIELDS: dict[str, tuple[Any, ...]] = {
-    "assistant_early_exit": (),
-    "cache_config": (),
-    "cache_implementation": ("dynamic",),
-    "compile_config": (),
-    "constraints": (),
-    "continuous_batching_config": (),
-    "dola_layers": (),
-    "force_words_ids": (),
-    "max_time": (),
-    "num_beams": (1,),
-    "output_attentions": (False,),
-    "output_hidden_states": (False,),
-    "penalty_alpha": (0,),
-    "prefill_chunk_size": (),
-    "prompt_lookup_num_tokens": (),
-    "return_dict_in_generate": (False,),
-    "stop_strings": (),
-    "token_healing": (False,),
-    "use_mtp": (False,),
+# Name -> (the values other than None that leave it switched off, why it cannot work).
+_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "assistant_early_exit": ((), _INNER_LAYERS),
+    "cache": ((), _OTHER_CACHE),
+    "cache_config": ((), _OTHER_CACHE),
+    "cache_implementation": (("dynamic", "hybrid"), _OTHER_CACHE),
+    "cache_params": ((), _OTHER_CACHE),
+    "compile_config": ((), "the engine does not use torch.compile"),
+    "constraints": ((), _HUB_CODE),
+    "continuous_batching_config": ((), "it configures transformers' own engine"),
+    "custom_generate": ((), _HUB_CODE),
+    "dola_layers": ((), _HUB_CODE),
+    "force_words_ids": ((), _HUB_CODE),
+    "low_memory": ((False,), _HUB_CODE),
+    "max_cache_len": ((), _OTHER_CACHE),
+    "num_beam_groups": ((1,), _HUB_CODE),
+    "output_attentions": ((False,), "the kernels never form attention matrices"),
+    "output_hidden_states": ((False,), _INNER_LAYERS),
+    "past_key_values": ((), _OTHER_CACHE),
+    "penalty_alpha": ((0,), _HUB_CODE),
+    "prefill_chunk_size": ((), "the engine chunks prompts by max_num_batched_tokens"),
+    "speculation_type": ((), _INNER_LAYERS),
+    "synced_gpus": ((False,), "the engine's steps are not synchronised across processes"),
+    "use_mtp": ((False,), _INNER_LAYERS),
 }
 
-_MODEL_INPUTS = ("input_ids", "attention_mask")
+_MODEL_INPUTS = ("attention_mask", "input_ids", "inputs_embeds", "logits_to_keep", "position_ids")
 
 
-def refuse(name: str) -> UnsupportedError:
-    return UnsupportedError(f'backend="paged" does not support {name}.')
+def refuse(name: str, reason: str) -> UnsupportedError:
+    return UnsupportedError(f'backend="paged" does not support {name}: {reason}.')
 
 
-def check_parameters(arguments: dict[str, Any]) -> None:
-    for name in _PARAMETERS:
-        value = arguments.get(name)
-        if value is not None and value is not False and not (isinstance(value, list) and not value):
-            raise refuse(name)
-    if arguments.get("cache_implementation") == "paged":  # stock acts on this before it builds a config
-        raise refuse("cache_implementation")
-
-
-def check_config(config: Any) -> None:
-    for name, off in _FIELDS.items():
-        value = getattr(config, name, None)
-        if value is not None and value not in off:
-            raise refuse(name)
+def check_settings(settings: dict[str, Any]) -> None:
+    """For the arguments of a call, or the fields of its config."""
+    for name, (off, reason) in _REFUSED.items():
+        value = settings.get(name)
+        if value is not None and not (isinstance(value, str | int | float) and value in off):
+            raise refuse(name, reason)
 
 
 def check_model_inputs(inputs: dict[str, Any]) -> None:
     for name, value in inputs.items():
-        if value is not None and name not in _MODEL_INPUTS:
-            raise refuse(name)
+        if value is not None and value is not False and name not in _MODEL_INPUTS:
+            raise refuse(name, "the engine gives the model only tokens or embeddings, and their positions")

@@ -23,11 +23,10 @@ def enable(model: Model, **options: Any) -> Model:
 
 def disable(model: Any) -> None:
     """Undo `enable`, stop the model's engine and free its memory. Calls in progress raise `EngineError`."""
-    held = registry.find(unwrap(model))
-    if held is not None:
-        held.enabled = False
-        held.options = Options()
-        held.release("pagedllm.disable was called on the model while this request ran.")
+    held = registry.attachment(unwrap(model))
+    held.enabled = False
+    held.options = Options()
+    held.release("pagedllm.disable was called on the model while this request ran.")
 
 
 def stats(model: Any) -> Stats:

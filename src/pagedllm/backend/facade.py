@@ -6,38 +6,113 @@ A facade is a shallow copy of the model for one call. Its class overrides privat
 
 import functools
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from torch import Tensor
 from transformers import GenerationMixin
 
-from pagedllm.backend import arguments, free_running
+from pagedllm.backend import arguments, right_padding, rules
+from pagedllm.backend.free_running import FreeRun
+from pagedllm.backend.session import Session
 from pagedllm.engine import registry
-from pagedllm.engine.engine import Engine
+from pagedllm.errors import TooLargeError, UnsupportedError
+from pagedllm.models.private_names import CACHE_ARGUMENT
+
+_LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
+# With a model's own version of any of these, or with any of these arguments, the engine cannot run rows by itself.
+_LOOP_HELPERS = (
+    "prepare_inputs_for_generation",
+    "_get_logits_processor",
+    "_get_stopping_criteria",
+    "_prefill",
+    "_prepare_position_ids_for_generation",
+    "_update_model_kwargs_for_generation",
+)
+_NEED_STOCKS_LOOP = ("inputs_embeds", "position_ids", "streamer")
 
 
-def generate_paged(stock: Callable[..., Any], model: Any, given: dict[str, Any]) -> Any:
-    """Run `stock(model, **given)` on the engine. A refusal comes before any work, so stock can still run it."""
-    arguments.check_parameters(given)
-    engine = registry.attachment(model).engine(model)
-    if (
-        getattr(model.prepare_inputs_for_generation, "__func__", None)
-        is not GenerationMixin.prepare_inputs_for_generation
-    ):
-        raise arguments.refuse("a model with its own prepare_inputs_for_generation")
+class NeedsLockstepError(Exception):
+    """The call was to be submitted only, but it cannot run without its caller."""
+
+
+class StartedError(Exception):
+    """It carries a refusal that came too late for a fallback, such as one from a callback's own call."""
+
+
+def start(stock: Callable[..., Any], model: Any, given: dict[str, Any], submit_only: bool) -> Any:
+    """Run `stock(model, **given)` on the engine. Returns a `FreeRun` to wait for, or else the result.
+
+    `UnsupportedError` and `TooLargeError` come only before any work, so stock can still run the call.
+    """
+    arguments.check_settings(given)
+    session = Session(model, registry.attachment(model).engine(model), given.get("streamer"))
+    for name in _LOOPS:
+        if _overrides(model, name):
+            raise arguments.refuse(f"a model with its own {name}", "the engine stands in for transformers' loop only")
+    plain = (
+        not any(_overrides(model, name) for name in _LOOP_HELPERS)
+        and all(given.get(name) is None for name in _NEED_STOCKS_LOOP)
+        and not (given.get("logits_processor") or given.get("stopping_criteria"))
+    )
     facade: Any = object.__new__(_facade_class(model.__class__))
-    vars(facade).update(vars(model), _engine=engine)
-    return stock(facade, **given)
+    vars(facade).update(vars(model), _session=session, _plain=plain, _submit_only=submit_only)
+    try:
+        with closing(session):
+            return stock(facade, **given | {"streamer": session.streamer})
+    except (UnsupportedError, TooLargeError) as error:
+        if session.started:
+            raise StartedError(error) from None
+        raise
+
+
+def _overrides(model: Any, name: str) -> bool:
+    return getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name)
+
+
+def _lockstep(loop: Callable[..., Any]) -> Callable[..., Any]:
+    """One of stock's decoding loops, with the engine behind its forward passes."""
+
+    @functools.wraps(loop)  # stock reads the signature
+    def run(
+        self: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **more: Any
+    ) -> Any:
+        if self._submit_only:
+            raise NeedsLockstepError
+        arguments.check_settings(more)
+        session: Session = self._session
+        session.max_tokens = generation_config.max_length - input_ids.shape[1]
+        if session.streamer is not None:
+            more["streamer"] = session.streamer.streamer
+        if (mask := more.get("attention_mask")) is not None and mask.shape == input_ids.shape and not mask[:, -1].all():
+            right_padding.hide(logits_processor, mask)
+            right_padding.hide(stopping_criteria, mask)
+        cache = session.open_cache()
+        more.update({CACHE_ARGUMENT: cache, "use_cache": True, "logits_to_keep": 1})
+
+        output = loop(self, input_ids, logits_processor, stopping_criteria, generation_config, **more)
+        if isinstance(output, Tensor):
+            return output
+        assert cache.history is not None
+        returned = session.returned_cache(cache.history) if generation_config.use_cache else None
+        return type(output)(**{**output, CACHE_ARGUMENT: returned})
+
+    return run
 
 
 @functools.cache
-def _facade_class(base: type) -> type:
+def _facade_class(base: Any) -> type:
     class Facade(base):
-        _engine: Engine
+        _session: Session
+        _plain: bool
+        _submit_only: bool
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return self._session.forward(*args, **kwargs)
 
         def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
             config, model_inputs = super()._prepare_generation_config(*args, **kwargs)
-            arguments.check_config(config)
+            arguments.check_settings(vars(config))
             return config, model_inputs
 
         def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
@@ -47,22 +122,28 @@ def _facade_class(base: type) -> type:
         def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> None:
             pass
 
-        def _sample(
-            self,
-            input_ids: Tensor,
-            logits_processor: Any,
-            stopping_criteria: Any,
-            generation_config: Any,
-            synced_gpus: bool = False,
-            **model_kwargs: Any,
-        ) -> Tensor:
-            if synced_gpus:
-                raise arguments.refuse("synced_gpus")
-            rules = free_running.translate(
-                logits_processor, stopping_criteria, generation_config.do_sample, input_ids.shape[1]
-            )
-            mask, pad = model_kwargs.get("attention_mask"), generation_config._pad_token_tensor
-            return free_running.generate(self._engine, input_ids, mask, rules, pad)
+        def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
+            return False
 
-    Facade.__name__, Facade.__qualname__ = (base.__name__, base.__qualname__)  # stock goes by the name in places
+        def heal_tokens(self, *args: Any, **kwargs: Any) -> Any:
+            # It makes calls of generate of its own, which must be the model's and not this copy's.
+            return self._session.model.heal_tokens(*args, **kwargs)
+
+        def _sample(
+            self, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **more: Any
+        ) -> Any:
+            config = generation_config
+            if self._plain and not (config.return_dict_in_generate and (config.output_scores or config.output_logits)):
+                arguments.check_settings(more)
+                found = rules.translate(logits_processor, stopping_criteria, config.do_sample, input_ids.shape[1])
+                if found is not None:
+                    return FreeRun(
+                        self._session, input_ids, more.get("attention_mask"), found, config._pad_token_tensor, config
+                    )
+            return _lockstep(base._sample)(self, input_ids, logits_processor, stopping_criteria, config, **more)
+
+        _beam_search = _lockstep(base._beam_search)
+        _assisted_decoding = _lockstep(base._assisted_decoding)
+
+    Facade.__name__, Facade.__qualname__ = base.__name__, base.__qualname__  # stock goes by the name in places
     return Facade

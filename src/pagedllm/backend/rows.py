@@ -1,9 +1,4 @@
-"""From a padded batch to the prompts in it."""
-
-from __future__ import annotations
-
-from array import array
-from typing import NamedTuple
+"""Checking a padded batch before any of it runs."""
 
 import numpy as np
 from torch import Tensor
@@ -12,29 +7,28 @@ from pagedllm.engine.engine import Engine
 from pagedllm.errors import InvalidRequestError, TooLargeError, UnsupportedError
 
 
-class Row(NamedTuple):
-    tokens: array[int]  # without padding
-    right_padded: bool
-
-
-def split(engine: Engine, input_ids: Tensor, mask: Tensor | None, max_tokens: int) -> list[Row]:
-    """The rows of `input_ids`, `[batch, columns]`, once it is sure that each can run for `max_tokens`."""
+def host_ids(input_ids: Tensor) -> np.ndarray:
     if input_ids.ndim != 2 or input_ids.is_floating_point() or not len(input_ids):
         raise InvalidRequestError(
             f"input_ids must be integers of shape [batch, length], but is {input_ids.dtype} of {list(input_ids.shape)}."
         )
-    if mask is not None and mask.shape != input_ids.shape:
-        raise InvalidRequestError(
-            f"attention_mask has shape {list(mask.shape)}, but input_ids has {list(input_ids.shape)}."
-        )
-    ids = input_ids.cpu().numpy()
-    kept = np.ones(ids.shape, bool) if mask is None else mask.bool().cpu().numpy()
+    return input_ids.cpu().numpy()
+
+
+def host_mask(mask: Tensor | None, shape: tuple[int, ...]) -> np.ndarray:
+    if mask is None:
+        return np.ones(shape, bool)
+    if tuple(mask.shape) != shape:
+        raise InvalidRequestError(f"attention_mask has shape {list(mask.shape)}, but the input has {list(shape)}.")
+    return mask.bool().cpu().numpy()
+
+
+def check(engine: Engine, ids: np.ndarray, mask: np.ndarray, max_tokens: int) -> None:
+    """Raise unless every row of `ids`, `[batch, columns]`, can run for `max_tokens` more."""
     limits = engine.limits
     windowed = any(layer.window for layer in engine.model.layers)
-
-    rows = []
-    for index, (row, keep) in enumerate(zip(ids, kept, strict=True)):
-        name, tokens = f"row {index} of input_ids", row[keep].tolist()
+    for index, (row, keep) in enumerate(zip(ids, mask, strict=True)):
+        name, tokens = f"row {index} of the input", row[keep].tolist()
         limits.check_prompt(name, tokens)
         if len(tokens) + max_tokens > limits.max_model_len and not limits.extrapolates:
             raise TooLargeError(
@@ -46,5 +40,3 @@ def split(engine: Engine, input_ids: Tensor, mask: Tensor | None, max_tokens: in
         if windowed and columns[-1] - columns[0] >= len(columns):
             # Stock's window counts masked columns, and pages do not hold them.
             raise UnsupportedError('backend="paged" does not support gaps in attention_mask on a sliding-window model.')
-        rows.append(Row(array("i", tokens), right_padded=not keep[-1]))
-    return rows

@@ -2,15 +2,12 @@
 
 import functools
 import inspect
-import re
-import warnings
 from typing import Any
 
 from transformers import GenerationMixin
 
-from pagedllm.backend.facade import generate_paged
-from pagedllm.checks import require
-from pagedllm.engine import registry
+from pagedllm.backend import choice, facade, pipelines
+from pagedllm.backend.free_running import FreeRun
 from pagedllm.errors import TooLargeError, UnsupportedError
 
 
@@ -20,39 +17,35 @@ def install() -> None:
 
     @functools.wraps(stock)
     def generate(self: Any, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
-        config = args[1] if len(args) > 1 else kwargs.get("generation_config")
-        backend = _default_backend(self, config) if backend is None else backend
-        require(backend in ("paged", "auto", "transformers"), "backend", '"paged", "auto" or "transformers"', backend)
+        ticket = pipelines.take_ticket()
+        if ticket is not None and ticket.run is not None:
+            return ticket.run.result()
+
+        backend = choice.choose(self, backend, args[1] if len(args) > 1 else kwargs.get("generation_config"))
         if backend != "transformers":
-            arguments = signature.bind(self, *args, **kwargs).arguments
-            del arguments["self"]
+            given = signature.bind(self, *args, **kwargs).arguments
+            del given["self"]
             try:
-                return generate_paged(stock, self, {**arguments.pop("kwargs", {}), **arguments})
-            except UnsupportedError as error:
+                started = facade.start(
+                    stock, self, {**given.pop("kwargs", {}), **given}, submit_only=ticket is not None
+                )
+            except facade.StartedError as late:
+                raise late.args[0] from None
+            except (UnsupportedError, TooLargeError) as error:
+                if ticket is not None or (backend == "paged" and isinstance(error, TooLargeError)):
+                    raise
                 if backend == "paged":
                     advice = 'Use backend="auto" to run such calls on stock transformers.'
                     raise UnsupportedError(f"{error} {advice}") from error.__cause__
-                _warn_once(self, str(error))
-            except TooLargeError as error:
-                if backend == "paged":
-                    raise
-                _warn_once(self, str(error))
+                choice.note_fallback(self, str(error))
+            else:
+                choice.note_paged(self)
+                if ticket is not None:
+                    ticket.redeem_later(started)
+                return started.result() if isinstance(started, FreeRun) else started
+        if ticket is not None:
+            raise facade.NeedsLockstepError
         return stock(self, *args, **kwargs)
 
     GenerationMixin.generate = generate
-
-
-def _default_backend(model: Any, config: Any) -> Any:
-    for source in (config, getattr(model, "generation_config", None)):
-        if (backend := getattr(source, "backend", None)) is not None:
-            return backend
-    held = registry.find(model)
-    return "auto" if held is not None and held.enabled else "transformers"
-
-
-def _warn_once(model: Any, message: str) -> None:
-    warned = registry.attachment(model).warned
-    cause = re.sub(r"\d[\d,]*", "", message)  # two prompts that are too long are one cause
-    if cause not in warned:
-        warned.add(cause)
-        warnings.warn(f"{message} Such calls run on stock transformers.", stacklevel=3)
+    pipelines.install()

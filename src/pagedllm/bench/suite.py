@@ -5,16 +5,17 @@ import math
 import platform
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from pagedllm.bench import contenders, floor, shapes, simulation, workloads
+from pagedllm.bench import calls, contenders, floor, shapes, simulation, workloads
 from pagedllm.bench.contenders import Answers
 from pagedllm.bench.timing import Timed
 from pagedllm.bench.workloads import Workload
-from pagedllm.models.loading import load_model
+from pagedllm.models.loading import find_tokenizer, load_model
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -44,6 +45,10 @@ def run(name: str | None, only: Sequence[str], repeats: int) -> None:
                     f"tokens in {sum(map(len, job.prompts)):,}, out {sum(job.answer_lengths):,}"
                 )
                 _compare(model, half, job, hardware, repeats)
+        # Models with random weights have no tokenizer.
+        if (not only or "calls" in only) and (tokenizer := find_tokenizer(None, model, False, None)) is not None:
+            _say(f"\ncalls: {title}, {str(model.dtype).removeprefix('torch.')}")
+            _compare_calls(model, tokenizer, repeats)
         del model
 
 
@@ -97,6 +102,18 @@ def _compare(model: Any, half: Any, job: Workload, hardware: floor.Hardware, rep
             show("transformers' batching", theirs.seconds, versus(theirs))
 
 
+def _compare_calls(model: Any, tokenizer: Any, repeats: int) -> None:
+    for label, make in calls.shapes(model, tokenizer):
+        ours, theirs = (_best(partial(calls.time_call, model, make, enabled), repeats) for enabled in (True, False))
+        agreement = f"; results {'equal' if ours.result == theirs.result else 'DIFFER'}" * (
+            model.dtype == torch.float32
+        )
+        _say(
+            f"  {label:<28}pagedllm {ours.seconds:6.2f} s, stock {theirs.seconds:6.2f} s: "
+            f"{theirs.seconds / ours.seconds:.2f}x as fast{agreement}"
+        )
+
+
 def _best_stock(model: Any, job: Workload, repeats: int) -> tuple[int, Timed[Answers]]:
     """Try the whole workload as one batch, then half of it, and so on down to single requests."""
     runs: list[tuple[int, Timed[Answers]]] = []
@@ -118,12 +135,12 @@ def _best_stock(model: Any, job: Workload, repeats: int) -> tuple[int, Timed[Ans
     return size, best
 
 
-def _best(work: Callable[[], Timed[Answers]], repeats: int) -> Timed[Answers]:
+def _best(work: Callable[[], Timed[Any]], repeats: int) -> Timed[Any]:
     results = []
     for _ in range(repeats):
         _tidy()
         results.append(work())
-    return min(results)
+    return min(results, key=lambda result: result.seconds)
 
 
 def _tidy() -> None:

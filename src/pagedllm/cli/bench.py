@@ -12,6 +12,7 @@ class WorkloadName(StrEnum):
     SINGLE = "single"
     MIXED = "mixed"
     SHARED = "shared"
+    CALLS = "calls"
 
 
 def bench(

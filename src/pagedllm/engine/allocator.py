@@ -33,6 +33,9 @@ class PageAllocator:
     def holders(self, page: int) -> int:
         return self._holders[page]
 
+    def is_private(self, page: int) -> bool:
+        return self._holders[page] == 1 and page not in self.cache
+
     def take(self) -> int:
         """A page to write to. `available` must be above zero."""
         if not self._blank:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import queue
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 
 import torch
 
@@ -22,22 +22,40 @@ def new_salt(engine: Engine) -> bytes:
     return os.urandom(16) if engine.model.runs_user_code else b""
 
 
-def updates(engine: Engine, requests: Sequence[Request]) -> Generator[Update]:
-    """Run `requests`, and yield their news until all have ended. Close it to cancel them."""
-    inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
-    live = len(requests)
-    try:
-        _submit(engine, requests, inbox.put)
+class Call:
+    """Requests that have been submitted. Iterating yields their news until all have ended."""
+
+    def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
+        self._engine = engine
+        self.requests = requests
+        self._inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
+        try:
+            _submit(engine, requests, self._inbox.put)
+        except BaseException:
+            self.close()
+            raise
+
+    def __iter__(self) -> Iterator[Update]:
+        live = len(self.requests)
         while live:
-            update = inbox.get()
+            update = self._inbox.get()
             live -= update.ended
             yield update
-    finally:
-        engine.cancel(requests)
+
+    def wait(self) -> None:
+        """Return when all have ended, or raise the first error."""
+        with contextlib.closing(self):
+            for update in self:
+                if update.request.error is not None:
+                    raise update.request.error
+
+    def close(self) -> None:
+        """Cancel those that have not ended."""
+        self._engine.cancel(self.requests)
 
 
 async def async_updates(engine: Engine, requests: Sequence[Request]) -> AsyncGenerator[Update]:
-    """`updates`, for a coroutine."""
+    """Submit `requests`, and yield their news until all have ended. Close it to cancel them."""
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[Update] = asyncio.Queue()
 

@@ -4,7 +4,6 @@ import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 
 from pagedllm.engine.allocator import PageAllocator
 from pagedllm.engine.limits import Limits
@@ -42,14 +41,14 @@ class Engine:
             pool_setting,
         )
         # Re-entrant, because the garbage collector may close a stream, and so cancel, on any thread at any time.
-        self._lock = threading.RLock()
+        self._lock = threading.Condition(threading.RLock())
         self._commands: deque[Callable[[], None]] = deque()
         self._thread: threading.Thread | None = None
         self._reset(self._page_limit if preallocate else 0)
 
     @property
     def busy(self) -> bool:
-        return self._thread is not None and bool(self._commands or self._scheduler.has_work)
+        return self._thread is not None and bool(self._commands or self._scheduler.has_work or self._scheduler.parked)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue `requests`, which are within `limits`. Each one's listener hears of its end exactly once."""
@@ -76,6 +75,20 @@ class Engine:
         if any(request.finish_reason is None for request in requests):
             self._send(remove)
 
+    def release(self, requests: Sequence[Request]) -> threading.Event:
+        """Free the pages of parked `requests`. The event is set when that is done."""
+        done = threading.Event()
+
+        def free() -> None:
+            try:
+                for request in requests:
+                    self._scheduler.cancel(request)
+            finally:
+                done.set()
+
+        self._send(free)
+        return done
+
     def stop(self, reason: str) -> None:
         """Fail the live requests, free the pool and wait for the thread to end."""
         thread = self._send(lambda: self._fail_all(reason))
@@ -92,7 +105,7 @@ class Engine:
             pages_in_use=allocator.in_use,
             pages_cached=len(allocator.cache.idle),
             kv_bytes=self._runner.pool.bytes,
-            **asdict(self._counters),
+            **self._counters.for_stats(),
         )
 
     def _step(self) -> None:
@@ -113,6 +126,8 @@ class Engine:
 
     def _keep_going(self) -> bool:
         with self._lock:
+            # A caller with parked requests will be back after one token.
+            self._lock.wait_for(lambda: self._commands or self._scheduler.has_work or not self._scheduler.parked)
             if self._commands or self._scheduler.has_work:
                 return True
             self._thread = None
@@ -127,17 +142,20 @@ class Engine:
                 self._thread = thread
                 _active.add(self)
             self._commands.append(command)
+            self._lock.notify()
             return self._thread
 
     def _fail_all(self, message: str, cause: BaseException | None = None) -> None:
-        requests = [*self._scheduler.running, *self._scheduler.waiting]
+        requests = [*self._scheduler.running, *self._scheduler.waiting, *self._scheduler.parked]
         self._runner.pool.free()  # at once: the cause's traceback keeps the runner alive
         self._reset(0)
         for request in requests:
             error = EngineError(message)
             error.__cause__ = cause
+            ended = request.finish_reason == "parked"  # its caller finds the error at its next step
             request.fail(error)
-            request.publish()
+            if not ended:
+                request.publish()
 
     def _reset(self, pages: int) -> None:
         options = self.options

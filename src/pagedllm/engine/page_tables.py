@@ -13,6 +13,7 @@ class PageTables:
         self.allocator = allocator
         self._page_size = page_size
         self._prefix_caching = prefix_caching
+        self._copies: list[tuple[int, int]] = []
 
     def find_prefix(self, request: Request) -> tuple[list[int], bytes | None]:
         """The cached pages that `request` can start from, and the key of the next that it could use."""
@@ -38,6 +39,28 @@ class PageTables:
         request.pages.extend(prefix)
         request.computed = request.planned = len(prefix) * self._page_size
         return True
+
+    def fork(self, request: Request, parent: Request, tokens: int, last_heir: bool) -> bool:
+        """Start `request` on the first `tokens` of `parent`, if all its own fit. The last heir closes `parent`."""
+        pages = parent.pages[: self._pages_for(tokens)]
+        # A page that is part full is about to be written to, so nobody else may read it.
+        copies = bool(tokens % self._page_size) and not (last_heir and self.allocator.is_private(pages[-1]))
+        if self._pages_for(len(request.tokens)) - len(pages) + copies > self.allocator.available:
+            return False
+        self.allocator.share(pages[:-1] if copies else pages)
+        if copies:
+            source, pages[-1] = pages[-1], self.allocator.take()
+            self._copies.append((source, pages[-1]))
+        if last_heir:
+            self.close(parent)
+        request.pages = pages
+        request.computed = request.planned = tokens
+        return True
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        """The copies that forks since the last call need, before any page is written."""
+        copies, self._copies = self._copies, []
+        return copies
 
     def reserve(self, request: Request, tokens: int) -> bool:
         """Give `request` room for its first `tokens`, if the pool has it."""

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from dataclasses import asdict
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,10 +23,10 @@ class Attachment:
 
     def __init__(self) -> None:
         self.options = Options()
-        self.enabled = False
+        self.enabled: bool | None = None  # None until enable or disable is called
         self.preallocate = False
-        self.warned: set[str] = set()
-        self._counters = Counters()
+        self.warned: dict[str, str] = {}  # each cause of a fallback, and its first message
+        self.counters = Counters()
         self.forget()
 
     def forget(self) -> None:
@@ -59,7 +58,7 @@ class Attachment:
                 self._engine = None  # first, so that its pool does not count against the next one
             if self._engine is None:
                 preallocate = self.preallocate and self._model.device.type == "cuda"
-                self._engine = Engine(self._model, self.options, self._counters, preallocate)
+                self._engine = Engine(self._model, self.options, self.counters, preallocate)
                 self._weights = weights
             return self._engine
 
@@ -78,7 +77,7 @@ class Attachment:
 
     def stats(self) -> Stats:
         engine = self._engine
-        return Stats(**asdict(self._counters)) if engine is None else engine.stats()
+        return Stats(**self.counters.for_stats()) if engine is None else engine.stats()
 
 
 _attachments: WeakKeyDictionary[nn.Module, Attachment] = WeakKeyDictionary()

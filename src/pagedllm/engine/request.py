@@ -5,10 +5,10 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pagedllm.errors import EngineError
-from pagedllm.step import NO_TOKEN, Draw, Sampling, Scoring, TokenLogprobs
+from pagedllm.step import NO_TOKEN, Chunk, Draw, Sampling, Scoring, StepResult, TokenLogprobs
 
 
 class Update(NamedTuple):
@@ -17,6 +17,21 @@ class Update(NamedTuple):
     request: Request
     generated: int
     ended: bool
+
+
+@dataclass(eq=False, slots=True)
+class Extension:
+    """What makes a request one step of a caller's own decoding loop.
+
+    It draws nothing. It ends when its tokens are computed, and is then *parked*: it keeps its pages, for as
+    long as the pool can spare them, so that the requests of the caller's next step can start from them.
+    """
+
+    keep: int  # the last positions whose logits the caller wants
+    parent: Request | None = None  # a parked request, until this one is admitted
+    inherited: int = 0  # how many of the first tokens are the parent's
+    heirs: int = 0  # requests that have yet to start from this one; the last one frees its pages
+    logits: list[Any] = field(default_factory=list)  # a tensor for each chunk that had any
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +48,9 @@ class Request:
     penalised_prompt: array[int] | None = None  # what the repetition penalty sees, if not the prompt
     prompt_alternatives: int | None = None  # score the prompt, with this many alternatives a token
     salt: bytes = b""  # pages are shared only among requests with the same salt
+    extension: Extension | None = None
+    positions: array[int] | None = None  # one for each token, if they do not count from zero
+    embeddings: Any = None  # a tensor that stands in for the first tokens
     streams: bool = False  # report every token, not only the end
     listener: Callable[[Update], None] = lambda update: None
 
@@ -67,9 +85,60 @@ class Request:
     @property
     def reusable_tokens(self) -> int:
         """How many tokens may come from other requests' pages: those whose logits nobody needs."""
-        return len(self.prompt_logprobs) if self.scores_prompt else len(self.tokens) - 1
+        if self.scores_prompt:
+            return len(self.prompt_logprobs)
+        return len(self.tokens) - (1 if self.extension is None else self.extension.keep)
 
-    def draw(self) -> Draw:
+    @property
+    def next_chunk_limit(self) -> int:
+        """The most tokens that the next chunk can have. One is all embeddings or all tokens."""
+        embedded = 0 if self.embeddings is None else len(self.embeddings)
+        return (embedded if self.planned < embedded else len(self.tokens)) - self.planned
+
+    def plan_chunk(self, count: int) -> Chunk:
+        start, end = self.planned, self.planned + count
+        self.planned = end
+        draws = end == len(self.tokens) and self.extension is None
+        embedded = self.embeddings is not None and start < len(self.embeddings)
+        return Chunk(
+            start,
+            self.tokens[start:end],
+            self.pages[:],
+            self._draw() if draws else None,
+            self._scoring(start, end),
+            0 if self.extension is None else max(0, min(count, end - self.reusable_tokens)),
+            None if self.positions is None else self.positions[start:end],
+            self.embeddings[start:end] if embedded else None,
+        )
+
+    def record(self, chunk: Chunk, index: int, result: StepResult) -> bool:
+        """Take this request's part of `result`. Returns whether there is news for its caller."""
+        if chunk.scoring is not None:
+            # After a preemption, positions that were scored before come round again.
+            self.prompt_logprobs[chunk.start :] = result.prompt_logprobs[index]
+        if self.extension is not None and chunk.keep:
+            if chunk.start <= self.reusable_tokens:
+                self.extension.logits.clear()
+            self.extension.logits.append(result.logits[index])
+            if self.computed == len(self.tokens):
+                self.finish_reason = "parked"
+                return True
+        if chunk.draw is None:
+            return False
+        if index in result.logprobs:
+            self.logprobs.append(result.logprobs[index])
+        self._append(result.tokens[index])
+        return True
+
+    def fail(self, error: BaseException) -> None:
+        self.error, self.finish_reason = error, "error"
+
+    def publish(self) -> None:
+        ended = self.finish_reason is not None
+        if ended or self.streams:
+            self.listener(Update(self, self.generated, ended))
+
+    def _draw(self) -> Draw:
         number = self.generated
         banned = self.stop_tokens if number < self.min_tokens else None
         if not self.sampling.penalises:
@@ -77,12 +146,12 @@ class Request:
         prompt = self.tokens[: self.prompt_length] if self.penalised_prompt is None else self.penalised_prompt
         return Draw(self.sampling, self.seed, number, banned, prompt, self.tokens[self.prompt_length :])
 
-    def scoring(self, start: int, end: int) -> Scoring | None:
+    def _scoring(self, start: int, end: int) -> Scoring | None:
         if not self.scores_prompt:
             return None
         return Scoring(self.tokens[start + 1 : end + 1], self.prompt_alternatives or 0)
 
-    def append(self, token: int) -> None:
+    def _append(self, token: int) -> None:
         if token == NO_TOKEN:
             self.fail(
                 EngineError(
@@ -96,11 +165,3 @@ class Request:
             self.finish_reason = "stop"
         elif self.generated >= self.max_tokens:
             self.finish_reason = "length"
-
-    def fail(self, error: BaseException) -> None:
-        self.error, self.finish_reason = error, "error"
-
-    def publish(self) -> None:
-        ended = self.finish_reason is not None
-        if ended or self.streams:
-            self.listener(Update(self, self.generated, ended))

@@ -5,7 +5,7 @@ first. Several plans may be outstanding; their results are recorded in order.
 """
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
@@ -22,6 +22,10 @@ class Counters:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    chunks: int = 0  # not in Stats; over steps, it is the mean batch size
+
+    def for_stats(self) -> dict[str, int]:
+        return {name: value for name, value in asdict(self).items() if name != "chunks"}
 
 
 class _Draft:
@@ -34,18 +38,14 @@ class _Draft:
         self._scoring_budget = MOST_SCORED_TOKENS
 
     def room_for(self, request: Request) -> int:
-        count = min(len(request.tokens) - request.planned, self.budget)
+        count = min(request.next_chunk_limit, self.budget)
         return min(count, self._scoring_budget) if request.scores_prompt else count
 
     def add(self, request: Request, count: int) -> None:
-        start, end = request.planned, request.planned + count
-        draw = request.draw() if end == len(request.tokens) else None
-        scoring = request.scoring(start, end)
         self.requests.append(request)
-        self.chunks.append(Chunk(start, request.tokens[start:end], request.pages[:], draw, scoring))
-        request.planned = end
+        self.chunks.append(request.plan_chunk(count))
         self.budget -= count
-        if scoring is not None:
+        if request.scores_prompt:
             self._scoring_budget -= count
 
 
@@ -54,6 +54,7 @@ class Scheduler:
         self.tables = tables
         self.waiting: OrderedDict[Request, None] = OrderedDict()  # these hold no pages
         self.running: dict[Request, None] = {}  # oldest first
+        self.parked: dict[Request, None] = {}  # ended, but holding pages for their heirs
         self._max_requests = max_requests
         self._max_tokens = max_tokens
         self._counters = counters
@@ -65,12 +66,16 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
+        if request.extension is not None and request.extension.parent is not None:
+            self.waiting.move_to_end(request, last=False)  # it continues a call that was admitted long ago
 
     def cancel(self, request: Request) -> None:
         request.finish_reason = request.finish_reason or "cancelled"
         self.waiting.pop(request, None)
         if request in self.running and not request.in_flight:
             self._retire(request)
+        elif request in self.parked:
+            self._unpark(request)
 
     def plan(self) -> StepPlan:
         draft = _Draft(self._max_tokens)
@@ -78,25 +83,22 @@ class Scheduler:
             self._admit_waiting(draft)
         self._counters.peak_running = max(self._counters.peak_running, len(self.running))
         self._outstanding.append(draft.requests)
-        return StepPlan(draft.chunks, self.tables.allocator.total)
+        return StepPlan(draft.chunks, self.tables.allocator.total, self.tables.take_copies())
 
     def record(self, plan: StepPlan, result: StepResult) -> list[Request]:
         """Take in the oldest outstanding plan's result. Returns the requests that have news."""
         self._counters.steps += 1
+        self._counters.chunks += len(plan.chunks)
         advanced = []
         for index, (request, chunk) in enumerate(zip(self._outstanding.popleft(), plan.chunks, strict=True)):
             request.computed += len(chunk.tokens)
             self.tables.publish(request, chunk.start)
-            if chunk.scoring is not None:
-                # After a preemption, positions that were scored before come round again.
-                request.prompt_logprobs[chunk.start :] = result.prompt_logprobs[index]
-            if chunk.draw is not None and request.finish_reason is None:
-                if index in result.logprobs:
-                    request.logprobs.append(result.logprobs[index])
-                request.append(result.tokens[index])
+            if request.finish_reason is None and request.record(chunk, index, result):
                 self._counters.generated_tokens += 1
                 advanced.append(request)
-            if request.finish_reason is not None and not request.in_flight:
+            if request.finish_reason == "parked":
+                self.parked[request] = self.running.pop(request)
+            elif request.finish_reason is not None and not request.in_flight:
                 self._retire(request)
         return advanced
 
@@ -111,6 +113,8 @@ class Scheduler:
                 continue
             while not self.tables.reserve(request, request.planned + count):
                 roomy = False
+                if self._preempt_parked():
+                    continue
                 newest = next(reversed(self.running))
                 if newest.in_flight:
                     return False
@@ -125,17 +129,17 @@ class Scheduler:
         if not (self.waiting and seats and draft.budget):
             return
         in_progress = {self.tables.key_in_progress(request) for request in self.running}
-        admitted = []
+        admitted: list[Request] = []
         for _, request in zip(range(seats), self.waiting, strict=False):
-            prefix, next_key = self.tables.find_prefix(request)
-            if next_key is not None and next_key in in_progress:
-                continue  # it keeps its seat, and takes the shared pages once they are computed
-            if not draft.room_for(request) or not self.tables.open(request, prefix):
+            if not draft.room_for(request):
                 break
-            if request.cached_tokens is None:
-                request.cached_tokens = request.computed
-                self._counters.prompt_tokens += request.prompt_length
-                self._counters.cached_tokens += request.computed
+            if not self._fork(request):
+                prefix, next_key = self.tables.find_prefix(request)
+                if next_key is not None and next_key in in_progress:
+                    continue  # it keeps its seat, and takes the shared pages once they are computed
+                if not self._open(request, prefix, alone=not (self.running or admitted)):
+                    break
+            self._count_admission(request)
             count = draft.room_for(request)
             self.tables.reserve(request, request.planned + count)
             draft.add(request, count)
@@ -144,6 +148,44 @@ class Scheduler:
         for request in admitted:
             self.running[request] = None
             del self.waiting[request]
+
+    def _fork(self, request: Request) -> bool:
+        """Start `request` on its parent's pages, if the parent still has them and there is room."""
+        extension = request.extension
+        if extension is None or (parent := extension.parent) is None or parent not in self.parked:
+            return False
+        assert parent.extension is not None
+        return self.tables.fork(request, parent, extension.inherited, last_heir=parent.extension.heirs == 1)
+
+    def _open(self, request: Request, prefix: list[int], alone: bool) -> bool:
+        """Running requests free pages by themselves, so parked ones give way only to a request that is alone."""
+        while not self.tables.open(request, prefix):
+            if not (alone and self._preempt_parked()):
+                return False
+        return True
+
+    def _count_admission(self, request: Request) -> None:
+        if request.extension is not None and (parent := request.extension.parent) is not None:
+            assert parent.extension is not None
+            request.extension.parent, request.cached_tokens = None, 0
+            parent.extension.heirs -= 1
+            if not parent.extension.heirs and parent in self.parked:
+                self._unpark(parent)
+        elif request.cached_tokens is None:
+            request.cached_tokens = request.computed
+            self._counters.prompt_tokens += request.prompt_length
+            self._counters.cached_tokens += request.computed
+
+    def _preempt_parked(self) -> bool:
+        if not self.parked:
+            return False
+        self._unpark(next(reversed(self.parked)))
+        self._counters.preemptions += 1
+        return True
+
+    def _unpark(self, request: Request) -> None:
+        self.tables.close(request)
+        del self.parked[request]
 
     def _preempt(self, request: Request) -> None:
         self._retire(request)

@@ -29,6 +29,7 @@ class PackedRow:
     logit_rows: Tensor  # the places in the row whose logits are wanted
     slots: Tensor  # [tokens], where their keys and values go
     attention: AttentionBatch
+    embeddings: Tensor | None = None  # [tokens, width], in place of the tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,9 +33,11 @@ class PagedModel:
 
     def run(self, step: Step) -> Tensor:
         row = step.row
-        keep = {"logits_to_keep": row.logit_rows} if self.keeps_logits else {}
+        inputs = {"input_ids": row.tokens[None]} if row.embeddings is None else {"inputs_embeds": row.embeddings[None]}
+        if self.keeps_logits:
+            inputs["logits_to_keep"] = row.logit_rows
         with running(step), self.precision():
-            output = self.shadow(input_ids=row.tokens[None], position_ids=row.positions[None], use_cache=False, **keep)
+            output = self.shadow(**inputs, position_ids=row.positions[None], use_cache=False)
         logits: Tensor = output.logits[0]
         return logits if self.keeps_logits else logits[row.logit_rows]
 

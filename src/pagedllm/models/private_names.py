@@ -1,7 +1,15 @@
 """Every touch of the private names of a transformers model, which change between minor releases."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
+
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+# What forward passes and their outputs call the cache.
+CACHE_ARGUMENT = (
+    "cache" if "cache" in {f.name for f in dataclasses.fields(CausalLMOutputWithPast)} else "past_key_values"
+)
 
 
 def attention_implementation(config: Any) -> str | None:
@@ -15,6 +23,12 @@ def set_attention_implementation(config: Any, name: str) -> None:
 
 def is_stateful(model: Any) -> bool:
     return bool(getattr(model, "_is_stateful", False))
+
+
+def has_stock_forward(pipeline: Any, stock: Any) -> bool:
+    return all(
+        getattr(getattr(pipeline, name), "__func__", None) is getattr(stock, name) for name in ("forward", "_forward")
+    )
 
 
 def is_output_recorder(hook: Callable[..., Any]) -> bool:

@@ -12,7 +12,10 @@ from pagedllm_kernels import AttentionBatch
 
 
 def pack(chunks: Sequence[Chunk], page_size: int, device: torch.device) -> PackedRow:
-    """The row's logits are those of each draw, then those of each scored token, in the chunks' order."""
+    """The row's logits are those of each draw, then each chunk's scored or kept ones.
+
+    Either all chunks have embeddings, or none.
+    """
     counts = np.array([len(chunk.tokens) for chunk in chunks])
     starts = np.array([chunk.start for chunk in chunks])
     widths = np.array([len(chunk.pages) for chunk in chunks])
@@ -26,11 +29,13 @@ def pack(chunks: Sequence[Chunk], page_size: int, device: torch.device) -> Packe
     slots = table[owners, positions // page_size] * page_size + positions % page_size
 
     logit_rows = [row_starts[1:][[chunk.draw is not None for chunk in chunks]] - 1]
-    logit_rows += [
-        row_starts[index] + np.arange(len(chunk.scoring.targets))
-        for index, chunk in enumerate(chunks)
-        if chunk.scoring is not None
-    ]
+    for index, chunk in enumerate(chunks):
+        if chunk.scoring is not None:
+            logit_rows.append(row_starts[index] + np.arange(len(chunk.scoring.targets)))
+        if chunk.keep:
+            logit_rows.append(row_starts[index + 1] + np.arange(-chunk.keep, 0))
+        if chunk.positions is not None:
+            positions[row_starts[index] : row_starts[index + 1]] = chunk.positions
 
     # One buffer, so one copy to the device.
     parts = [tokens, positions, np.concatenate(logit_rows), slots, row_starts, starts + counts, table.ravel()]
@@ -41,4 +46,5 @@ def pack(chunks: Sequence[Chunk], page_size: int, device: torch.device) -> Packe
         logit_rows=sent[2].long(),
         slots=sent[3],
         attention=AttentionBatch(sent[4], sent[5], sent[6].view(table.shape), int(counts.max())),
+        embeddings=None if chunks[0].embeddings is None else torch.cat([chunk.embeddings for chunk in chunks]),
     )

@@ -1,9 +1,13 @@
 """The tensors that hold the pages."""
 
+import itertools
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from pagedllm.models.paged_model import PagedModel
+from pagedllm.runner.transfer import to_device
 
 
 def page_bytes(model: PagedModel, page_size: int) -> int:
@@ -39,6 +43,13 @@ class Pool:
         if self.pages and model.device.type == "cuda":
             torch.cuda.empty_cache()  # the old tensors fit nothing else, and other processes could use the room
         self.pages = pages
+
+    def copy(self, pairs: list[tuple[int, int]]) -> None:
+        """Copy pages, each (from, to). All are read before any is written."""
+        if pairs:
+            sources, targets = to_device(np.array(pairs), self._model.device).T
+            for cache in itertools.chain.from_iterable(self.caches):
+                cache[targets] = cache[sources]
 
     def free(self) -> None:
         self.caches.clear()

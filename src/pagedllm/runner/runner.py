@@ -10,7 +10,7 @@ from pagedllm.runner.batch import pack
 from pagedllm.runner.logprobs import token_logprobs
 from pagedllm.runner.pool import Pool
 from pagedllm.runner.sampler import sample
-from pagedllm.step import NO_TOKEN, StepPlan, StepResult
+from pagedllm.step import NO_TOKEN, Chunk, StepPlan, StepResult
 
 
 class Runner:
@@ -33,16 +33,25 @@ class Runner:
         device = self._model.device
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             self.pool.grow(plan.pool_pages)
-            logits = self._model.forward(pack(plan.chunks, self._page_size, device), self.pool.caches)
-            return _read(plan, logits)
+            self.pool.copy(plan.copies)
+            result = StepResult()
+            # Embeddings get a pass of their own: some models treat them differently from tokens.
+            for embedded in (False, True):
+                if chunks := {
+                    n: chunk for n, chunk in enumerate(plan.chunks) if (chunk.embeddings is not None) == embedded
+                }:
+                    row = pack(list(chunks.values()), self._page_size, device)
+                    _read(chunks, self._model.forward(row, self.pool.caches), result)
+            if result.logits and device.type == "cuda":
+                torch.cuda.current_stream().synchronize()  # callers read them from streams of their own
+            return result
 
 
-def _read(plan: StepPlan, logits: torch.Tensor) -> StepResult:
-    """Draw and score from `logits`, `[rows, vocab]` in the order that `pack` gives."""
-    result = StepResult()
-    draws = {index: chunk.draw for index, chunk in enumerate(plan.chunks) if chunk.draw is not None}
+def _read(chunks: dict[int, Chunk], logits: torch.Tensor, result: StepResult) -> None:
+    """Draw, score and keep from `logits`, `[rows, vocab]` in the order that `pack` gives."""
+    draws = {index: chunk.draw for index, chunk in chunks.items() if chunk.draw is not None}
     if draws:
-        result.tokens = dict(zip(draws, sample(logits[: len(draws)], list(draws.values())).tolist(), strict=True))
+        result.tokens.update(zip(draws, sample(logits[: len(draws)], list(draws.values())).tolist(), strict=True))
 
     asking = [
         (row, index, draw.sampling.logprobs)
@@ -52,13 +61,15 @@ def _read(plan: StepPlan, logits: torch.Tensor) -> StepResult:
     if asking:
         rows, indices, alternatives = zip(*asking, strict=True)
         found = token_logprobs(logits[list(rows)], [result.tokens[index] for index in indices], alternatives)
-        result.logprobs = dict(zip(indices, found, strict=True))
+        result.logprobs.update(zip(indices, found, strict=True))
 
     row = len(draws)
-    for index, chunk in enumerate(plan.chunks):
+    for index, chunk in chunks.items():
         if chunk.scoring is not None:
             targets, count = chunk.scoring.targets, len(chunk.scoring.targets)
             wanted = [chunk.scoring.alternatives] * count
             result.prompt_logprobs[index] = token_logprobs(logits[row : row + count], targets, wanted)
             row += count
-    return result
+        if chunk.keep:
+            result.logits[index] = logits[row : row + chunk.keep]
+            row += chunk.keep

@@ -1,0 +1,48 @@
+"""The cache in a result of `generate`. Few callers read it, so it is computed when one does."""
+
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from pagedllm.backend.history import History
+from pagedllm.models.private_names import CACHE_ARGUMENT
+from pagedllm.models.shadow import make_shadow
+
+
+class ReturnedCache(DynamicCache):
+    """On first use, it runs stock's forward pass over the history and becomes a plain `DynamicCache`."""
+
+    def __init__(self, model: Any, history: History, autocast: torch.dtype | None) -> None:
+        self._pending = (model, history, autocast)
+
+    def __getattr__(self, name: str) -> Any:
+        self._fill()
+        return getattr(self, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._fill()
+        return self.__reduce_ex__(protocol)
+
+    @torch.no_grad()
+    def _fill(self) -> None:
+        model, history, autocast = self._pending
+        ids, mask, positions = (
+            torch.tensor(part, device=model.device).long() for part in (history.ids, history.mask, history.positions)
+        )
+        embedded = 0 if history.embeddings is None else history.embeddings.shape[1]
+        shadow: Any = make_shadow(model)
+        cache = DynamicCache(config=model.config.get_text_config(decoder=True))
+        for start, end, inputs in (
+            (0, embedded, {"inputs_embeds": history.embeddings}),
+            (embedded, history.columns, {"input_ids": ids[:, embedded:]}),
+        ):
+            if start < end:
+                inputs.update(
+                    {CACHE_ARGUMENT: cache, "attention_mask": mask[:, :end], "position_ids": positions[:, start:end]}
+                )
+                with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
+                    shadow.base_model(**inputs, use_cache=True)
+        del self._pending
+        self.__dict__ = vars(cache) | vars(self)
+        self.__class__ = DynamicCache

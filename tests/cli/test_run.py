@@ -1,0 +1,82 @@
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import tiny
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import sys
+import torch
+from transformers import AutoModelForCausalLM
+import neighbour
+
+if __name__ == "__main__":
+    model = AutoModelForCausalLM.from_pretrained("model", attn_implementation="eager")
+    for extra in ({}, {}, {"output_hidden_states": True}):
+        print(model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=9, **extra).tolist())
+    print(sys.argv[1:], neighbour.WORD)
+    sys.exit(3)
+"""
+
+
+@pytest.fixture
+def python(tmp_path):
+    tiny.model().save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "HF_DATASETS_OFFLINE": "1",
+        "HF_DATASETS_CACHE": str(tmp_path / "cache"),
+    }
+    return lambda *words: subprocess.run(
+        [sys.executable, *words], capture_output=True, text=True, cwd=tmp_path, env=environment
+    )
+
+
+def test_a_script_runs_unchanged_and_a_report_follows(python, tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "main.py").write_text(SCRIPT)
+    (tmp_path / "job" / "neighbour.py").write_text("WORD = 'here'")
+    words = ("job/main.py", "--help", "-m", "two words", "--", "x")
+    plain, paged = python(*words), python("-m", "pagedllm", "run", *words)
+
+    assert (paged.returncode, paged.stdout) == (3, plain.stdout)
+    report = r"2 paged, 1 on stock.*\n.*1 on stock: .*hidden_states.*\n.*size was 1\.0.*\n.*not batched.*\n$"
+    assert re.search(report, paged.stderr)
+
+
+def test_lm_eval_gives_the_same_outputs(python, tmp_path):
+    documents = [{"question": f"What is {n} times {n * 37}?", "answer": "no"} for n in range(8)]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, documents)))
+    task = {
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": "data.jsonl"}},
+        "test_split": "test",
+        "output_type": "generate_until",
+        "doc_to_text": "{{question}}",
+        "doc_to_target": "{{answer}}",
+        "generation_kwargs": {"until": ["e"], "max_gen_toks": 20, "do_sample": False},
+        "metric_list": [{"metric": "exact_match"}],
+    }
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks" / "local.yaml").write_text(json.dumps(task))
+
+    def evaluate(name, *runner):
+        options = "--model hf --model_args pretrained=model --device cpu --batch_size 4 --tasks tasks/local.yaml"
+        done = python(*runner, "-m", "lm_eval", *options.split(), "--log_samples", "--output_path", name)
+        assert done.returncode == 0, done.stderr[-3000:]
+        (samples,) = (tmp_path / name).rglob("samples_*.jsonl")
+        return [json.loads(line)["resps"] for line in samples.read_text().split("\n") if line], done.stderr
+
+    expected, _ = evaluate("stock")
+    actual, report = evaluate("paged", "-m", "pagedllm", "run")
+    assert actual == expected
+    assert len({str(answer) for answer in actual}) > 4
+    assert "2 paged, 0 on stock" in report
