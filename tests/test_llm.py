@@ -299,3 +299,38 @@ def test_a_folder_loads(model, tmp_path, device):
     with LLM(tmp_path, gpu_memory_utilization=0.2) as llm:
         assert (llm.stats().kv_bytes > 2**28) == torch.cuda.is_available()
         assert first(llm, tiny.greedy(9)).token_ids == tiny.solo(model, TOKENIZER.encode(PROMPTS[0]), 9)
+
+
+def test_vllms_other_forms_of_input(llm):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}, {"type": "text", "text": "there"}]}]
+    (chatted,), (generated,) = llm.chat(parts), llm.generate({"prompt": "Hi"})
+    assert (chatted.prompt, generated.prompt) == ("<s>user: Hi\nthere</s>assistant:", "Hi")
+    assert chatted.request_id != generated.request_id
+    with pytest.raises(InvalidRequestError, match="not text"):
+        llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": "cat.png"}]}])
+    with pytest.raises(InvalidRequestError, match="empty"):
+        llm.stream("")
+
+
+def test_another_threads_truncation_does_not_cut_a_prompt(model):
+    tokenizer = tiny.tokenizer()
+    reset, races = tokenizer.set_truncation_and_padding, [True]
+
+    def reset_then_lose_the_race(**settings):
+        reset(**settings)
+        if races and races.pop():
+            tokenizer.backend_tokenizer.enable_truncation(20)
+
+    tokenizer.set_truncation_and_padding = reset_then_lose_the_race
+    assert len(LLM(model, tokenizer).generate("x" * 100)[0].prompt_token_ids) == 101
+    assert not races
+
+
+def test_async_calls_follow_the_callers_autocast(llm):
+    def score(outputs):
+        return outputs[0].outputs[0].cumulative_logprob
+
+    call = (PROMPTS[0], tiny.greedy(9, logprobs=0))
+    exact = score(llm.generate(*call))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert score(asyncio.run(llm.agenerate(*call))) == pytest.approx(score(llm.generate(*call)), abs=1e-4) != exact

@@ -50,6 +50,9 @@ class Kernels(Protocol):
         """Store `key` and `value`, `[tokens, kv_heads, dim]` with any strides, in the cache's dtype.
 
         `slots` is int32 `[tokens]`: page * page_size + offset in the page.
+
+        A head's value that is not finite is stored as zeros, and its key as NaN. Later tokens get NaN either
+        way. But earlier ones, whose pages others may share, mask a score and only multiply a value by zero.
         """
 
     def paged_attention(

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing, contextmanager
+from contextlib import aclosing, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from pagedllm.engine import call, registry
 from pagedllm.engine.engine import Engine
 from pagedllm.errors import EngineError
 from pagedllm.models import loading
+from pagedllm.models.changes import autocast_dtype
 from pagedllm.options import Options
 from pagedllm.outputs import RequestOutput, Stats
 from pagedllm.sampling_params import SamplingParams
@@ -114,8 +115,12 @@ class LLM:
         """
         batch = self._single(prompt, sampling_params)
         engine = self._prepare(batch, streams=True)
-        with self._tracking(batch, engine), closing(call.Call(engine, batch.requests)) as updates:
-            yield from map(batch.delta, updates)
+
+        def deltas() -> Generator[RequestOutput]:
+            with self._tracking(batch, engine), closing(call.Call(engine, batch.requests)) as updates:
+                yield from map(batch.delta, updates)
+
+        return deltas()
 
     async def agenerate(
         self,
@@ -147,7 +152,7 @@ class LLM:
     ) -> AsyncGenerator[RequestOutput]:
         """`stream` for asyncio."""
         batch = self._single(prompt, sampling_params)
-        engine = await asyncio.to_thread(self._prepare, batch, streams=True)
+        engine = await self._aprepare(batch, streams=True)
         with self._tracking(batch, engine):
             async with aclosing(call.async_updates(engine, batch.requests)) as updates:
                 async for update in updates:
@@ -205,6 +210,17 @@ class LLM:
         batch.prepare(Setting(self._tokenizer, engine.limits, ends, call.new_salt(engine), streams))
         return engine
 
+    async def _aprepare(self, batch: Batch, streams: bool = False) -> Engine:
+        """Tokenising a large batch, or probing a model that has changed, would stall the event loop."""
+        device = self._open_model().device
+        dtype = autocast_dtype(device)  # it belongs to this thread
+
+        def prepare() -> Engine:
+            with nullcontext() if dtype is None else torch.autocast(device.type, dtype):
+                return self._prepare(batch, streams)
+
+        return await asyncio.to_thread(prepare)
+
     @contextmanager
     def _tracking(self, batch: Batch, engine: Engine) -> Iterator[None]:
         self._live[batch] = engine
@@ -225,8 +241,7 @@ class LLM:
         return batch.results()
 
     async def _arun(self, batch: Batch, use_tqdm: bool) -> list[RequestOutput]:
-        # Tokenising a large batch, or probing a model that has changed, would stall the event loop.
-        engine = await asyncio.to_thread(self._prepare, batch)
+        engine = await self._aprepare(batch)
         with self._tracking(batch, engine), batch.progress(use_tqdm) as progress:
             async with aclosing(call.async_updates(engine, batch.requests)) as updates:
                 async for update in updates:

@@ -40,6 +40,7 @@ class RequestOutput:
     """A prompt and its answers.
 
     Attributes:
+        request_id: A name that no other prompt in this process has.
         prompt: The text, after any chat template; `None` for a prompt given as token ids.
         prompt_token_ids: The tokens that the model saw.
         prompt_logprobs: As `CompletionOutput.logprobs`, with `None` for the first token.
@@ -48,6 +49,7 @@ class RequestOutput:
         finished: Whether all the answers have ended.
     """
 
+    request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
     prompt_logprobs: list[dict[int, Logprob] | None] | None

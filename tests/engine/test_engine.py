@@ -129,16 +129,37 @@ def test_a_failed_step_reaches_every_waiting_caller_and_the_next_call_works():
     tiny.assert_logits_are_stocks(llm, model, rows)
 
 
-def test_nan_logits_fail_only_their_request():
-    model = tiny.model()
-    rows = [[5, 6, 7], [8, 9, 200]]
-    expected = tiny.solo(model, rows[0], 1)
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_nan_fails_only_its_request_and_spoils_no_shared_page(family, device):
+    model = tiny.model(family, device)
+    rows = [[5] * 16 + [200, 4], [5] * 16 + [7, 8]]
+    expected = tiny.solo(model, rows[1], 1)
     llm = LLM(model)
-    model.model.embed_tokens.weight.data[200] = torch.nan
-    good, bad = llm.generate(tiny.as_prompts(rows), tiny.greedy(1), return_exceptions=True)
-    assert good.outputs[0].token_ids == expected
+    model.get_input_embeddings().weight.data[200] = torch.nan
+    bad, good = llm.generate(tiny.as_prompts(rows), tiny.greedy(1), return_exceptions=True)
+    assert (good.outputs[0].token_ids, good.num_cached_tokens) == (expected, 16)
     assert isinstance(bad, EngineError)
     assert "NaN" in str(bad)
+
+
+def test_a_failure_while_a_step_is_recorded_reaches_a_request_that_had_just_ended():
+    llm = LLM(tiny.model(), tiny.tokenizer())
+    with mock.patch("pagedllm.text.job.Detokenizer.add", side_effect=MemoryError), ThreadPoolExecutor(1) as thread:
+        params = [tiny.greedy(1), tiny.greedy(5, stop="x")]
+        errors = thread.submit(llm.generate, ["a", "b"], params, return_exceptions=True).result(30)
+    assert [type(error.__cause__) for error in errors] == [MemoryError] * 2
+
+
+def test_a_kept_error_does_not_keep_a_replaced_pool():
+    model = tiny.model()
+    llm = LLM(model, tiny.tokenizer())
+    kept = llm.generate(["", "abc"], return_exceptions=True)
+    page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._runner.pool.caches[0][0])
+    model.lm_head.weight.data.neg_()
+    llm.generate("abc")
+    assert page() is None
+    assert kept[0].__traceback__ is not None
 
 
 def test_an_interrupt_frees_the_pages():

@@ -82,3 +82,16 @@ def test_the_reference_puts_each_token_in_its_slot():
         for slot, token in zip(slots.tolist(), tokens, strict=True):
             page, offset = divmod(slot, case.page_size)
             assert torch.equal(cache[page, :, offset], token)
+
+
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+def test_a_value_that_is_not_finite_becomes_a_key_of_nan(implementation, bad):
+    kernels, device = implementation
+    key, value = torch.ones(2, 3, 2, 24, dtype=torch.float16, device=device)
+    value[1, 0, 20] = bad
+    keys, values = kernels.new_cache(1, 2, 16, 24, 24, torch.float16, device)
+
+    kernels.write_kv(key, value, keys, values, *int32_views(torch.arange(3), device=device))
+
+    assert keys[0, :, :3].isnan().sum(-1).tolist() == [[0, 24, 0], [0, 0, 0]]
+    assert values[0, :, :3].sum(-1).tolist() == [[24, 0, 24], [24, 24, 24]]

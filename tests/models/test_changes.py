@@ -1,7 +1,10 @@
 """Cached pages never outlive the weights that made them."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 import pagedllm
 import tiny
@@ -69,4 +72,31 @@ def test_a_hook_whose_state_changes_never_meets_a_stale_page():
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out * strength[0])
     before = tiny.assert_paged_is_stock(model, **CALL)
     strength[0] = -1.0
+    assert not torch.equal(tiny.assert_paged_is_stock(model, **CALL), before)
+
+
+def test_a_module_of_the_users_may_keep_its_state_anywhere():
+    class Scaled(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.settings = inner, SimpleNamespace(strength=1.0)
+
+        def forward(self, x):
+            return self.inner(x) * self.settings.strength
+
+    model = tiny.model()
+    model.model.layers[0].mlp = scaled = Scaled(model.model.layers[0].mlp)
+    before = tiny.assert_paged_is_stock(model, **CALL)
+    scaled.settings.strength = -1.0
+    assert not torch.equal(tiny.assert_paged_is_stock(model, **CALL), before)
+
+
+def test_a_patched_class_and_a_global_hook_count_as_changes(monkeypatch):
+    model = tiny.model()
+    mlp = type(model.model.layers[0].mlp)
+    before = tiny.assert_paged_is_stock(model, **CALL)
+    with register_module_forward_hook(lambda module, args, out: -out if isinstance(module, mlp) else None):
+        assert not torch.equal(tiny.assert_paged_is_stock(model, **CALL), before)
+    tiny.assert_paged_is_stock(model, **CALL)
+    monkeypatch.setattr(mlp, "forward", lambda self, x: x)
     assert not torch.equal(tiny.assert_paged_is_stock(model, **CALL), before)

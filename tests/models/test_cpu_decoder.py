@@ -1,9 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 
 import tiny
+from gate import gate
 from pagedllm import LLM, EngineError
 from pagedllm.models import cpu_linear
 from pagedllm_kernels.cpu.decoder import DecoderStack
@@ -71,8 +73,11 @@ def test_long_bf16_steps_go_to_torch_where_the_cpu_has_instructions_for_them(mon
 
 def test_converting_the_model_under_a_request_fails_it_cleanly():
     model = trained()
-    stream = LLM(model, max_model_len=10**5).stream({"prompt_token_ids": [5]}, tiny.greedy(50_000))
-    next(stream)
-    model.bfloat16()
-    with pytest.raises(EngineError, match="converted"):
-        list(stream)
+    llm = LLM(model)
+    with gate() as held, ThreadPoolExecutor(1) as thread:
+        call = thread.submit(llm.generate, {"prompt_token_ids": [5]})
+        assert held.reached.wait(30)
+        model.bfloat16()
+        held.opened.set()
+        with pytest.raises(EngineError, match="converted"):
+            call.result()

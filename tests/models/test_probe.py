@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AttentionInterface
 
 import pagedllm
 import tiny
@@ -29,6 +30,7 @@ LONG_ROPE = {
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic RoPE"),
         ("llama", {"rope_parameters": LONG_ROPE}, "longrope RoPE"),
         ("llama", {"sliding_window": 30}, "sliding windows"),
+        ("llama", {"attn_temperature_tuning": True}, "attn_temperature_tuning"),
         ("llama", {"head_dim": 528}, "wider than 512"),
         ("llama", {"dtype": "float64"}, "float64"),
     ],
@@ -57,4 +59,34 @@ def test_a_forward_that_runs_the_original_attention_is_caught():
     original = model.model.layers[0].forward
     model.model.layers[0].forward = lambda *args, **kwargs: original(*args, **kwargs)
     with pytest.raises(UnsupportedError, match="only 1 calls from its 2 layers"):
+        LLM(model)
+
+
+def test_a_steering_hook_is_caught_whenever_it_is_on():
+    model = tiny.model()
+    strength = [0.0]
+
+    def steer(module, args, out):
+        out[:, -1] += strength[0]
+
+    model.model.layers[0].mlp.register_forward_hook(steer)
+    for _ in range(2):
+        strength[0] = 0.0
+        tiny.assert_paged_is_stock(model, **INPUTS, max_new_tokens=2)
+        strength[0] = 1.0
+        with pytest.raises(UnsupportedError, match="off stock's"):
+            model.generate(**INPUTS, max_new_tokens=2, backend="paged")
+
+
+def test_an_attention_function_of_the_users_is_not_replaced():
+    AttentionInterface.register("my_attention", AttentionInterface()["sdpa"])
+    with pytest.raises(UnsupportedError, match="my_attention"):
+        LLM(tiny.model(attn_implementation="my_attention"))
+
+
+def test_a_model_that_ignores_positions_is_caught_where_rounding_would_hide_it():
+    model = tiny.model("gpt2").bfloat16()
+    model.transformer.wpe.weight.data.mul_(0.05)
+    model.transformer.wpe.register_forward_pre_hook(lambda _, args: torch.arange(args[0].shape[1])[None])
+    with pytest.raises(UnsupportedError, match="it ignores position_ids"):
         LLM(model)

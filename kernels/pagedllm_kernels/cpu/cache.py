@@ -5,13 +5,14 @@ no sum across lanes. A row of values is padded to whole vectors.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pagedllm_kernels.cpu.program import Argument, Op, launch
-from pagedllm_kernels.cpu.simd import ELEMENTS, FP32, INT32, LANES, advance, pointer, write
+from pagedllm_kernels.cpu.simd import ELEMENTS, FP32, INT32, LANES, advance, pointer, read, write
 from pagedllm_kernels.cpu.threads import claim, compile_kernel
 
 _TASK_TOKENS = 16
@@ -76,12 +77,16 @@ def _kernel(dtype: torch.dtype) -> Any:
                 page, offset = slots[token] // page_size, slots[token] % page_size
                 for head in range(kv_heads):
                     row = token * kv_heads + head
-                    target = advance(key_cache, (page * kv_heads + head) * key_dim * page_size + offset)
-                    for index in range(key_dim):
-                        write(target, index * page_size, key[row * key_dim + index])
                     target = advance(value_cache, ((page * kv_heads + head) * page_size + offset) * value_row)
+                    finite = True
                     for index in range(value_dim):
                         write(target, index, value[row * value_dim + index])
+                        finite &= abs(read(target, index)) < math.inf
+                    for index in range(0 if finite else value_dim):
+                        write(target, index, 0)
+                    target = advance(key_cache, (page * kv_heads + head) * key_dim * page_size + offset)
+                    for index in range(key_dim):
+                        write(target, index * page_size, key[row * key_dim + index] if finite else math.nan)
             first = claim(args) * _TASK_TOKENS
 
     return compile_kernel(write_kv, dtype)

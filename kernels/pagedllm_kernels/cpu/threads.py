@@ -7,7 +7,9 @@ block of int64 values, and takes tasks with `claim` until none is left.
 
 import ctypes
 import struct
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -17,6 +19,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from pagedllm_kernels.cpu.simd import I32, I64
+
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 # A symbol is looked up in a library's dependencies too, so this finds the runtime that torch was built with.
 _torch = ctypes.CDLL(torch._C.__file__)
@@ -28,8 +32,8 @@ if SUPPORTED:
 
 def compile_kernel(body: Callable[[Any], None], dtype: torch.dtype = torch.float32) -> Any:
     """Compile `body`, or load it from the disk cache."""
-    # The name keeps each dtype's cache file and symbols apart.
-    body.__qualname__ = f"{body.__name__}_{str(dtype).removeprefix('torch.')}"
+    # The name keeps each dtype's cache file and symbols apart. Numba itself sees edits only to the body's own file.
+    body.__qualname__ = f"{body.__name__}_{str(dtype).removeprefix('torch.')}_{_SOURCES:x}"
     return numba.cfunc(types.void(types.CPointer(types.int64)), cache=True, error_model="numpy")(body)
 
 

@@ -80,7 +80,10 @@ def _write_kv_kernel(
     key += head_offsets(tokens, heads, key_token_stride, key_head_stride, KEY_UNIT)
     value += head_offsets(tokens, heads, value_token_stride, value_head_stride, VALUE_UNIT)
     keys = tl.load(key + dims * key_dim_stride, mask=key_mask)
-    values = tl.load(value + dims * value_dim_stride, mask=value_mask)
+    values = tl.load(value + dims * value_dim_stride, mask=value_mask, other=0.0)
+    finite = tl.min((tl.abs(values.to(tl.float32)) < float("inf")).to(tl.int32), 1)[:, None] > 0
+    keys = tl.where(finite, keys.to(tl.float32), float("nan")).to(keys.dtype)
+    values = tl.where(finite, values.to(tl.float32), 0.0).to(values.dtype)
 
     pool_rows = ((slot // PAGE_SIZE).to(tl.int64) * KV_HEADS + heads) * PAGE_SIZE + slot % PAGE_SIZE
     tl.store(key_cache + pool_rows * KEY_DIM + dims, keys, mask=key_mask)

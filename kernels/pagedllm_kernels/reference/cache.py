@@ -16,5 +16,6 @@ def new_cache(
 def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
     page_size = key_cache.shape[2]
     pages, offsets = slots.long() // page_size, slots.long() % page_size
-    key_cache[pages, :, offsets] = key
-    value_cache[pages, :, offsets] = value
+    broken = ~value.isfinite().all(-1, keepdim=True)
+    key_cache[pages, :, offsets] = key.masked_fill(broken, torch.nan)
+    value_cache[pages, :, offsets] = value.masked_fill(broken, 0)

@@ -18,6 +18,7 @@ from pagedllm.runner import memory
 from pagedllm.runner.runner import Runner
 
 _UNBOUNDED = 2**31 - 1
+_LAST_STEP_SECONDS = 1.0  # for an idle thread to end, unless another caller has just given it work
 _active: set["Engine"] = set()
 
 
@@ -44,6 +45,9 @@ class Engine:
         self._lock = threading.Condition(threading.RLock())
         self._commands: deque[Callable[[], None]] = deque()
         self._thread: threading.Thread | None = None
+        self._live: set[Request] = set()  # their listeners have yet to hear of their end
+        self._retired = False
+        self.failed = False  # its memory limit may no longer hold, so a new engine should measure it again
         self._reset(self._page_limit if preallocate else 0)
 
     @property
@@ -55,6 +59,7 @@ class Engine:
         wait_for_caller = self._runner.fence()
 
         def add() -> None:
+            self._live.update(requests)
             for request in requests:
                 self._scheduler.add(request)
             wait_for_caller()
@@ -68,6 +73,7 @@ class Engine:
             for request in requests:
                 if request.finish_reason is None:
                     self._scheduler.cancel(request)
+                    self._live.discard(request)
                     if error is not None:
                         request.fail(error)
                         request.publish()
@@ -88,6 +94,17 @@ class Engine:
 
         self._send(free)
         return done
+
+    def retire(self) -> None:
+        """Free the pool whenever there is no work, starting now: a traceback may keep this object for long."""
+        with self._lock:
+            self._retired = True
+            idle = not self.busy
+            thread = self._thread
+            if thread is None:
+                self._free()
+        if thread is not None and idle and thread is not threading.current_thread():
+            thread.join(_LAST_STEP_SECONDS)
 
     def stop(self, reason: str) -> None:
         """Fail the live requests, free the pool and wait for the thread to end."""
@@ -113,6 +130,8 @@ class Engine:
         result = self._runner.run(plan)
         for request in self._scheduler.record(plan, result):
             request.publish()
+            if request.finish_reason is not None:
+                self._live.discard(request)
 
     def _loop(self) -> None:
         while self._keep_going():
@@ -122,6 +141,7 @@ class Engine:
                 if self._scheduler.has_work:
                     self._step()
             except BaseException as cause:
+                self.failed = True
                 self._fail_all(f"A step of the engine failed with {type(cause).__name__}: {cause}", cause)
 
     def _keep_going(self) -> bool:
@@ -130,6 +150,8 @@ class Engine:
             self._lock.wait_for(lambda: self._commands or self._scheduler.has_work or not self._scheduler.parked)
             if self._commands or self._scheduler.has_work:
                 return True
+            if self._retired:
+                self._free()
             self._thread = None
             _active.discard(self)
             return False
@@ -146,16 +168,18 @@ class Engine:
             return self._thread
 
     def _fail_all(self, message: str, cause: BaseException | None = None) -> None:
-        requests = [*self._scheduler.running, *self._scheduler.waiting, *self._scheduler.parked]
-        self._runner.pool.free()  # at once: the cause's traceback keeps the runner alive
-        self._reset(0)
-        for request in requests:
+        live, parked, self._live = self._live, self._scheduler.parked, set()
+        self._free()
+        for request in (*parked, *live):  # the caller of a parked one finds the error at its next step
             error = EngineError(message)
             error.__cause__ = cause
-            ended = request.finish_reason == "parked"  # its caller finds the error at its next step
             request.fail(error)
-            if not ended:
-                request.publish()
+        for request in live:
+            request.publish()
+
+    def _free(self) -> None:
+        self._runner.pool.free()  # at once, since a traceback may keep the runner alive
+        self._reset(0)
 
     def _reset(self, pages: int) -> None:
         options = self.options

@@ -14,6 +14,8 @@ from pagedllm.errors import UnsupportedError
 from pagedllm.models import changes
 from pagedllm.models.attach import attach
 from pagedllm.models.paged_model import PagedModel
+from pagedllm.models.probe import Probe
+from pagedllm.models.user_code import has_user_code
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
 
@@ -42,20 +44,25 @@ class Attachment:
         with self._lock:
             structure, weights = changes.inspect(model)
             if structure != self._structure:
-                self._engine = self._model = self._structure = None
+                self._retire_engine()
+                self._model = self._structure = None
                 try:
                     self._model = attach(model)
                 except UnsupportedError as error:
+                    if has_user_code(model):
+                        raise  # the code's state may be the cause, so the next call tries again
                     self._refusal = str(error)
                 # Running a model can change it: some modules fill in attributes on first use.
                 self._structure, _ = changes.inspect(model)
+            elif self._model is not None and self._model.runs_user_code:
+                Probe(model, self._model).check(self._model)
             if self._model is None:
                 raise UnsupportedError(self._refusal)
 
-            if self._engine is not None and (
-                weights != self._weights or (self._engine.options != self.options and not self._engine.busy)
+            if (engine := self._engine) is not None and (
+                weights != self._weights or (not engine.busy and (engine.failed or engine.options != self.options))
             ):
-                self._engine = None  # first, so that its pool does not count against the next one
+                self._retire_engine()  # first, so that its pool does not count against the next one
             if self._engine is None:
                 preallocate = self.preallocate and self._model.device.type == "cuda"
                 self._engine = Engine(self._model, self.options, self.counters, preallocate)
@@ -68,12 +75,18 @@ class Attachment:
     def release(self, reason: str | None = None) -> None:
         """Give the memory back. Live requests fail with `reason`, or without one run to their end."""
         with self._lock:
-            engine, self._engine = self._engine, None
+            engine = self._engine
+            self._retire_engine()
             self._model = self._structure = None
-        if engine is not None and (reason or not engine.busy):
-            engine.stop(reason or "The engine was closed.")
-            if engine.model.device.type == "cuda":
-                torch.cuda.empty_cache()
+        if engine is not None and reason is not None:
+            engine.stop(reason)
+        if engine is not None and engine.model.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _retire_engine(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.retire()
 
     def stats(self) -> Stats:
         engine = self._engine

@@ -11,8 +11,9 @@ from pagedllm.models import attention
 from pagedllm.models.changes import autocast_dtype
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import Probe
-from pagedllm.models.shadow import make_shadow, runs_user_code
+from pagedllm.models.shadow import make_shadow
 from pagedllm.models.support import check_model, rope_settings
+from pagedllm.models.user_code import has_user_code
 
 
 def attach(model: Any) -> PagedModel:
@@ -31,9 +32,9 @@ def attach(model: Any) -> PagedModel:
         max_positions=getattr(config, "max_position_embeddings", None),
         extrapolates=bool(rope_settings(config)),
         keeps_logits="logits_to_keep" in inspect.signature(type(model).forward).parameters,
-        runs_user_code=any(map(runs_user_code, model.modules())),
+        runs_user_code=has_user_code(model),
     )
-    return _attach_to_cpu(model, paged) if hasattr(paged.kernels, "linear") else Probe(model, paged).paged
+    return _attach_to_cpu(model, paged) if hasattr(paged.kernels, "linear") else Probe(model, paged).discover(paged)
 
 
 def _attach_to_cpu(model: Any, plain: PagedModel) -> PagedModel:
@@ -41,11 +42,12 @@ def _attach_to_cpu(model: Any, plain: PagedModel) -> PagedModel:
 
     cpu_linear.install(plain.shadow)
     probe = Probe(model, plain)
-    fused = replace(probe.paged, shadow=make_shadow(model, attention.NAME), fused=True)
+    plain = probe.discover(plain)
+    fused = replace(plain, shadow=make_shadow(model, attention.NAME), fused=True)
     if cpu_decoder.install(fused.shadow, fused.layers):
         cpu_linear.install(fused.shadow)
         # A layer can have the shape that we know and yet compute something else.
         with contextlib.suppress(UnsupportedError):
             probe.check(fused)
             return fused
-    return probe.paged
+    return plain

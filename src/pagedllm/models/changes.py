@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import PreTrainedConfig
 
-from pagedllm.models import private_names
+from pagedllm.models import private_names, user_code
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _SKIPPED = frozenset(vars(nn.Module())) | private_names.INCIDENTAL_ATTRIBUTES | {"_compiled_call_impl"}
@@ -30,8 +30,7 @@ def inspect(model: Any) -> tuple[object, object]:
     tensors: dict[int, Tensor] = {}
     configs: dict[int, Any] = {}
     for module in model.modules():
-        structure += (id(module), type(module), tuple(module._modules), tuple(module._forward_pre_hooks))
-        structure += (key for key, hook in module._forward_hooks.items() if not private_names.is_output_recorder(hook))
+        structure += (id(module), type(module), type(module).forward, *module._modules, *user_code.hooks(module))
         for name in sorted(vars(module).keys() - _SKIPPED):
             structure += (name, _describe(vars(module)[name], tensors, configs))
         for tensor in (*module._parameters.values(), *module._buffers.values()):

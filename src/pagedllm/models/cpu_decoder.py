@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pagedllm.models import attention, cpu_linear
 from pagedllm.models.attention import LayerSpec
-from pagedllm.models.shadow import runs_user_code
+from pagedllm.models.user_code import is_plain
 from pagedllm_kernels import DTYPES
 from pagedllm_kernels.cpu.decoder import DecoderLayer, DecoderStack, Linear, Norm
 
@@ -23,7 +23,7 @@ def install(shadow: Any, specs: Sequence[LayerSpec]) -> bool:
     """Returns whether any layer was fused. A layer with a hook, an adapter or a quantised weight stays as it is."""
     body = shadow.base_model
     family = next((name for name in _FAMILIES if _is_stock(type(body), name, "Model")), None)
-    if family is None or len(body.layers) != len(specs):
+    if family is None or not is_plain(body) or len(body.layers) != len(specs):
         return False
     found = [(layer, _recognise(layer, family, spec)) for layer, spec in zip(body.layers, specs, strict=True)]
     for _, group in itertools.groupby(found, lambda pair: pair[1] is None):
@@ -54,10 +54,7 @@ def _skip(hidden_states: Tensor, **_: Any) -> Tensor:
 
 
 def _is_stock(kind: Any, family: str, part: str) -> bool:
-    """Whether this is transformers' own class, with a `forward` that no library has patched."""
-    return kind.__name__ == family + part and all(
-        getattr(item, "__module__", "").startswith("transformers.") for item in (kind, kind.forward)
-    )
+    return bool(kind.__name__ == family + part and kind.__module__.startswith("transformers."))
 
 
 def _recognise(layer: Any, family: str, spec: LayerSpec) -> DecoderLayer | None:
@@ -77,7 +74,7 @@ def _recognise(layer: Any, family: str, spec: LayerSpec) -> DecoderLayer | None:
         and all(_is_stock(type(norm), family, "RMSNorm") and norm.weight.dtype in DTYPES for norm in norms)
         and all(parameter.is_contiguous() for parameter in layer.parameters())
         and all(part.bias is None or part.bias.dtype == part.weight.dtype for part in linears)
-        and not any(map(runs_user_code, layer.modules()))
+        and all(map(is_plain, layer.modules()))
         and (type(mlp.act_fn) is nn.SiLU or type(mlp.act_fn).__name__ == "SiLUActivation")
         and heads.head_dim % 16 == 0
     ):

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from pagedllm.models.shadow import runs_user_code
+from pagedllm.models.user_code import is_plain
 from pagedllm_kernels import DTYPES, cpu
 
 # From this many rows on, a BLAS that has instructions for the dtype is at least as fast.
@@ -19,7 +19,7 @@ def install(shadow: nn.Module) -> None:
 
 
 def suits(module: nn.Module) -> bool:
-    if type(module) is not nn.Linear or runs_user_code(module):
+    if type(module) is not nn.Linear or not is_plain(module):
         return False
     # A quantised or sharded weight is a subclass, with no plain memory behind it.
     weight = module.weight

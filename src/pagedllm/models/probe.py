@@ -27,27 +27,37 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 
 class Probe:
     def __init__(self, model: Any, paged: PagedModel) -> None:
-        """Sets `paged`, with its layers filled in, or raises `UnsupportedError` unless its logits are `model`'s."""
+        """Takes stock's logits. The other methods raise `UnsupportedError` unless a shadow's are the same."""
         self._model = model
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(paged.vocab_size, (2, _LENGTH), generator=generator, device="cpu").to(paged.device)
         self._rows = [_row(tokens, spans) for spans in _STEPS]
-        with self._trial():
-            step = RecordingStep(model, self._rows[0], paged.kernels, 2, _PAGE_SIZE)
-            early = paged.run(step)
-            check_layers(model, step.layers)
-            self.paged = dataclasses.replace(paged, layers=tuple(step.layers))
-            # A shadow here too: the model itself may be in train mode, and must stay so.
-            with paged.precision():
-                positions = torch.arange(_LENGTH, device=paged.device).repeat(2, 1)
-                self._expected = make_shadow(model)(input_ids=tokens, position_ids=positions, use_cache=False).logits
-            self._compare(self.paged, early, step.caches)
+        # A shadow here too: the model itself may be in train mode, and must stay so.
+        with self._trial(), paged.precision():
+            positions = torch.arange(_LENGTH, device=paged.device).repeat(2, 1)
+            self._expected = make_shadow(model)(input_ids=tokens, position_ids=positions, use_cache=False).logits
 
-    def check(self, variant: PagedModel) -> None:
-        """Hold another shadow of the same model to the same standard."""
+    def discover(self, paged: PagedModel) -> PagedModel:
+        """`paged`, with its layers filled in."""
         with self._trial():
-            caches = [layer.new_cache(variant.kernels, 2, _PAGE_SIZE, variant.device) for layer in variant.layers]
-            self._compare(variant, variant.forward(self._rows[0], caches), caches)
+            row = self._rows[0]
+            step = RecordingStep(self._model, row, paged.kernels, 2, _PAGE_SIZE)
+            early = paged.run(step)
+            check_layers(self._model, step.layers)
+            paged = dataclasses.replace(paged, layers=tuple(step.layers))
+            self._compare(paged, early, step.caches)
+            # In half precision, the wrong positions can hide within the tolerance.
+            if step.layers[0].dtype != torch.float32 and not paged.extrapolates:
+                stretched = dataclasses.replace(row, positions=2 * row.positions)
+                if torch.equal(paged.forward(stretched, step.caches), early):
+                    raise refuse(self._model, "it ignores position_ids")
+        return paged
+
+    def check(self, paged: PagedModel) -> None:
+        """For a shadow whose layers are known."""
+        with self._trial():
+            caches = [layer.new_cache(paged.kernels, 2, _PAGE_SIZE, paged.device) for layer in paged.layers]
+            self._compare(paged, paged.forward(self._rows[0], caches), caches)
 
     @contextmanager
     def _trial(self) -> Iterator[None]:

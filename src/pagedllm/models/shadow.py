@@ -65,9 +65,3 @@ def _rebind(value: Any, twins: dict[int, nn.Module]) -> Any:
     if type(value) in (list, set):
         return type(value)(_rebind(item, twins) for item in value)
     return value
-
-
-def runs_user_code(module: nn.Module) -> bool:
-    """Whether calling this one module runs anything but its class's `forward`."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return "forward" in vars(module) or not all(map(private_names.is_output_recorder, hooks))

@@ -1,5 +1,6 @@
 """Refusing a model for what its config and modules say, where a short probe would see nothing wrong."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -58,6 +59,11 @@ def _causes(model: Any) -> Iterator[str]:
     config = model.config.get_text_config(decoder=True)
     if unknown := set(_layer_types(config)) - {"full_attention", "sliding_attention"}:
         yield f"it has layers of type {', '.join(sorted(unknown))}"
+    attention = private_names.attention_implementation(config) or "eager"
+    if attention not in ("eager", "sdpa", "flex_attention") and not re.search("flash.att", attention):
+        yield f"its attention implementation, {attention}, may compute something other than plain attention"
+    if getattr(config, "attn_temperature_tuning", False):
+        yield "its attn_temperature_tuning goes by the place in the row, not by position_ids"
     if private_names.is_stateful(model):
         yield "it keeps a recurrent state"
     for rope in rope_settings(config):

@@ -1,5 +1,6 @@
 """One prompt of `LLM`: its `n` requests, and the outputs made from them."""
 
+import itertools
 from array import array
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import Sampling, TokenLogprobs
 from pagedllm.text.detokenizer import Detokenizer
 from pagedllm.text.prompts import Encoded, require_tokenizer
+
+_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class _Answer:
 class Job:
     def __init__(self, setting: Setting, name: str, prompt: Encoded, params: SamplingParams, seed: int) -> None:
         """`seed` serves where `params` has none. Raises `InvalidRequestError` for what could never run."""
+        self._id = str(next(_numbers))
         self._setting = setting
         self._prompt = prompt
         self._params = params
@@ -136,7 +140,7 @@ class Job:
         if with_prompt_logprobs and self._params.prompt_logprobs is not None:
             scores = [None, *map(self._describe, first.prompt_logprobs)]
         return RequestOutput(
-            self._prompt.text, self._prompt.tokens, scores, first.cached_tokens or 0, outputs, not self._live
+            self._id, self._prompt.text, self._prompt.tokens, scores, first.cached_tokens or 0, outputs, not self._live
         )
 
     def _describe(self, found: TokenLogprobs) -> dict[int, Logprob]:

@@ -24,6 +24,8 @@ def encode_prompt(tokenizer: Any, name: str, prompt: Prompt) -> Encoded:
         if not isinstance(ids, Sequence) or not all(map(is_integer, ids)):
             raise InvalidRequestError(f"The prompt_token_ids of {name} must be a flat list of integers.")
         return Encoded(None, [int(token) for token in ids])
+    if isinstance(prompt, Mapping) and prompt.keys() == {"prompt"}:
+        prompt = prompt["prompt"]
     if not isinstance(prompt, str):
         kind = (
             f"a dict of {', '.join(map(str, prompt))}" if isinstance(prompt, Mapping) else f"a {type(prompt).__name__}"
@@ -51,8 +53,9 @@ def encode_chat(
             'or pass chat_template_kwargs={"chat_template": ...}.'
         )
     arguments.setdefault("add_generation_prompt", not arguments.get("continue_final_message"))
+    messages = [_with_plain_text(name, message) for message in messages]
     try:
-        text = tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
+        text = tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
     except (TemplateError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"The chat template rejected {name}: {error}") from error
     return _encode(tokenizer, name, text, add_special_tokens=False)  # the template has written them
@@ -73,6 +76,19 @@ def _encode(tokenizer: Any, name: str, text: str, add_special_tokens: bool) -> E
         text.encode()
     except UnicodeEncodeError as error:
         raise InvalidRequestError(f"{name} is not valid Unicode: {error}.") from None
-    # Not verbose: the tokenizer's warning about length would come before our error.
-    tokens = require_tokenizer(tokenizer, name).encode(text, add_special_tokens=add_special_tokens, verbose=False)
-    return Encoded(text, tokens)
+    while True:
+        # Not verbose: the tokenizer's warning about length would come before our error.
+        encoded = require_tokenizer(tokenizer, name)(text, add_special_tokens=add_special_tokens, verbose=False)
+        # Truncation and padding are settings of the tokenizer, which another thread may just have switched on.
+        if not encoded.encodings[0].overflowing and all(encoded.encodings[0].attention_mask):
+            return Encoded(text, encoded["input_ids"])
+
+
+def _with_plain_text(name: str, message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Content may be a list of parts, as in OpenAI's API, and most templates would print the list."""
+    parts = message.get("content")
+    if not isinstance(parts, list | tuple):
+        return message
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        raise InvalidRequestError(f'{name} has content that is not text. Each part must be {{"text": ...}}.')
+    return {**message, "content": "\n".join(part["text"] for part in parts)}

@@ -1,0 +1,55 @@
+"""Finding code in a model that its libraries did not put there."""
+
+import functools
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_modules
+
+from pagedllm.models import private_names
+
+# What these compute follows from the modules' weights and plain attributes. The last holds checkpoints' own code.
+_LIBRARIES = {
+    "accelerate",
+    "bitsandbytes",
+    "kernels",
+    "peft",
+    "torch",
+    "torchao",
+    "transformers",
+    "transformers_modules",
+}
+
+
+def hooks(module: nn.Module) -> dict[int, Any]:
+    """The hooks that a call of `module` would run, by their keys."""
+    found = {
+        **torch_modules._global_forward_pre_hooks,
+        **torch_modules._global_forward_hooks,
+        **module._forward_pre_hooks,
+        **module._forward_hooks,
+    }
+    return {key: hook for key, hook in found.items() if not private_names.is_output_recorder(hook)}
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling this one module runs a library's `forward` and nothing else."""
+    return "forward" not in vars(module) and not hooks(module) and _from_library(type(module).forward)
+
+
+def has_user_code(model: nn.Module) -> bool:
+    """Such code may have state that nobody can watch, and may depend on the batch's shape."""
+    return not all(
+        _from_library(code)
+        for module in model.modules()
+        for code in (type(module).forward, *hooks(module).values(), *map(vars(module).get, ("forward", "_hf_hook")))
+        if code is not None
+    )
+
+
+def _from_library(code: Any) -> bool:
+    # A wrapper takes the __module__ of what it wraps, so look at where each layer was written.
+    inner = code.func if isinstance(code, functools.partial) else getattr(code, "__wrapped__", None)
+    home = getattr(code, "__globals__", {}).get("__name__") or type(code).__module__
+    known = isinstance(code, functools.partial) or home.partition(".")[0] in _LIBRARIES
+    return known and (inner is None or _from_library(inner))
