@@ -17,5 +17,5 @@ class EngineError(PagedLLMError):
     """The engine failed while it held the request. `__cause__` says why, and the next call starts afresh."""
 
 
-class TooLargeError(InvalidRequestError):
-    """A request passes one of the engine's limits, which stock transformers may not share."""
+class LimitError(InvalidRequestError):
+    """A request is outside the engine's limits, which stock transformers may not share."""

@@ -272,3 +272,10 @@ def test_a_model_class_with_its_own_steps_runs_them_and_one_with_its_own_loop_is
     model.__class__ = Looping
     with pytest.raises(UnsupportedError, match="its own _sample"):
         model.generate(**INPUTS, max_new_tokens=5, backend="paged")
+
+
+def test_a_returned_cache_is_not_computed_with_other_weights(model):
+    output = model.generate(**ONE, max_new_tokens=2, return_dict_in_generate=True, backend="paged")
+    model.model.layers[0].self_attn.k_proj.weight.data.neg_()
+    with pytest.raises(UnsupportedError, match="changed since the call"):
+        output[tiny.CACHE].get_seq_length()

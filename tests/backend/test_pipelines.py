@@ -122,3 +122,11 @@ def test_a_subclass_runs_its_forward_once_for_each_prompt(pipe):
     counting = Counting(model=pagedllm.enable(pipe.model), tokenizer=pipe.tokenizer, device="cpu")
     counting(TEXTS[:3], **GREEDY)
     assert counting.calls == 3
+
+
+def test_a_wrapped_generate_is_called_once_for_each_prompt(pipe):
+    calls, inner = [], pagedllm.enable(pipe.model).generate
+    pipe.model.generate = lambda **arguments: calls.append(1) or inner(**arguments)
+    pipe(TEXTS[:3], **GREEDY)
+    assert len(calls) == 3
+    assert pagedllm.stats(pipe.model).steps > 0

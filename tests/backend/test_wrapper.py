@@ -1,9 +1,10 @@
+import functools
 import inspect
 import warnings
 
 import pytest
 import torch
-from transformers import GenerationConfig, T5Config, T5ForConditionalGeneration
+from transformers import GenerationConfig, GenerationMixin, T5Config, T5ForConditionalGeneration
 
 import pagedllm
 import tiny
@@ -123,3 +124,50 @@ def test_an_impossible_option_is_named_and_changes_nothing(option):
     with pytest.raises(InvalidRequestError, match=next(iter(option))):
         pagedllm.enable(model, **option)
     assert not ran_paged(model)
+
+
+IDS = CALL["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"is_causal": False}, "is_causal"),
+        ({"attention_mask": 2 * CALL["attention_mask"]}, "other than 0 and 1"),
+        ({"attention_mask": torch.tensor([[0] * 9, [1] * 9])}, "row 0 of the input is empty"),
+        ({"position_ids": torch.arange(9).repeat(2, 1) % 4, "use_cache": False}, "use_cache=False"),
+        ({"guidance_scale": 2.0, "negative_prompt_ids": IDS.repeat(1, 3)}, "row 0 of negative_prompt_ids"),
+        (
+            {
+                "guidance_scale": 2.0,
+                "negative_prompt_ids": IDS,
+                "negative_prompt_attention_mask": CALL["attention_mask"].flip(1),
+            },
+            "right-padded negative",
+        ),
+        (
+            {"input_ids": IDS[1:], "attention_mask": None, "max_new_tokens": 15, "prompt_lookup_num_tokens": 2},
+            "may add 15",
+        ),
+    ],
+    ids=range(7),
+)
+def test_auto_hands_a_call_to_stock_before_any_of_the_users_code_has_run(arguments, cause):
+    model = pagedllm.enable(tiny.model(), max_model_len=20)
+
+    def run(backend):
+        seen = []
+        output = model.generate(
+            **CALL | arguments, logits_processor=[lambda _, s: seen.append(1) or s], backend=backend
+        )
+        return output.tolist(), len(seen)
+
+    with pytest.warns(UserWarning, match=cause):
+        assert run("auto") == run("transformers")
+
+
+def test_a_patch_of_transformers_own_loop_is_not_skipped(monkeypatch):
+    stock = GenerationMixin._sample
+    monkeypatch.setattr(GenerationMixin, "_sample", functools.wraps(stock)(lambda *a, **k: stock(*a, **k).flip(-1)))
+    with pytest.raises(UnsupportedError, match="its own _sample"):
+        tiny.model().generate(**CALL, backend="paged")

@@ -69,3 +69,12 @@ def test_check_says_why_a_model_is_not_supported(tmp_path):
     result = run("check", str(tmp_path))
     assert result.exit_code == 1
     assert re.search("supported: no.*attention interface", result.stdout)
+
+
+def test_check_names_a_default_that_generate_would_refuse(tmp_path):
+    model = tiny.model()
+    model.generation_config.update(do_sample=True, num_return_sequences=2, cache_implementation="static")
+    model.save_pretrained(tmp_path)
+    result = run("check", str(tmp_path))
+    assert result.exit_code == 0
+    assert re.search("cache_implementation.*capacity", result.stdout, re.DOTALL)

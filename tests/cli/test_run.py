@@ -11,16 +11,17 @@ import tiny
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import sys
+import os, sys
+os.environ["HF_HUB_OFFLINE"] = "1"
 import torch
 from transformers import AutoModelForCausalLM
-import neighbour
+import huggingface_hub.constants, neighbour
 
 if __name__ == "__main__":
     model = AutoModelForCausalLM.from_pretrained("model", attn_implementation="eager")
     for extra in ({}, {}, {"output_hidden_states": True}):
         print(model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=9, **extra).tolist())
-    print(sys.argv[1:], neighbour.WORD)
+    print(sys.argv[1:], neighbour.WORD, __file__, huggingface_hub.constants.HF_HUB_OFFLINE)
     sys.exit(3)
 """
 

@@ -56,8 +56,8 @@ def test_a_model_that_mixes_tokens_outside_attention_is_caught(dtype):
 
 def test_a_forward_that_runs_the_original_attention_is_caught():
     model = tiny.model()
-    original = model.model.layers[0].forward
-    model.model.layers[0].forward = lambda *args, **kwargs: original(*args, **kwargs)
+    hidden = [model.model.layers[0].forward]
+    model.model.layers[0].forward = lambda *args, **kwargs: hidden[0](*args, **kwargs)
     with pytest.raises(UnsupportedError, match="only 1 calls from its 2 layers"):
         LLM(model)
 

@@ -1,6 +1,7 @@
 """The model is borrowed: never copied, never changed."""
 
 import copy
+import functools
 import gc
 import pickle
 import random
@@ -49,16 +50,16 @@ def test_loss_gradients_config_and_weights_are_the_same_before_during_and_after(
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_no_second_copy_of_the_weights_is_kept(dtype):
-    def live_bytes():
+    def live_storages():
         gc.collect()
         tensors = (item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter))
-        storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if t.is_cpu}
-        return sum(storages.values())
+        return {t.untyped_storage().data_ptr(): t.untyped_storage() for t in tensors if t.is_cpu}
 
     model = tiny.model().to(dtype)
-    before = live_bytes()
+    before = live_storages()
     model.generate(**INPUTS, max_new_tokens=3, backend="paged")
-    assert live_bytes() - before == pagedllm.stats(model).kv_bytes > 0
+    added = sum(storage.nbytes() for address, storage in live_storages().items() if address not in before)
+    assert added == pagedllm.stats(model).kv_bytes > 0
 
 
 def test_a_greedy_call_leaves_process_wide_state_alone():
@@ -106,3 +107,18 @@ def test_a_compiled_model_runs_its_own_modules():
     model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
     model.compile(backend="eager")
     assert torch.equal(model.generate(**INPUTS, max_new_tokens=9, backend="paged"), expected)
+
+
+def test_a_forward_that_closes_over_the_original_runs_the_shadow_and_keeps_its_own_state():
+    model = tiny.model()
+    original, calls, seen = model.forward, 0, []
+
+    def counting(*args, **kwargs):
+        nonlocal calls
+        calls += 1
+        return original(*args, **kwargs)
+
+    model.forward = functools.wraps(original)(counting)
+    model.lm_head.register_forward_hook(functools.partial(lambda *_, into: into.append(1), into=seen))
+    tiny.assert_paged_is_stock(model, **INPUTS, max_new_tokens=9)
+    assert calls == len(seen) > 18

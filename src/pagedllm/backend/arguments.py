@@ -51,5 +51,5 @@ def check_settings(settings: dict[str, Any]) -> None:
 
 def check_model_inputs(inputs: dict[str, Any]) -> None:
     for name, value in inputs.items():
-        if value is not None and value is not False and name not in _MODEL_INPUTS:
+        if value is not None and name not in _MODEL_INPUTS and not (value is False and name.startswith("output_")):
             raise refuse(name, "the engine gives the model only tokens or embeddings, and their positions")

@@ -16,8 +16,9 @@ from pagedllm.backend import arguments, right_padding, rules
 from pagedllm.backend.free_running import FreeRun
 from pagedllm.backend.session import Session
 from pagedllm.engine import registry
-from pagedllm.errors import TooLargeError, UnsupportedError
+from pagedllm.errors import LimitError, UnsupportedError
 from pagedllm.models.private_names import CACHE_ARGUMENT
+from pagedllm.models.user_code import from_library
 
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
 # With a model's own version of any of these, or with any of these arguments, the engine cannot run rows by itself.
@@ -43,10 +44,10 @@ class StartedError(Exception):
 def start(stock: Callable[..., Any], model: Any, given: dict[str, Any], submit_only: bool) -> Any:
     """Run `stock(model, **given)` on the engine. Returns a `FreeRun` to wait for, or else the result.
 
-    `UnsupportedError` and `TooLargeError` come only before any work, so stock can still run the call.
+    `UnsupportedError` and `LimitError` come only before any work, so stock can still run the call.
     """
     arguments.check_settings(given)
-    session = Session(model, registry.attachment(model).engine(model), given.get("streamer"))
+    session = Session(model, registry.attachment(model).engine(model), given)
     for name in _LOOPS:
         if _overrides(model, name):
             raise arguments.refuse(f"a model with its own {name}", "the engine stands in for transformers' loop only")
@@ -60,14 +61,15 @@ def start(stock: Callable[..., Any], model: Any, given: dict[str, Any], submit_o
     try:
         with closing(session):
             return stock(facade, **given | {"streamer": session.streamer})
-    except (UnsupportedError, TooLargeError) as error:
+    except (UnsupportedError, LimitError) as error:
         if session.started:
             raise StartedError(error) from None
         raise
 
 
 def _overrides(model: Any, name: str) -> bool:
-    return getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name)
+    function = getattr(getattr(model, name), "__func__", None)
+    return function is not getattr(GenerationMixin, name) or not from_library(function)
 
 
 def _lockstep(loop: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,7 +83,7 @@ def _lockstep(loop: Callable[..., Any]) -> Callable[..., Any]:
             raise NeedsLockstepError
         arguments.check_settings(more)
         session: Session = self._session
-        session.max_tokens = generation_config.max_length - input_ids.shape[1]
+        session.check_lockstep(input_ids, generation_config, more)
         if session.streamer is not None:
             more["streamer"] = session.streamer.streamer
         if (mask := more.get("attention_mask")) is not None and mask.shape == input_ids.shape and not mask[:, -1].all():

@@ -5,6 +5,7 @@ submits the rows and unwinds. The second is in its turn, and `generate` hands ov
 `batch_size` would change the results, and threads would break `set_seed`.
 """
 
+import contextlib
 import copy
 import functools
 from collections import deque
@@ -19,9 +20,10 @@ from pagedllm.backend import choice
 from pagedllm.backend.facade import NeedsLockstepError
 from pagedllm.backend.free_running import FreeRun
 from pagedllm.engine import registry
-from pagedllm.errors import UnsupportedError
+from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.models import private_names
 from pagedllm.models.loading import unwrap
+from pagedllm.models.user_code import from_library
 
 # Results come in order, so a long answer holds back this many times max_num_seqs before the engine runs dry.
 _BATCHES_AHEAD = 4
@@ -61,7 +63,8 @@ def take_ticket() -> Ticket | None:
     return ticket
 
 
-def install() -> None:
+def install(generate: Any) -> None:
+    """`generate` is our wrapper, the only one that is known to bear being called twice."""
     stock = TextGenerationPipeline.get_iterator
 
     @functools.wraps(stock)
@@ -69,15 +72,24 @@ def install() -> None:
         iterator = stock(self, inputs, *args, **kwargs)
         # A generator may wait for earlier results, and a subclass may do things that must not happen twice.
         if isinstance(inputs, Sized) and private_names.has_stock_forward(self, TextGenerationPipeline):
-            stage = iterator.loader  # it calls forward on each batch; the one after it post-processes
-            model = unwrap(self.model)
-            config = stage.params.get("generation_config", getattr(self, "generation_config", None))
-            if choice.choose(model, stage.params.get("backend"), config) != "transformers":
-                ahead = _LookAhead(stage.loader, functools.partial(stage.infer, **stage.params), model)
-                stage.loader, stage.infer = ahead, ahead.forward
+            with contextlib.suppress(InvalidRequestError):  # not a torch model, or a backend that generate will name
+                _read_ahead(self, iterator.loader, generate)
         return iterator
 
     TextGenerationPipeline.get_iterator = get_iterator
+
+
+def _read_ahead(pipeline: Any, stage: Any, generate: Any) -> None:
+    """`stage` is the iterator that calls `forward` on each batch."""
+    model = unwrap(pipeline.model)
+    config = stage.params.get("generation_config", getattr(pipeline, "generation_config", None))
+    if (
+        choice.choose(model, stage.params.get("backend"), config) != "transformers"
+        and getattr(model.generate, "__func__", None) is generate
+        and (pipeline.model is model or from_library(pipeline.model.generate))
+    ):
+        ahead = _LookAhead(stage.loader, functools.partial(stage.infer, **stage.params), model)
+        stage.loader, stage.infer = ahead, ahead.forward
 
 
 class _LookAhead:

@@ -6,6 +6,8 @@ import torch
 from transformers import DynamicCache
 
 from pagedllm.backend.history import History
+from pagedllm.errors import UnsupportedError
+from pagedllm.models import changes
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.shadow import make_shadow
 
@@ -13,8 +15,8 @@ from pagedllm.models.shadow import make_shadow
 class ReturnedCache(DynamicCache):
     """On first use, it runs stock's forward pass over the history and becomes a plain `DynamicCache`."""
 
-    def __init__(self, model: Any, history: History, autocast: torch.dtype | None) -> None:
-        self._pending = (model, history, autocast)
+    def __init__(self, model: Any, history: History, autocast: torch.dtype | None, state: object) -> None:
+        self._pending = (model, history, autocast, state)
 
     def __getattr__(self, name: str) -> Any:
         self._fill()
@@ -26,7 +28,14 @@ class ReturnedCache(DynamicCache):
 
     @torch.no_grad()
     def _fill(self) -> None:
-        model, history, autocast = self._pending
+        model, history, autocast, state = self._pending
+        precision = torch.autocast(model.device.type, autocast, enabled=autocast is not None)
+        with precision:
+            if changes.inspect(model) != state:
+                raise UnsupportedError(
+                    'The cache that backend="paged" returns is computed on first use, but the model or its adapter has '
+                    "changed since the call. Read the cache before the change."
+                )
         ids, mask, positions = (
             torch.tensor(part, device=model.device).long() for part in (history.ids, history.mask, history.positions)
         )
@@ -41,7 +50,7 @@ class ReturnedCache(DynamicCache):
                 inputs.update(
                     {CACHE_ARGUMENT: cache, "attention_mask": mask[:, :end], "position_ids": positions[:, start:end]}
                 )
-                with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
+                with precision:
                     shadow.base_model(**inputs, use_cache=True)
         del self._pending
         self.__dict__ = vars(cache) | vars(self)

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from pagedllm.engine.engine import Engine
-from pagedllm.errors import InvalidRequestError, TooLargeError, UnsupportedError
+from pagedllm.errors import InvalidRequestError, LimitError, UnsupportedError
 
 
 def host_ids(input_ids: Tensor) -> np.ndarray:
@@ -20,18 +20,26 @@ def host_mask(mask: Tensor | None, shape: tuple[int, ...]) -> np.ndarray:
         return np.ones(shape, bool)
     if tuple(mask.shape) != shape:
         raise InvalidRequestError(f"attention_mask has shape {list(mask.shape)}, but the input has {list(shape)}.")
-    return mask.bool().cpu().numpy()
+    kept = mask.bool()
+    if not (mask == kept).all():
+        raise UnsupportedError('backend="paged" does not support values other than 0 and 1 in attention_mask.')
+    return kept.cpu().numpy()
 
 
-def check(engine: Engine, ids: np.ndarray, mask: np.ndarray, max_tokens: int) -> None:
+def check_tensors(engine: Engine, input_ids: Tensor, mask: Tensor | None, max_tokens: int, batch: str) -> None:
+    ids = host_ids(input_ids)
+    check(engine, ids, host_mask(mask, ids.shape), max_tokens, batch)
+
+
+def check(engine: Engine, ids: np.ndarray, mask: np.ndarray, max_tokens: int, batch: str = "the input") -> None:
     """Raise unless every row of `ids`, `[batch, columns]`, can run for `max_tokens` more."""
     limits = engine.limits
     windowed = any(layer.window for layer in engine.model.layers)
     for index, (row, keep) in enumerate(zip(ids, mask, strict=True)):
-        name, tokens = f"row {index} of the input", row[keep].tolist()
+        name, tokens = f"row {index} of {batch}", row[keep].tolist()
         limits.check_prompt(name, tokens)
         if len(tokens) + max_tokens > limits.max_model_len and not limits.extrapolates:
-            raise TooLargeError(
+            raise LimitError(
                 f"{name} has {len(tokens):,} tokens and may add {max_tokens:,}, but max_model_len is "
                 f"{limits.max_model_len:,}. Lower max_new_tokens or raise max_model_len."
             )

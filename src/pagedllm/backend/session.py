@@ -10,7 +10,7 @@ from pagedllm.backend import arguments, rows
 from pagedllm.backend.history import History
 from pagedllm.backend.lockstep import LockstepCache
 from pagedllm.backend.returned_cache import ReturnedCache
-from pagedllm.engine import call
+from pagedllm.engine import call, registry
 from pagedllm.engine.engine import Engine
 from pagedllm.errors import InvalidRequestError
 from pagedllm.models.private_names import CACHE_ARGUMENT
@@ -32,13 +32,28 @@ class HeldStreamer:
 
 
 class Session:
-    def __init__(self, model: Any, engine: Engine, streamer: Any) -> None:
+    def __init__(self, model: Any, engine: Engine, given: dict[str, Any]) -> None:
         self.model = model
         self.engine = engine
-        self.streamer = None if streamer is None else HeldStreamer(streamer)
+        self.streamer = None if given.get("streamer") is None else HeldStreamer(given["streamer"])
         self.started = False  # from then on, the call cannot be handed to stock
-        self.max_tokens = 0
+        self._given = given
+        self._state = registry.attachment(model).state
+        self._max_tokens = 0
         self._caches: list[LockstepCache] = []
+
+    def check_lockstep(self, input_ids: Tensor, config: Any, inputs: dict[str, Any]) -> None:
+        """Refuse now what would otherwise show only after a draft model or the user's code had run."""
+        self._max_tokens = config.max_length - input_ids.shape[1]
+        if inputs.get("inputs_embeds") is None:
+            rows.check_tensors(self.engine, input_ids, inputs.get("attention_mask"), self._max_tokens, "the input")
+        if self._given.get("position_ids") is not None and not config.use_cache:
+            raise arguments.refuse("position_ids with use_cache=False", "stock may take them for packed sequences")
+        negative, mask = self._given.get("negative_prompt_ids"), self._given.get("negative_prompt_attention_mask")
+        if negative is not None and config.guidance_scale not in (None, 1):
+            rows.check_tensors(self.engine, negative, mask, self._max_tokens, "negative_prompt_ids")
+            if mask is not None and not mask[:, -1].all():
+                raise arguments.refuse("right-padded negative_prompt_ids", "pad them on the left")
 
     def open_cache(self) -> LockstepCache:
         self._caches.append(LockstepCache(self.engine, call.new_salt(self.engine)))
@@ -72,14 +87,14 @@ class Session:
             ids = rows.host_ids(input_ids)
         # The tokens past the first that need logits are a draft of the answer.
         keep = max(logits_to_keep, 1)
-        history = cache.prepare(ids, inputs_embeds, attention_mask, position_ids, self.max_tokens - keep + 1)
+        history = cache.prepare(ids, inputs_embeds, attention_mask, position_ids, self._max_tokens - keep + 1)
         self.started = True
         if self.streamer is not None:
             self.streamer.release()
         return CausalLMOutputWithPast(logits=cache.extend(history, keep), **{CACHE_ARGUMENT: cache})
 
     def returned_cache(self, history: History) -> ReturnedCache:
-        return ReturnedCache(self.model, history, self.engine.model.autocast)
+        return ReturnedCache(self.model, history, self.engine.model.autocast, self._state)
 
     def close(self) -> None:
         for cache in self._caches:

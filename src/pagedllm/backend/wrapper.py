@@ -8,7 +8,7 @@ from transformers import GenerationMixin
 
 from pagedllm.backend import choice, facade, pipelines
 from pagedllm.backend.free_running import FreeRun
-from pagedllm.errors import TooLargeError, UnsupportedError
+from pagedllm.errors import LimitError, UnsupportedError
 
 
 def install() -> None:
@@ -31,8 +31,8 @@ def install() -> None:
                 )
             except facade.StartedError as late:
                 raise late.args[0] from None
-            except (UnsupportedError, TooLargeError) as error:
-                if ticket is not None or (backend == "paged" and isinstance(error, TooLargeError)):
+            except (UnsupportedError, LimitError) as error:
+                if ticket is not None or (backend == "paged" and isinstance(error, LimitError)):
                     raise
                 if backend == "paged":
                     advice = 'Use backend="auto" to run such calls on stock transformers.'
@@ -48,4 +48,4 @@ def install() -> None:
         return stock(self, *args, **kwargs)
 
     GenerationMixin.generate = generate
-    pipelines.install()
+    pipelines.install(generate)

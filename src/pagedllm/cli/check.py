@@ -4,7 +4,9 @@ from typing import Annotated
 
 import torch
 import typer
+from transformers import GenerationConfig
 
+from pagedllm.backend.arguments import check_settings
 from pagedllm.engine import registry
 from pagedllm.errors import UnsupportedError
 from pagedllm.models.loading import load_model
@@ -30,6 +32,11 @@ def check(
         raise typer.Exit(1) from None
     paged, limits = engine.model, engine.limits
     typer.echo("supported: yes")
+    try:
+        check_settings(vars(loaded.generation_config))
+    except UnsupportedError as error:
+        typer.echo(f"but:       generate must override a default of its generation_config. {error}")
+    loaded.generation_config = GenerationConfig()
     typer.echo(f"kernels:   {_KERNELS[paged.kernels.__name__.rpartition('.')[2]]}{', with fused layers' * paged.fused}")
 
     length = max(1, min(_PROMPT, limits.max_model_len - _ANSWER))
@@ -38,7 +45,6 @@ def check(
         prompt,
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=_ANSWER,
-        num_beams=1,
         return_dict_in_generate=True,
         output_logits=True,
         backend="paged",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pagedllm.errors import InvalidRequestError, TooLargeError
+from pagedllm.errors import InvalidRequestError, LimitError
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Limits:
 
     def check_prompt(self, name: str, tokens: Sequence[int]) -> None:
         if not tokens:
-            raise InvalidRequestError(f"{name} is empty. It needs at least one token.")
+            raise LimitError(f"{name} is empty. It needs at least one token.")
         if len(tokens) >= self.max_model_len:
-            raise TooLargeError(
+            raise LimitError(
                 f"{name} has {len(tokens):,} tokens, but max_model_len is {self.max_model_len:,}, "
                 "and that includes the answer. Shorten it or raise max_model_len."
             )
@@ -35,7 +35,7 @@ class Limits:
     def check_fits(self, name: str, prompt_length: int, max_tokens: int) -> None:
         # The last token is drawn but never computed, so it takes no slot.
         if prompt_length + max_tokens - 1 > self.pool_tokens:
-            raise TooLargeError(
+            raise LimitError(
                 f"{name} has {prompt_length:,} tokens and may add {max_tokens:,}, but the KV pool holds "
                 f"{self.pool_tokens:,}. Ask for fewer or raise {self.pool_setting}."
             )

@@ -69,6 +69,11 @@ class Attachment:
                 self._weights = weights
             return self._engine
 
+    @property
+    def state(self) -> tuple[object, object]:
+        """What `changes.inspect` said of the model at the last call."""
+        return self._structure, self._weights
+
     def configure(self, options: dict[str, Any]) -> None:
         self.options = self.options.updated(options)
 

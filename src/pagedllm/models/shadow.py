@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from types import MethodType
+from collections.abc import Iterable
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -32,7 +33,7 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
                 if attention is not None:
                     private_names.set_attention_implementation(config, attention)
             elif name not in private_names.INCIDENTAL_ATTRIBUTES:
-                state[name] = _rebind(value, twins)
+                state[name] = _rebind(value, twins, closures=name.endswith("forward"))
         state.update(training=False, gradient_checkpointing=False, _compiled_call_impl=None)
         if isinstance(module, PreTrainedModel):
             # A packed row has no padding, and the check would make the host wait for the device.
@@ -43,25 +44,65 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
     return twins[id(model)]
 
 
-def _rebind(value: Any, twins: dict[int, nn.Module]) -> Any:
-    """`value`, pointing at twins wherever it pointed at modules.
-
-    accelerate leaves a `forward` on the instance that is bound to the original, and would silently run it.
-    Containers are copied, so that a hook or adapter that one caller adds does not reach another's step.
-    """
-    if isinstance(value, nn.Module):
-        return twins.get(id(value), value)
-    if isinstance(value, MethodType) and id(value.__self__) in twins:
-        return MethodType(value.__func__, twins[id(value.__self__)])
-    if isinstance(value, functools.partial):
-        return functools.partial(
-            _rebind(value.func, twins), *_rebind(list(value.args), twins), **_rebind(value.keywords, twins)
-        )
+def _rebind(value: Any, twins: dict[int, nn.Module], closures: bool) -> Any:
+    """An attribute, for the twin. Containers are copied, so that one caller's hook does not reach another's step."""
     if isinstance(value, dict):
         copied = copy.copy(value)
         for key, item in value.items():
-            copied[key] = _rebind(item, twins)
+            copied[key] = _rebind(item, twins, closures)
         return copied
     if type(value) in (list, set):
-        return type(value)(_rebind(item, twins) for item in value)
+        return type(value)(_rebind(item, twins, closures) for item in value)
+    return _redirect(value, twins, set() if closures else None)
+
+
+def _redirect(value: Any, twins: dict[int, nn.Module], path: set[int] | None) -> Any:
+    """`value`, calling twins wherever it called modules. It is the same object if it called none.
+
+    accelerate and TRL leave a `forward` on the instance that holds the original, and would silently run it.
+    With a `path`, the wrappers that are being looked into, closures are followed too.
+    """
+    if isinstance(value, nn.Module):
+        return twins.get(id(value), value)
+    if not callable(value) or id(value) in (path or ()):
+        return value
+    inner = None if path is None else path | {id(value)}
+
+    def redirected(parts: Iterable[Any]) -> list[Any] | None:
+        pairs = [(part, _redirect(part, twins, inner)) for part in parts]
+        return None if all(old is new for old, new in pairs) else [new for _, new in pairs]
+
+    if isinstance(value, MethodType):
+        if parts := redirected((value.__func__, value.__self__)):
+            return MethodType(*parts)
+    elif isinstance(value, functools.partial):
+        count = 1 + len(value.args)
+        if parts := redirected((value.func, *value.args, *value.keywords.values())):
+            return functools.partial(parts[0], *parts[1:count], **dict(zip(value.keywords, parts[count:], strict=True)))
+    elif path is not None and isinstance(value, FunctionType):
+        cells = value.__closure__ or ()
+        held = [_contents(cell) for cell in cells]
+        if parts := redirected(held):
+            # Other cells stay shared, so that the function's own state stays live.
+            cells = tuple(
+                cell if old is new else CellType(new) for cell, old, new in zip(cells, held, parts, strict=True)
+            )
+            twin = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
+            twin.__kwdefaults__ = value.__kwdefaults__
+            return twin
+    elif (
+        path is not None
+        and "__wrapped__" in getattr(value, "__dict__", ())
+        and (parts := redirected(vars(value).values()))
+    ):
+        wrapper = object.__new__(type(value))
+        vars(wrapper).update(zip(vars(value), parts, strict=True))
+        return wrapper
     return value
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a variable that was never assigned
+        return None

@@ -34,22 +34,22 @@ def hooks(module: nn.Module) -> dict[int, Any]:
 
 def is_plain(module: nn.Module) -> bool:
     """Whether calling this one module runs a library's `forward` and nothing else."""
-    return "forward" not in vars(module) and not hooks(module) and _from_library(type(module).forward)
+    return "forward" not in vars(module) and not hooks(module) and from_library(type(module).forward)
 
 
 def has_user_code(model: nn.Module) -> bool:
     """Such code may have state that nobody can watch, and may depend on the batch's shape."""
     return not all(
-        _from_library(code)
+        from_library(code)
         for module in model.modules()
         for code in (type(module).forward, *hooks(module).values(), *map(vars(module).get, ("forward", "_hf_hook")))
         if code is not None
     )
 
 
-def _from_library(code: Any) -> bool:
+def from_library(code: Any) -> bool:
     # A wrapper takes the __module__ of what it wraps, so look at where each layer was written.
     inner = code.func if isinstance(code, functools.partial) else getattr(code, "__wrapped__", None)
     home = getattr(code, "__globals__", {}).get("__name__") or type(code).__module__
     known = isinstance(code, functools.partial) or home.partition(".")[0] in _LIBRARIES
-    return known and (inner is None or _from_library(inner))
+    return known and (inner is None or from_library(inner))

@@ -3,7 +3,7 @@
 import psutil
 import torch
 
-from pagedllm.errors import TooLargeError
+from pagedllm.errors import LimitError
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.options import Options
 from pagedllm.runner.pool import page_bytes
@@ -31,7 +31,7 @@ def page_limit(model: PagedModel, options: Options, step_tokens: int) -> tuple[i
         budget = psutil.virtual_memory().available // 2
     size = page_bytes(model, options.block_size)
     if budget < size:
-        raise TooLargeError(
+        raise LimitError(
             f"The KV pool may take {max(budget, 0):,} bytes, but one page of this model takes {size:,}. "
             f"Raise {setting}."
         )
