@@ -34,7 +34,9 @@ def shapes(model: Any, tokenizer: Any) -> Iterator[tuple[str, Callable[[bool], A
         return model.generate(prompt[None], attention_mask=torch.ones_like(prompt[None]), **fixed, **more).tolist()
 
     def threads(enabled: bool) -> Any:
-        with ThreadPoolExecutor(len(prompts) if enabled else 1) as pool:
+        if not enabled:
+            return list(map(generate, prompts))  # on the main thread, where torch's CPU kernels are fastest
+        with ThreadPoolExecutor(len(prompts)) as pool:
             return list(pool.map(generate, prompts))
 
     texts = [tokenizer.decode(rng.choices(range(len(tokenizer)), k=rng.randint(8, 48))) for _ in range(32)]
