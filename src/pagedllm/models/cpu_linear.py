@@ -38,7 +38,8 @@ def _blas_dtypes() -> tuple[torch.dtype, ...]:
 
 def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
-    if blas_is_faster(input, dtype):
+    # One fp32 row is bound by memory either way, and torch gets there with less Python.
+    if (dtype == torch.float32 and input.numel() == input.shape[-1]) or blas_is_faster(input, dtype):
         return nn.functional.linear(input, weight, bias)
     output = cpu.linear(input, weight.data)
     return (output if bias is None else output.add_(bias)).to(dtype)
