@@ -6,6 +6,7 @@ block of int64 values, and takes tasks with `claim` until none is left.
 """
 
 import ctypes
+import os
 import struct
 import zlib
 from collections.abc import Callable
@@ -28,6 +29,9 @@ SUPPORTED = all(hasattr(_torch, name) for name in ("GOMP_parallel", "omp_get_num
 if SUPPORTED:
     _torch.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     _torch.GOMP_parallel.restype = None
+if hasattr(_torch, "omp_pause_resource_all") and hasattr(os, "register_at_fork"):
+    # A forked child would wait for ever for the forking thread's workers. Paused, they start again on demand.
+    os.register_at_fork(before=lambda: _torch.omp_pause_resource_all(1))
 
 
 def compile_kernel(body: Callable[[Any], None], dtype: torch.dtype = torch.float32) -> Any:
