@@ -26,9 +26,7 @@ class FreeRun:
         self, session: Session, input_ids: Tensor, mask: Tensor | None, rules: Rules, pad: Tensor | None, config: Any
     ) -> None:
         engine = session.engine
-        ids = rows.host_ids(input_ids)
-        self._mask = rows.host_mask(mask, ids.shape)
-        rows.check(engine, ids, self._mask, rules.max_tokens)
+        ids, self._mask = rows.checked(engine, input_ids, mask, rules.max_tokens)
         self._session, self._input_ids, self._pad, self._config = session, input_ids, pad, config
 
         session.started = True

@@ -26,9 +26,14 @@ def host_mask(mask: Tensor | None, shape: tuple[int, ...]) -> np.ndarray:
     return kept.cpu().numpy()
 
 
-def check_tensors(engine: Engine, input_ids: Tensor, mask: Tensor | None, max_tokens: int, batch: str) -> None:
+def checked(
+    engine: Engine, input_ids: Tensor, mask: Tensor | None, max_tokens: int, batch: str = "the input"
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and the mask on the host, once they have passed `check`."""
     ids = host_ids(input_ids)
-    check(engine, ids, host_mask(mask, ids.shape), max_tokens, batch)
+    kept = host_mask(mask, ids.shape)
+    check(engine, ids, kept, max_tokens, batch)
+    return ids, kept
 
 
 def check(engine: Engine, ids: np.ndarray, mask: np.ndarray, max_tokens: int, batch: str = "the input") -> None:

@@ -46,12 +46,12 @@ class Session:
         """Refuse now what would otherwise show only after a draft model or the user's code had run."""
         self._max_tokens = config.max_length - input_ids.shape[1]
         if inputs.get("inputs_embeds") is None:
-            rows.check_tensors(self.engine, input_ids, inputs.get("attention_mask"), self._max_tokens, "the input")
+            rows.checked(self.engine, input_ids, inputs.get("attention_mask"), self._max_tokens)
         if self._given.get("position_ids") is not None and not config.use_cache:
             raise arguments.refuse("position_ids with use_cache=False", "stock may take them for packed sequences")
         negative, mask = self._given.get("negative_prompt_ids"), self._given.get("negative_prompt_attention_mask")
         if negative is not None and config.guidance_scale not in (None, 1):
-            rows.check_tensors(self.engine, negative, mask, self._max_tokens, "negative_prompt_ids")
+            rows.checked(self.engine, negative, mask, self._max_tokens, "negative_prompt_ids")
             if mask is not None and not mask[:, -1].all():
                 raise arguments.refuse("right-padded negative_prompt_ids", "pad them on the left")
 
