@@ -8,7 +8,7 @@ from pagedllm.backend.control import disable, enable, stats
 from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError, UnsupportedError
 from pagedllm.llm import LLM
 from pagedllm.outputs import CompletionOutput, RequestOutput, Stats
-from pagedllm.sampling_params import SamplingParams
+from pagedllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -19,6 +19,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "Stats",
+    "StructuredOutputsParams",
     "UnsupportedError",
     "disable",
     "enable",

@@ -4,14 +4,13 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
-from functools import partial
 from typing import Any, Self
 
 import torch
 
 from pagedllm.engine import call, registry
 from pagedllm.engine.engine import Engine
-from pagedllm.errors import EngineError
+from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.models import loading
 from pagedllm.models.changes import autocast_dtype
 from pagedllm.options import Options
@@ -19,8 +18,10 @@ from pagedllm.outputs import RequestOutput, Stats
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.batch import Batch
 from pagedllm.text.defaults import default_params, end_tokens
+from pagedllm.text.grammar import Grammars
 from pagedllm.text.job import Setting
-from pagedllm.text.prompts import Conversation, Prompt, encode_chat, encode_prompt, is_conversation
+from pagedllm.text.prompts import Chat, Conversation, Prompt, is_conversation
+from pagedllm.text.tools import Tool, ToolChoice
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -99,21 +100,33 @@ class LLM:
         messages: Conversation | Iterable[Conversation],
         sampling_params: Params = None,
         *,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
-        """`generate` for one conversation or a list of them, through the tokenizer's chat template."""
-        return self._run(self._chats(messages, sampling_params, chat_template_kwargs, return_exceptions), use_tqdm)
+        """`generate` for one conversation or a list of them, through the tokenizer's chat template.
+
+        `tools` are functions or their JSON schemas. `tool_choice` is "auto", "none", "required" or names one.
+        """
+        chats = _chats(messages, tools, tool_choice, chat_template_kwargs)
+        return self._run(self._prompts(chats, sampling_params, return_exceptions), use_tqdm)
 
     def stream(
-        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput]:
         """Yield the answer to one prompt or conversation as it grows. Closing the stream cancels the request.
 
         Each item has one output, which holds only what is new.
         """
-        batch = self._single(prompt, sampling_params)
+        batch = self._prompts([_single(prompt, tools, tool_choice, chat_template_kwargs)], sampling_params, False)
         engine = self._prepare(batch, streams=True)
 
         def deltas() -> Generator[RequestOutput]:
@@ -138,20 +151,27 @@ class LLM:
         messages: Conversation | Iterable[Conversation],
         sampling_params: Params = None,
         *,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
         """`chat` for asyncio."""
-        return await self._arun(
-            self._chats(messages, sampling_params, chat_template_kwargs, return_exceptions), use_tqdm
-        )
+        chats = _chats(messages, tools, tool_choice, chat_template_kwargs)
+        return await self._arun(self._prompts(chats, sampling_params, return_exceptions), use_tqdm)
 
     async def astream(
-        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput]:
         """`stream` for asyncio."""
-        batch = self._single(prompt, sampling_params)
+        batch = self._prompts([_single(prompt, tools, tool_choice, chat_template_kwargs)], sampling_params, False)
         engine = await self._aprepare(batch, streams=True)
         with self._tracking(batch, engine):
             async with aclosing(call.async_updates(engine, batch.requests)) as updates:
@@ -185,29 +205,13 @@ class LLM:
 
     def _prompts(self, prompts: Any, params: Params, return_exceptions: bool) -> Batch:
         several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
-        encode = partial(encode_prompt, self._tokenizer)
-        return Batch(list(prompts) if several else [prompts], encode, self._params(params), return_exceptions)
-
-    def _chats(
-        self, messages: Any, params: Params, template: Mapping[str, Any] | None, return_exceptions: bool
-    ) -> Batch:
-        several = isinstance(messages, Iterable) and not (
-            isinstance(messages, str | Mapping) or is_conversation(messages)
-        )
-        encode = partial(encode_chat, self._tokenizer, template_arguments=template)
-        return Batch(list(messages) if several else [messages], encode, self._params(params), return_exceptions)
-
-    def _single(self, prompt: Any, params: Params) -> Batch:
-        return (
-            self._chats(prompt, params, None, False)
-            if is_conversation(prompt)
-            else self._prompts([prompt], params, False)
-        )
+        return Batch(list(prompts) if several else [prompts], self._params(params), return_exceptions)
 
     def _prepare(self, batch: Batch, streams: bool = False) -> Engine:
         engine = self._engine()
         ends = end_tokens(self._open_model().generation_config, self._tokenizer)
-        batch.prepare(Setting(self._tokenizer, engine.limits, ends, call.new_salt(engine), streams))
+        grammars = Grammars(self._tokenizer, engine.limits.vocab_size, ends)
+        batch.prepare(Setting(self._tokenizer, engine.limits, ends, call.new_salt(engine), streams, grammars))
         return engine
 
     async def _aprepare(self, batch: Batch, streams: bool = False) -> Engine:
@@ -247,3 +251,23 @@ class LLM:
                 async for update in updates:
                     batch.note(update, progress)
         return await asyncio.to_thread(batch.results)
+
+
+def loaded_model(llm: LLM) -> Any:
+    """The transformers model of `llm`, for the framework adapters."""
+    return llm._open_model()
+
+
+def _chats(messages: Any, *settings: Any) -> list[Chat]:
+    several = isinstance(messages, Iterable) and not (isinstance(messages, str | Mapping) or is_conversation(messages))
+    return [Chat(conversation, *settings) for conversation in (messages if several else [messages])]
+
+
+def _single(prompt: Any, tools: Any, tool_choice: Any, template: Any) -> Any:
+    if is_conversation(prompt):
+        return Chat(prompt, tools, tool_choice, template)
+    if tools or template or tool_choice != "auto":
+        raise InvalidRequestError(
+            "tools, tool_choice and chat_template_kwargs need a conversation, not a plain prompt."
+        )
+    return prompt

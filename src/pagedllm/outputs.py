@@ -1,6 +1,7 @@
 """What pagedllm hands back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -12,18 +13,28 @@ class Logprob:
     decoded_token: str | None
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """The model's wish to call a tool. It can go back in an assistant message's `tool_calls` as it is."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
 @dataclass
 class CompletionOutput:
     """One answer, or in a stream the part of it that is new.
 
     Attributes:
         index: Which of the prompt's `n` answers this is.
-        text: The answer alone, without special tokens or the stop string.
+        text: The answer alone, without special tokens, the stop string or tool calls.
         token_ids: Every token drawn, including those that ended the answer.
-        finish_reason: "stop" or "length"; `None` in a stream, until the answer's last delta.
+        finish_reason: "stop", "length" or "tool_calls"; `None` in a stream, until the answer's last delta.
         stop_reason: The stop string or `stop_token_ids` entry that ended it, if one did.
         logprobs: For each token, its own and the likeliest tokens' log-probabilities, if asked for.
         cumulative_logprob: The sum of the answer's log-probabilities so far, if `logprobs` was asked for.
+        tool_calls: The calls that the answer makes. In a stream they come with its last delta.
     """
 
     index: int
@@ -33,6 +44,7 @@ class CompletionOutput:
     stop_reason: int | str | None
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass

@@ -1,9 +1,40 @@
 """How `LLM` chooses tokens, and when it stops."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 from pagedllm.checks import is_integer, is_number, require, require_integer
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form that an answer must have. Give exactly one.
+
+    Attributes:
+        json: A JSON schema, as a dict or as text, or a Pydantic class.
+        regex: A regular expression that the whole answer matches.
+        choice: Strings, of which the answer is one.
+        grammar: A grammar in Lark's or GBNF's notation.
+        json_object: Any JSON object.
+    """
+
+    json: Mapping[str, Any] | str | type | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        require(len(given) == 1, "structured_outputs", "one of json, regex, choice, grammar and json_object", given)
+        schema = isinstance(self.json, Mapping | str | None) or hasattr(self.json, "model_json_schema")
+        require(schema, "json", "a JSON schema or a Pydantic class", self.json)
+        require(isinstance(self.regex, str | None), "regex", "a string", self.regex)
+        require(isinstance(self.grammar, str | None), "grammar", "a string", self.grammar)
+        if (choice := self.choice) is not None:
+            texts = isinstance(choice, list | tuple) and all(isinstance(text, str) for text in choice)
+            require(texts and len(choice) > 0, "choice", "a list of one or more strings", choice)
 
 
 @dataclass(kw_only=True)
@@ -27,6 +58,8 @@ class SamplingParams:
         seed: Gives the same draws whatever shares the batch. Without it, torch's generator gives one.
         logprobs: Report the log-probability of each new token, and of this many likeliest ones.
         prompt_logprobs: The same for the prompt's tokens.
+        structured_outputs: The form that the answer must have: a `StructuredOutputsParams`, a dict of its
+            fields, or a Pydantic class.
     """
 
     n: int = 1
@@ -45,6 +78,7 @@ class SamplingParams:
     seed: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: Any = None
 
     def __post_init__(self) -> None:
         require_integer("n", self.n, 1)
@@ -82,3 +116,14 @@ class SamplingParams:
             ids,
         )
         self.stop_token_ids = list(ids)
+        self.structured_outputs = _structure(self.structured_outputs)
+
+
+def _structure(given: Any) -> StructuredOutputsParams | None:
+    if isinstance(given, StructuredOutputsParams | None):
+        return given
+    if hasattr(given, "model_json_schema"):
+        return StructuredOutputsParams(json=given)
+    known = isinstance(given, Mapping) and given.keys() <= {field.name for field in fields(StructuredOutputsParams)}
+    require(known, "structured_outputs", "like StructuredOutputsParams(json=schema), or a Pydantic class", given)
+    return StructuredOutputsParams(**given)

@@ -41,6 +41,7 @@ class Draw(NamedTuple):
     banned: frozenset[int] | None
     prompt: array[int] | None  # these two only where there are penalties
     answer: array[int] | None
+    allowed: bytes | None = None  # a bit for each token, lowest first
 
 
 class Scoring(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from pagedllm.errors import EngineError
+from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.step import NO_TOKEN, Chunk, Draw, Sampling, Scoring, StepResult, TokenLogprobs
 
 
@@ -17,6 +17,16 @@ class Update(NamedTuple):
     request: Request
     generated: int
     ended: bool
+
+
+class Constraint(Protocol):
+    """Says which tokens an answer may go on with. It is pagedllm's own code, and runs on the engine's thread."""
+
+    def allowed(self) -> bytes:
+        """A bit for each token, lowest first."""
+
+    def advance(self, token: int) -> bool:
+        """Returns whether the answer is complete. Raises `InvalidRequestError` if it never can be."""
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +58,7 @@ class Request:
     penalised_prompt: array[int] | None = None  # what the repetition penalty sees, if not the prompt
     prompt_alternatives: int | None = None  # score the prompt, with this many alternatives a token
     salt: bytes = b""  # pages are shared only among requests with the same salt
+    constraint: Constraint | None = None
     extension: Extension | None = None
     positions: array[int] | None = None  # one for each token, if they do not count from zero
     embeddings: Any = None  # a tensor that stands in for the first tokens
@@ -141,10 +152,11 @@ class Request:
     def _draw(self) -> Draw:
         number = self.generated
         banned = self.stop_tokens if number < self.min_tokens else None
+        allowed = None if self.constraint is None else self.constraint.allowed()
         if not self.sampling.penalises:
-            return Draw(self.sampling, self.seed, number, banned, None, None)
+            return Draw(self.sampling, self.seed, number, banned, None, None, allowed)
         prompt = self.tokens[: self.prompt_length] if self.penalised_prompt is None else self.penalised_prompt
-        return Draw(self.sampling, self.seed, number, banned, prompt, self.tokens[self.prompt_length :])
+        return Draw(self.sampling, self.seed, number, banned, prompt, self.tokens[self.prompt_length :], allowed)
 
     def _scoring(self, start: int, end: int) -> Scoring | None:
         if not self.scores_prompt:
@@ -161,7 +173,12 @@ class Request:
             )
             return
         self.tokens.append(token)
-        if token in self.stop_tokens or (self.stop_check is not None and self.stop_check(token)):
+        try:
+            complete = self.constraint is not None and self.constraint.advance(token)
+        except InvalidRequestError as error:
+            self.fail(error)
+            return
+        if complete or token in self.stop_tokens or (self.stop_check is not None and self.stop_check(token)):
             self.finish_reason = "stop"
         elif self.generated >= self.max_tokens:
             self.finish_reason = "length"

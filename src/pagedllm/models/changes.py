@@ -42,6 +42,25 @@ def inspect(model: Any) -> tuple[object, object]:
     return structure, (versions, _fingerprint(list(tensors.values())))
 
 
+def contents(model: Any) -> object:
+    """A value that is the same in any process for the same model, and differs for another or an edited one."""
+    tensors = [*model.parameters(), *model.buffers()]
+    settings = [
+        (name, type(module).__name__, [_settings(vars(module)[key]) for key in sorted(vars(module).keys() - _SKIPPED)])
+        for name, module in model.named_modules()
+    ]
+    hooks = [list(map(id, user_code.hooks(module))) for module in model.modules()]
+    return autocast_dtype(model.device), model.config.to_json_string(), settings, hooks, _fingerprint(tensors)[1]
+
+
+def _settings(value: Any) -> object:
+    if isinstance(value, dict):
+        return [(key, _settings(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [_settings(item) for item in value]
+    return value if isinstance(value, _PLAIN) else None
+
+
 def _describe(value: Any, tensors: dict[int, Tensor], configs: dict[int, Any]) -> object:
     if isinstance(value, _PLAIN):
         return value
@@ -67,7 +86,7 @@ def _describe(value: Any, tensors: dict[int, Tensor], configs: dict[int, Any]) -
     return id(value)
 
 
-def _fingerprint(tensors: list[Tensor]) -> object:
+def _fingerprint(tensors: list[Tensor]) -> tuple[list[int], list[bytes]]:
     """Addresses and a sample of the values: an edit through `.data` raises no version."""
     samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     addresses = []

@@ -1,5 +1,6 @@
 """Every touch of the private names of a transformers model, which change between minor releases."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,16 @@ def has_stock_forward(pipeline: Any, stock: Any) -> bool:
     return all(
         getattr(getattr(pipeline, name), "__func__", None) is getattr(stock, name) for name in ("forward", "_forward")
     )
+
+
+def pipeline_settings(pipeline: Any) -> tuple[Any, dict[str, Any]]:
+    """The `GenerationConfig` that a pipeline's calls have, and its other arguments for `generate`."""
+    if not hasattr(pipeline, "_prepare_generate_kwargs"):
+        return pipeline.generation_config, dict(pipeline._forward_params)
+    arguments = pipeline._prepare_generate_kwargs(dict(pipeline._forward_params))
+    config = copy.deepcopy(arguments.pop("generation_config", None) or pipeline.model.generation_config)
+    config.update(**pipeline.model.generation_config.to_diff_dict(), defaults_only=True)
+    return config, config.update(**arguments)
 
 
 def is_output_recorder(hook: Callable[..., Any]) -> bool:

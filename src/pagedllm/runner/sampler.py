@@ -18,7 +18,7 @@ _LEAST_TEMPERATURE = 1e-30  # anything lower would round to zero in fp32
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """One token for each row of `logits`, `[rows, vocab]`, which is left as it was."""
-    scores = _ban(_penalise(logits.float(), draws), draws)
+    scores = _constrain(_ban(_penalise(logits.float(), draws), draws), draws)
     best, tokens = scores.max(-1)
     rows = [row for row, draw in enumerate(draws) if draw.sampling.temperature]
     if rows:
@@ -68,6 +68,18 @@ def _ban(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
     if not places:
         return scores
     return scores.flatten().index_fill(0, to_device(np.array(places), scores.device), -math.inf).view_as(scores)
+
+
+def _constrain(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+    masks = {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed is not None}
+    if not masks:
+        return scores
+    vocab = scores.shape[1]
+    index = to_device(np.array(list(masks)), scores.device)
+    packed = np.stack([np.frombuffer(mask, np.uint8, -(-vocab // 8)) for mask in masks.values()])
+    bits = to_device(packed, scores.device)[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=scores.device)
+    forbidden = (bits.flatten(1)[:, :vocab] & 1) == 0
+    return scores.index_copy(0, index, scores[index].masked_fill_(forbidden, -math.inf))
 
 
 def _cutoff(scaled: Tensor, settings: Sequence[Sampling]) -> Tensor:

@@ -1,6 +1,6 @@
 """The prompts of one call of `LLM`, from their settings to their results in order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from pagedllm.errors import InvalidRequestError, PagedLLMError
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.job import Job, Setting
-from pagedllm.text.prompts import Encoded
+from pagedllm.text.prompts import encode_prompt
 
 _PROGRESS_AFTER_SECONDS = 1.0
 
@@ -22,7 +22,6 @@ class Batch:
     def __init__(
         self,
         prompts: Sequence[Any],
-        encode: Callable[[str, Any], Encoded],
         params: SamplingParams | Sequence[SamplingParams],
         return_exceptions: bool,
     ) -> None:
@@ -37,7 +36,6 @@ class Batch:
         self._params = [copies[id(p)] for p in each]
         self._seed = call.draw_seed() if any(p.temperature and p.seed is None for p in copies.values()) else 0
         self._prompts = prompts
-        self._encode = encode
         self._return_exceptions = return_exceptions
         self._jobs: list[Job | PagedLLMError] = []
         self.requests: list[Request] = []
@@ -47,7 +45,7 @@ class Batch:
         for index, (prompt, params) in enumerate(zip(self._prompts, self._params, strict=True)):
             name = f"prompt {index}"
             try:
-                job = Job(setting, name, self._encode(name, prompt), params, self._seed + index)
+                job = Job(setting, name, encode_prompt(setting.tokenizer, name, prompt), params, self._seed + index)
             except InvalidRequestError as error:
                 if not self._return_exceptions:
                     raise

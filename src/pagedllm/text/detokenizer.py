@@ -1,6 +1,6 @@
 """Turning an answer into text as it grows, and finding its stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -12,7 +12,16 @@ _CONTEXT_TOKENS = 8
 class Detokenizer:
     """What `take` gives out is final: never half a character, nor the start of a stop string."""
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str], min_tokens: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: Sequence[int],
+        stop: Sequence[str],
+        min_tokens: int,
+        shown: Mapping[int, str] | None = None,
+    ) -> None:
+        """Special tokens are left out of the text, but for those that are `shown`."""
+        self._shown = shown or {}
         self._tokenizer = tokenizer.backend_tokenizer
         self._stop = stop
         self._unchecked = min_tokens
@@ -35,6 +44,8 @@ class Detokenizer:
             self._stream = DecodeStream(self._undecoded, skip_special_tokens=True)
             text = self._tokenizer.decode(self._undecoded)
         self._unchecked -= 1
+        if token in self._shown:
+            text = (text or "") + self._shown[token]
         if text is not None:
             self._undecoded.clear()
             self._extend(text)
@@ -59,11 +70,11 @@ class Detokenizer:
             end, self.stop_string = min(found)
             self._held = ""
         else:
-            end = len(text) - max((_overlap(text, stop) for stop in self._stop), default=0)
+            end = len(text) - max((overlap(text, stop) for stop in self._stop), default=0)
             self._held = text[end:]
         self._ready.append(text[:end])
 
 
-def _overlap(text: str, stop: str) -> int:
+def overlap(text: str, stop: str) -> int:
     """The length of the longest end of `text` that could still grow into `stop`."""
     return next((size for size in range(min(len(text), len(stop) - 1), 0, -1) if text.endswith(stop[:size])), 0)

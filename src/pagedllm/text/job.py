@@ -7,11 +7,15 @@ from typing import Any
 
 from pagedllm.engine.limits import Limits
 from pagedllm.engine.request import Request, Update
+from pagedllm.errors import InvalidRequestError
 from pagedllm.outputs import CompletionOutput, Logprob, RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import Sampling, TokenLogprobs
 from pagedllm.text.detokenizer import Detokenizer
+from pagedllm.text.grammar import Grammars, structure_grammar
 from pagedllm.text.prompts import Encoded, require_tokenizer
+from pagedllm.text.tool_calls import CallReader, call_reader
+from pagedllm.text.tool_grammar import call_grammar
 
 _numbers = itertools.count()
 
@@ -25,6 +29,7 @@ class Setting:
     end_tokens: frozenset[int]
     salt: bytes
     streams: bool
+    grammars: Grammars
 
 
 @dataclass
@@ -33,6 +38,7 @@ class _Answer:
 
     index: int
     detokenizer: Detokenizer | None
+    reader: CallReader | None
     read: int = 0
     logprob: float = 0.0
 
@@ -58,9 +64,13 @@ class Job:
             frozenset() if params.ignore_eos else setting.end_tokens
         )
         seed = seed if params.seed is None else int(params.seed)
-        self._answers = {
-            self._request(index, max_tokens, seed): _Answer(index, self._detokenizer()) for index in range(params.n)
-        }
+        grammar = self._grammar(name)
+        self._answers: dict[Request, _Answer] = {}
+        for index in range(params.n):
+            reader = None if prompt.offer is None else call_reader(setting.tokenizer, prompt.offer, prompt.text or "")
+            request = self._request(index, max_tokens, seed, reader)
+            request.constraint = None if grammar is None else setting.grammars.matcher(name, grammar)
+            self._answers[request] = _Answer(index, self._detokenizer(reader), reader)
         self.requests = list(self._answers)
 
     def output(self) -> RequestOutput:
@@ -71,7 +81,21 @@ class Job:
         first = update.request is self.requests[0] and not self._answers[update.request].read
         return self._wrap([self._read(update)], first)
 
-    def _request(self, index: int, max_tokens: int, seed: int) -> Request:
+    def _grammar(self, name: str) -> str | None:
+        offer, structure = self._prompt.offer, self._params.structured_outputs
+        if structure is not None:
+            if offer is not None:
+                raise InvalidRequestError(
+                    f"{name} has both tools and structured_outputs, which would forbid every call. "
+                    'Drop one, or set tool_choice="none".'
+                )
+            require_tokenizer(self._setting.tokenizer, "structured_outputs")
+            return structure_grammar(name, structure)
+        if offer is None or not offer.forced:
+            return None
+        return call_grammar(self._setting.tokenizer, offer, self._prompt.written_call)
+
+    def _request(self, index: int, max_tokens: int, seed: int, reader: CallReader | None) -> Request:
         params = self._params
         sampling = Sampling(
             temperature=params.temperature,
@@ -85,7 +109,7 @@ class Job:
             logprobs=params.logprobs,
         )
         # The engine gets a detokenizer of its own, so that it stops at once and shares nothing with the reader.
-        watcher = self._detokenizer() if params.stop else None
+        watcher = self._detokenizer(reader) if params.stop else None
         return Request(
             array("i", self._prompt.tokens),
             max_tokens,
@@ -99,12 +123,11 @@ class Job:
             streams=self._setting.streams,
         )
 
-    def _detokenizer(self) -> Detokenizer | None:
+    def _detokenizer(self, reader: CallReader | None) -> Detokenizer | None:
         if self._setting.tokenizer is None:
             return None
-        return Detokenizer(
-            self._setting.tokenizer, self._prompt.tokens, self._params.stop or (), self._params.min_tokens
-        )
+        params, shown = self._params, None if reader is None else reader.special
+        return Detokenizer(self._setting.tokenizer, self._prompt.tokens, params.stop or (), params.min_tokens, shown)
 
     def _read(self, update: Update) -> CompletionOutput:
         request = update.request
@@ -125,6 +148,13 @@ class Job:
             if update.ended:
                 answer.detokenizer.finish()
             output.text, output.stop_reason = answer.detokenizer.take(), answer.detokenizer.stop_string
+        if answer.reader is not None:
+            output.text = answer.reader.read(output.text)
+            if update.ended:
+                output.text += answer.reader.finish(truncated=not stopped)
+                output.tool_calls = answer.reader.calls
+                if output.tool_calls and output.finish_reason == "stop":
+                    output.finish_reason = "tool_calls"
         if stopped and tokens[-1] in (self._params.stop_token_ids or ()):
             output.stop_reason = tokens[-1]
         if self._params.logprobs is not None:

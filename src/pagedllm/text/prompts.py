@@ -1,23 +1,54 @@
 """From what the user passes to token ids."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from pagedllm.checks import is_integer
 from pagedllm.errors import InvalidRequestError
+from pagedllm.text.plain_tools import spell_out
+from pagedllm.text.templates import Template
+from pagedllm.text.tools import Offer, Tool, ToolChoice, make_offer, with_parsed_calls
 
-Prompt = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A prompt that is a conversation."""
+
+    messages: Conversation
+    tools: Sequence[Tool] | None = None
+    tool_choice: ToolChoice | None = "auto"
+    template_arguments: Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+
+
+@dataclass(frozen=True)
+class Text:
+    """A prompt from a framework. With `as_turn` it is a user's turn, unless it is already templated."""
+
+    text: str
+    as_turn: bool = True
+
+
+Prompt = str | Mapping[str, Any] | Chat | Text
 
 
 class Encoded(NamedTuple):
     text: str | None
     tokens: list[int]
+    offer: Offer | None = None
+    written_call: str | None = None  # as `Template.written_call`, where there is an offer
 
 
 def encode_prompt(tokenizer: Any, name: str, prompt: Prompt) -> Encoded:
+    if isinstance(prompt, Chat):
+        return _encode_chat(tokenizer, name, prompt)
+    if isinstance(prompt, Text):
+        return _encode_text(tokenizer, name, prompt)
     if isinstance(prompt, Mapping) and prompt.keys() == {"prompt_token_ids"}:
         ids = prompt["prompt_token_ids"]
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
@@ -35,9 +66,18 @@ def encode_prompt(tokenizer: Any, name: str, prompt: Prompt) -> Encoded:
     return _encode(tokenizer, name, prompt, add_special_tokens=bool(prompt))
 
 
-def encode_chat(
-    tokenizer: Any, name: str, messages: Conversation, template_arguments: Mapping[str, Any] | None
-) -> Encoded:
+def _encode_text(tokenizer: Any, name: str, prompt: Text) -> Encoded:
+    text = prompt.text
+    if not isinstance(text, str):
+        raise InvalidRequestError(f"{name} must be a string, but is a {type(text).__name__}.")
+    if prompt.as_turn and tokenizer.chat_template is not None and not Template(tokenizer, {}).wrote(text):
+        return _encode_chat(tokenizer, name, Chat([{"role": "user", "content": text}]))
+    has_bos = tokenizer.bos_token is not None and text.lstrip().startswith(tokenizer.bos_token)
+    return _encode(tokenizer, name, text, add_special_tokens=bool(text) and not has_bos)
+
+
+def _encode_chat(tokenizer: Any, name: str, chat: Chat) -> Encoded:
+    messages = chat.messages
     if (
         not messages
         or not is_conversation(messages)
@@ -46,19 +86,31 @@ def encode_chat(
         raise InvalidRequestError(
             f'{name} must be a list of one or more messages, like {{"role": "user", "content": "Hi"}}.'
         )
-    arguments = dict(template_arguments or {})
+    arguments = dict(chat.template_arguments or {})
     if require_tokenizer(tokenizer, name).chat_template is None and "chat_template" not in arguments:
         raise InvalidRequestError(
             "The tokenizer has no chat template. Use generate with plain text, "
             'or pass chat_template_kwargs={"chat_template": ...}.'
         )
     arguments.setdefault("add_generation_prompt", not arguments.get("continue_final_message"))
-    messages = [_with_plain_text(name, message) for message in messages]
+    messages = [with_parsed_calls(name, _with_plain_text(name, message)) for message in messages]
+    offer = make_offer(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+    written_call = None
+    if "tools" in arguments:  # for the template alone
+        if offer is not None:
+            raise InvalidRequestError("tools is given twice. Take it out of chat_template_kwargs.")
+    elif offer is not None or any("tool_calls" in message or message["role"] == "tool" for message in messages):
+        template = Template(tokenizer, arguments)
+        if (written_call := template.written_call()) is None:
+            messages = spell_out(messages, offer, template.shows_system())
+        elif offer is not None:
+            arguments["tools"] = offer.schemas
     try:
         text = tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
     except (TemplateError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"The chat template rejected {name}: {error}") from error
-    return _encode(tokenizer, name, text, add_special_tokens=False)  # the template has written them
+    encoded = _encode(tokenizer, name, text, add_special_tokens=False)  # the template has written them
+    return Encoded(text, encoded.tokens, offer, written_call)
 
 
 def is_conversation(value: Any) -> bool:

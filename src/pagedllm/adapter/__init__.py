@@ -1,0 +1,18 @@
+"""What the LangChain and LlamaIndex classes share. It ships in one wheel with them, and is not public."""
+
+from pagedllm.adapter.decoding import DECODING_NAMES, check_decoding
+from pagedllm.adapter.lazy_model import DEFAULT_MODEL, OPTION_NAMES, LazyModel, usage
+from pagedllm.text.grammar import describe_schema
+from pagedllm.text.prompts import Chat, Text
+
+__all__ = [
+    "DECODING_NAMES",
+    "DEFAULT_MODEL",
+    "OPTION_NAMES",
+    "Chat",
+    "LazyModel",
+    "Text",
+    "check_decoding",
+    "describe_schema",
+    "usage",
+]

@@ -1,0 +1,158 @@
+"""The model behind an adapter: loaded on first use, and shared with other adapters that name it."""
+
+import asyncio
+import hashlib
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from pagedllm.adapter import decoding
+from pagedllm.checks import require
+from pagedllm.errors import InvalidRequestError
+from pagedllm.llm import LLM, loaded_model
+from pagedllm.models import changes, loading
+from pagedllm.options import Options
+from pagedllm.outputs import RequestOutput
+from pagedllm.sampling_params import SamplingParams
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OPTION_NAMES = frozenset(field.name for field in fields(Options))
+_ANSWER_TOKENS = 512
+
+_loaded: WeakValueDictionary[str, torch.nn.Module] = WeakValueDictionary()
+_loading = threading.Lock()
+
+
+class LazyModel:
+    """Checks its arguments at once, and loads nothing until `llm` is called. Copies of it are itself.
+
+    Args:
+        model: A hub id, a folder, a loaded model, an `LLM` or a text-generation pipeline.
+        options: Those of `LLM`. The other arguments are `LLM`'s too.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        tokenizer: Any = None,
+        dtype: str | torch.dtype = "auto",
+        trust_remote_code: bool = False,
+        model_kwargs: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._options = dict(options or {})
+        Options().updated(self._options)
+        self._dtype = loading.parse_dtype(dtype)
+        self._model_kwargs = dict(model_kwargs or {})
+        self._trust_remote_code = trust_remote_code
+        self._lock = threading.Lock()
+        self._llm: LLM | None = None
+        self._pipeline_settings: dict[str, Any] = {}
+        self._window = 0
+
+        if isinstance(model, LLM):
+            extras = {"tokenizer": tokenizer is not None, "dtype": dtype != "auto", "model_kwargs": model_kwargs}
+            for name in (*(name for name, given in extras.items() if given), *self._options):
+                raise InvalidRequestError(f"{name} cannot be set for an LLM that already exists. Pass it to LLM.")
+            self._llm, tokenizer, model = model, model.get_tokenizer(), loaded_model(model)
+            if tokenizer is None:
+                raise InvalidRequestError("The LLM has no tokenizer. Pass tokenizer= to it.")
+        elif hasattr(model, "task") and not isinstance(model, torch.nn.Module):
+            require(model.task == "text-generation", "The pipeline's task", '"text-generation"', model.task)
+            self._pipeline_settings = decoding.from_pipeline(model)
+            model, tokenizer = model.model, model.tokenizer if tokenizer is None else tokenizer
+        elif model is None:
+            model = DEFAULT_MODEL
+        if isinstance(model, str | os.PathLike):
+            model = self.name = os.fspath(model)
+        else:
+            self.name = loading.borrow(model, dtype, self._model_kwargs).name_or_path or type(model).__name__
+        self._model = model
+        self._tokenizer = tokenizer
+
+    def __deepcopy__(self, memo: object) -> "LazyModel":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model that is named is pickled as its name, and loaded again where it is used."""
+        if not isinstance(self._model, str):
+            raise TypeError("A PagedLLM on a loaded model cannot be pickled. Give it a hub id or a folder.")
+        arguments = (self._tokenizer, self._dtype, self._trust_remote_code, self._model_kwargs, self._options)
+        return LazyModel, (self._model, *arguments)
+
+    def llm(self) -> LLM:
+        with self._lock:
+            if self._llm is None:
+                model = self._load() if isinstance(self._model, str) else self._model
+                tokenizer = loading.find_tokenizer(
+                    self._tokenizer, loading.unwrap(model), self._trust_remote_code, self._model_kwargs
+                )
+                if tokenizer is None:
+                    raise InvalidRequestError("The model names no tokenizer. Pass tokenizer= beside it.")
+                self._llm = LLM(model, tokenizer, **self._options)
+            return self._llm
+
+    async def allm(self) -> LLM:
+        """`llm`, without stalling the event loop. After it, the other methods are quick."""
+        return self._llm or await asyncio.to_thread(self.llm)
+
+    def params(self, *settings: Mapping[str, Any]) -> SamplingParams:
+        """The model's `generation_config`, then each of `settings` over it, where it gives a value."""
+        config = loaded_model(self.llm()).generation_config
+        length = {"max_tokens": min(_ANSWER_TOKENS, self.context_window // 2)}
+        return decoding.sampling_params(length, decoding.from_config(config), self._pipeline_settings, *settings)
+
+    @property
+    def context_window(self) -> int:
+        self._window = self._window or self.llm().max_model_len  # frameworks ask often, and LLM inspects the model
+        return self._window
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.llm().get_tokenizer().chat_template is not None
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of `text` alone, for counting."""
+        return self.llm().get_tokenizer()(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def identity(self) -> str:
+        """A digest of all that decides an answer, beside the prompt and the caller's settings. It loads the model."""
+        llm = self.llm()
+        model, tokenizer = loaded_model(llm), llm.get_tokenizer()
+        parts = (
+            changes.contents(model),
+            sorted(decoding.from_config(model.generation_config).items()),
+            model.generation_config.eos_token_id,
+            sorted(self._pipeline_settings.items()),
+            (tokenizer.name_or_path, len(tokenizer), tokenizer.eos_token_id, tokenizer.chat_template),
+            self.context_window,
+        )
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _load(self) -> torch.nn.Module:
+        folder = Path(self._model)
+        # A folder that has been saved to since holds another model.
+        place = (folder.resolve(), [f.stat().st_mtime_ns for f in folder.iterdir()]) if folder.is_dir() else folder
+        key = repr((place, self._dtype, self._trust_remote_code, sorted(self._model_kwargs.items())))
+        with _loading:
+            if (model := _loaded.get(key)) is None:
+                model = loading.load_model(self._model, self._dtype, self._trust_remote_code, self._model_kwargs)
+                _loaded[key] = model
+            return model
+
+
+def usage(output: RequestOutput) -> dict[str, int]:
+    """Token counts of a whole result, in OpenAI's words."""
+    prompt, completion = len(output.prompt_token_ids), sum(len(answer.token_ids) for answer in output.outputs)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "cached_tokens": output.num_cached_tokens,
+    }

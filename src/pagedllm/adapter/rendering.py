@@ -1,0 +1,19 @@
+"""What the model would be given for a prompt, for adapters that must know before they send it."""
+
+from typing import Any
+
+from pagedllm.text.prompts import Chat, Encoded, Text, encode_prompt
+from pagedllm.text.templates import Template
+
+
+def render(tokenizer: Any, prompt: Chat | Text) -> Encoded:
+    return encode_prompt(tokenizer, "the prompt", prompt)
+
+
+def is_templated(tokenizer: Any, text: str) -> bool:
+    return Template(tokenizer, {}).wrote(text)
+
+
+def shows_system(tokenizer: Any) -> bool:
+    """Some templates reject a system message, and some leave it out."""
+    return Template(tokenizer, {}).shows_system()

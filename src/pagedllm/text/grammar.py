@@ -1,0 +1,133 @@
+"""Holding an answer to a grammar, with llguidance."""
+
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import llguidance
+import llguidance.hf
+
+from pagedllm.errors import InvalidRequestError
+from pagedllm.sampling_params import StructuredOutputsParams
+
+# Given a free hand with whitespace, a small model can write it until max_tokens.
+_LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_QUIET = llguidance.LLParserLimits(verbose_errors=False)  # the parser's state holds the user's text
+
+_vocabularies: WeakKeyDictionary[Any, tuple[object, llguidance.LLTokenizer]] = WeakKeyDictionary()
+_building = threading.Lock()
+
+
+class Matcher:
+    """One answer's place in its grammar."""
+
+    def __init__(self, name: str, matcher: llguidance.LLMatcher) -> None:
+        self._name = name
+        self._matcher = matcher
+
+    def allowed(self) -> bytes:
+        return self._matcher.compute_bitmask()
+
+    def advance(self, token: int) -> bool:
+        if not self._matcher.consume_token(token):
+            raise InvalidRequestError(f"The grammar of {self._name} cannot go on: {self._matcher.get_error()}")
+        return self._matcher.is_stopped()
+
+
+class Grammars:
+    """The grammars of one call, each compiled once."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, end_tokens: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_tokens = sorted(end_tokens)
+        self._compiled: dict[str, llguidance.LLMatcher] = {}
+
+    def matcher(self, name: str, grammar: str) -> Matcher:
+        if grammar not in self._compiled:
+            compiled = llguidance.LLMatcher(self._vocabulary(), grammar, log_level=0, limits=_QUIET)
+            compiled.compute_bitmask()  # some faults show only here
+            self._compiled[grammar] = compiled
+        if error := self._compiled[grammar].get_error():
+            raise InvalidRequestError(f"The schema or grammar of {name} cannot be enforced: {error}")
+        return Matcher(name, self._compiled[grammar].deep_copy())
+
+    def _vocabulary(self) -> llguidance.LLTokenizer:
+        tokenizer = self._tokenizer
+        key = (len(tokenizer), self._vocab_size, self._end_tokens)
+        with _building:  # it takes about a second
+            if tokenizer not in _vocabularies or _vocabularies[tokenizer][0] != key:
+                size = max(len(tokenizer), self._vocab_size)
+                try:
+                    built = llguidance.hf.from_tokenizer(tokenizer, size, self._end_tokens or None)
+                except ValueError as error:
+                    raise InvalidRequestError(f"Grammars cannot be used with this tokenizer: {error}") from error
+                _vocabularies[tokenizer] = key, built
+            return _vocabularies[tokenizer][1]
+
+
+def structure_grammar(name: str, structure: StructuredOutputsParams) -> str:
+    try:
+        if structure.regex is not None:
+            return f"start: /{llguidance.regex_to_lark(structure.regex, 'd')}/"  # where \d is only 0 to 9
+        if structure.choice is not None:
+            return "start: " + " | ".join(map(literal, structure.choice))
+        if structure.grammar is not None:
+            return llguidance.grammar_from("grammar", structure.grammar)
+        return llguidance.LLMatcher.grammar_from_json_schema(schema_text(_schema(structure.json)))
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"The structured_outputs of {name} cannot be read: {error}") from error
+
+
+def literal(text: str) -> str:
+    """`text` as a string of a Lark grammar."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def schema_text(schema: Mapping[str, Any]) -> str:
+    """`schema` as llguidance takes it."""
+    # The parts of an allOf each name only some of the properties.
+    closed = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
+    return json.dumps({"x-guidance": _LAYOUT, **closed})
+
+
+def describe_schema(schema: Mapping[str, Any]) -> str:
+    """An instruction for the prompt. A grammar enforces a schema, but shows the model nothing of it."""
+    return f"Answer with JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+
+
+def _schema(given: Any) -> Mapping[str, Any]:
+    if given is None:
+        return {"type": "object"}
+    if hasattr(given, "model_json_schema"):
+        try:
+            given = given.model_json_schema()
+        except RuntimeError as error:  # Pydantic's, for a field that JSON cannot hold
+            raise ValueError(error) from error
+    schema = json.loads(given) if isinstance(given, str) else given
+    if not isinstance(schema, Mapping):
+        raise ValueError("a JSON schema must be an object")
+    return dict(schema)
+
+
+def _closed(schema: Any) -> Any:
+    """Allow no properties but the named ones, where the schema is silent: models invent them without end."""
+    if isinstance(schema, list):
+        return [_closed(part) for part in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    closed = dict(schema)
+    combines = bool(schema.keys() & {"anyOf", "oneOf", "$ref"})
+    if combines and "properties" in schema:
+        return closed
+    for keyword in schema.keys() & {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}:
+        closed[keyword] = _closed(schema[keyword])
+    for keyword in schema.keys() & {"properties", "$defs", "definitions"}:
+        if isinstance(schema[keyword], Mapping):
+            closed[keyword] = {name: _closed(part) for name, part in schema[keyword].items()}
+    named = schema.get("properties")
+    if isinstance(named, Mapping) and "minProperties" not in schema and set(schema.get("required", ())) <= set(named):
+        closed.setdefault("additionalProperties", False)
+    return closed

@@ -1,0 +1,79 @@
+"""The tools that a chat offers, and the calls in its history, in one shape."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+from pagedllm.checks import require
+from pagedllm.errors import InvalidRequestError
+
+Tool = Mapping[str, Any] | Any  # a schema, or a function with type hints and a docstring
+ToolChoice = str | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """`schemas` are in OpenAI's shape. The answer must call one of `forced`, if there are any."""
+
+    schemas: list[dict[str, Any]]
+    forced: list[dict[str, Any]]
+    several: bool
+
+    @property
+    def names(self) -> list[str]:
+        return [schema["function"]["name"] for schema in self.schemas]
+
+
+def make_offer(tools: Sequence[Tool] | None, choice: ToolChoice | None, several: bool) -> Offer | None:
+    require(tools is None or isinstance(tools, list | tuple), "tools", "a list", tools)
+    schemas = [_schema(tool) for tool in tools or ()]
+    functions = {schema["function"]["name"]: schema["function"] for schema in schemas}
+    if len(functions) < len(schemas):
+        raise InvalidRequestError("Two of the tools have the same name.")
+    if choice == "none" or (choice in ("auto", None) and not schemas):
+        return None
+    if not schemas:
+        raise InvalidRequestError(f"tool_choice is {choice!r}, but there are no tools.")
+    if choice in ("auto", None, "required"):
+        return Offer(schemas, list(functions.values()) if choice == "required" else [], several)
+    named = choice.get("function") if isinstance(choice, Mapping) else None
+    name = named.get("name") if isinstance(named, Mapping) else choice
+    expected = f'"auto", "none", "required" or one of the tools ({", ".join(functions)})'
+    require(isinstance(name, str) and name in functions, "tool_choice", expected, choice)
+    return Offer(schemas, [functions[name]], False)
+
+
+def with_parsed_calls(name: str, message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """OpenAI's API holds a call's arguments as JSON text, which templates would quote again."""
+    if not message.get("tool_calls"):
+        return {key: value for key, value in message.items() if key != "tool_calls"}
+    calls = []
+    for call in message["tool_calls"]:
+        try:
+            call = call if isinstance(call, Mapping) else vars(call)
+            function = call.get("function", call)
+            arguments = function.get("arguments") or {}
+            parsed = {
+                "name": function["name"],
+                "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments,
+            }
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InvalidRequestError(f"{name} has a tool call that cannot be read: {error!r}.") from error
+        calls.append({"type": "function", "function": parsed} | ({"id": call["id"]} if "id" in call else {}))
+    return {**message, "content": message.get("content") or "", "tool_calls": calls}
+
+
+def _schema(tool: Tool) -> dict[str, Any]:
+    if callable(tool) and not isinstance(tool, type):
+        try:
+            tool = get_json_schema(tool)
+        except (DocstringParsingException, TypeHintParsingException) as error:
+            raise InvalidRequestError(f"A function in tools cannot be described: {error}") from error
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    expected = 'a function, or a schema like {"type": "function", "function": {"name": ..., "parameters": ...}}'
+    require(isinstance(function, Mapping) and isinstance(function.get("name"), str), "A tool", expected, tool)
+    assert function is not None
+    return {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}

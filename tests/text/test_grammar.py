@@ -1,0 +1,150 @@
+import json
+import re
+from dataclasses import replace
+from typing import Literal
+
+import pytest
+import torch
+from pydantic import BaseModel, Field
+
+import tiny
+from pagedllm import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
+
+
+class Pet(BaseModel):
+    name: str = Field(max_length=6)
+    kind: Literal["cat", "狗"]
+    legs: int = Field(ge=0, le=8)
+
+
+class Home(BaseModel):
+    pets: list[Pet] = Field(min_length=1, max_length=2)
+    rented: bool | None = None
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return LLM(tiny.model(eos_token_id=tiny.EOS), tiny.tokenizer())
+
+
+def held_to(max_tokens=400, **structure):
+    return SamplingParams(max_tokens=max_tokens, seed=0, structured_outputs=StructuredOutputsParams(**structure))
+
+
+def answers(llm, params, n=6):
+    return llm.generate("Hello", replace(params, n=n))[0].outputs
+
+
+@pytest.mark.parametrize("schema", [Home, Home.model_json_schema(), json.dumps(Home.model_json_schema())])
+def test_a_random_model_is_held_to_a_schema(llm, schema):
+    found = answers(llm, held_to(json=schema))
+    assert {answer.finish_reason for answer in found} == {"stop"}
+    assert len({Home.model_validate_json(answer.text, extra="forbid").model_dump_json() for answer in found}) > 1
+
+
+@pytest.mark.parametrize(
+    ("structure", "pattern"),
+    [
+        ({"regex": r"^\d{3}-[a-f]{2}/是$"}, r"[0-9]{3}-[a-f]{2}/是"),
+        ({"choice": ["yes", 'a "b" \\ {c}', "否😀", "a|b"]}, r'yes|a "b" \\ \{c\}|否😀|a\|b'),
+        ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
+        ({"grammar": 'root ::= "n=" [0-9] [0-9]'}, r"n=[0-9]{2}"),
+    ],
+)
+def test_the_other_forms(llm, structure, pattern):
+    texts = {answer.text for answer in answers(llm, held_to(**structure), 24)}
+    assert len(texts) > 1
+    assert all(re.fullmatch(pattern, text) for text in texts), texts
+
+
+def test_a_pydantic_class_or_a_dict_stands_for_the_params():
+    assert SamplingParams(structured_outputs=Pet).structured_outputs == StructuredOutputsParams(json=Pet)
+    assert SamplingParams(structured_outputs={"regex": "a"}).structured_outputs == StructuredOutputsParams(regex="a")
+
+
+def test_greedy_tokens_are_stocks_under_the_same_mask():
+    model, tokenizer = tiny.model(eos_token_id=tiny.EOS), tiny.tokenizer()
+    digits = tokenizer.convert_tokens_to_ids(list("0123456789"))
+    (prompt,) = tiny.prompts(20)
+    expected = tiny.solo(model, prompt, 12, prefix_allowed_tokens_fn=lambda *_: digits)
+
+    params = replace(held_to(regex="[0-9]{12}"), temperature=0)
+    (answer,) = LLM(model, tokenizer).generate({"prompt_token_ids": prompt}, params)[0].outputs
+
+    assert (answer.token_ids, answer.finish_reason) == (expected, "stop")
+
+
+def test_held_and_free_requests_share_steps_and_preemption_changes_neither():
+    model, rows = tiny.model(), tiny.prompts(30, 30, 30)
+    params = [held_to(json=Pet), tiny.greedy(60), held_to(regex="[a-z]{60}")]
+    with LLM(model, tiny.tokenizer()) as roomy:
+        alone = [roomy.generate({"prompt_token_ids": r}, p)[0].outputs[0] for r, p in zip(rows, params, strict=True)]
+    tight = LLM(tiny.model(), tiny.tokenizer(), kv_cache_memory_bytes=10 * tiny.PAGE_BYTES)
+
+    together = tight.generate(tiny.as_prompts(rows), [replace(p, max_tokens=min(p.max_tokens, 120)) for p in params])
+
+    assert [output.outputs[0] for output in together] == alone
+    assert alone[1].token_ids == tiny.solo(model, rows[1], 60)
+    assert tight.stats().peak_running == 3
+    assert tight.stats().preemptions > 0
+
+
+def test_a_model_with_more_logits_than_the_tokenizer_has_tokens():
+    llm = LLM(tiny.model(vocab_size=301), tiny.tokenizer())
+    assert all(max(answer.token_ids) < tiny.VOCAB for answer in answers(llm, held_to(regex="(?s).{20}")))
+
+
+def test_truncation_shows_and_a_stream_agrees(llm):
+    assert answers(llm, held_to(5, json=Home))[0].finish_reason == "length"
+    whole = llm.generate("Hello", held_to(json=Home))[0].outputs[0].text
+    assert "".join(delta.outputs[0].text for delta in llm.stream("Hello", held_to(json=Home))) == whole
+
+
+def test_a_schema_that_is_open_on_purpose_or_in_parts_is_still_met(llm):
+    number = {"type": "integer", "minimum": 0, "maximum": 9}
+    parts = [{"type": "object", "properties": {key: number}, "required": [key]} for key in "ab"]
+    unnamed = {"type": "object", "properties": {"a": number}, "required": ["a", "b"]}
+    for schema in ({"allOf": parts}, unnamed):
+        assert re.match(r'\{"a": \d, "b": ', answers(llm, held_to(20, json=schema), 1)[0].text)
+
+
+@pytest.mark.parametrize(
+    ("structure", "cause"),
+    [
+        ({"json": {"type": "nonsense"}}, "nonsense"),
+        ({"json": "{not json"}, "cannot be read"),
+        ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "minimum"),
+        ({"regex": "(unclosed"}, "unclosed"),
+        ({"grammar": "start: missing"}, "missing"),
+    ],
+)
+def test_a_bad_schema_fails_only_its_own_request(llm, structure, cause):
+    params = [held_to(regex="ab"), held_to(**structure), held_to(regex="cd")]
+    first, bad, last = llm.generate(["Hello"] * 3, params, return_exceptions=True)
+    assert (first.outputs[0].text, last.outputs[0].text) == ("ab", "cd")
+    assert isinstance(bad, InvalidRequestError)
+    assert "prompt 1" in str(bad)
+    assert cause in str(bad)
+
+
+@pytest.mark.parametrize("given", [{}, {"regex": "a", "json_object": True}, {"choice": "ab"}, {"type": "object"}, 3])
+def test_bad_settings_are_refused(given):
+    with pytest.raises(InvalidRequestError, match=r"structured_outputs|choice"):
+        SamplingParams(structured_outputs=given)
+
+
+@pytest.mark.slow
+def test_a_hundred_sampled_answers_of_a_real_model_validate():
+    class Person(BaseModel):
+        name: str = Field(max_length=30)
+        age: int = Field(ge=0, le=120)
+        mood: Literal["happy", "sad"]
+
+    llm = LLM(tiny.SMOL, dtype=torch.float32)
+    params = SamplingParams(n=100, temperature=1, max_tokens=200, seed=0, structured_outputs=Person)
+    (output,) = llm.chat([{"role": "user", "content": "Invent a person, in JSON."}], params)
+
+    assert [answer.finish_reason for answer in output.outputs] == ["stop"] * 100
+    assert len({Person.model_validate_json(answer.text).name for answer in output.outputs}) > 20

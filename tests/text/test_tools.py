@@ -1,0 +1,257 @@
+import json
+
+import pytest
+
+import tiny
+from pagedllm import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
+
+TOOLS_IN_PROMPT = "<s>{% for t in tools or [] %}TOOL {{ t | tojson }}\n{% endfor %}"
+TURNS = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% for c in m.tool_calls or [] %}CALL{% endfor %}</s>"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
+# How each family's template writes a call, and the tokens that it adds: special ones, then ordinary ones.
+FORMS = {
+    "hermes": (
+        f'<tool_call>\n{{"name": "{NAME}", "arguments": {ARGUMENTS}}}\n</tool_call>',
+        [],
+        ["<tool_call>", "</tool_call>"],
+    ),
+    "llama": (f'{{"name": "{NAME}", "parameters": {ARGUMENTS}}}', ["<|python_tag|>"], []),
+    "mistral": (f'[TOOL_CALLS] [{{"name": "{NAME}", "arguments": {ARGUMENTS}}}]', ["[TOOL_CALLS]"], []),
+    "mistral_new": (f"[TOOL_CALLS]{NAME}[ARGS]{ARGUMENTS}", ["[TOOL_CALLS]", "[ARGS]"], []),
+    "xml": (
+        f"<call={NAME}>{{% for k, v in c.function.arguments.items() %}}<{{{{ k }}}}>{{{{ v }}}};{{% endfor %}}</call>",
+        ["</call>"],
+        [],
+    ),
+    "none": None,
+}
+RESPONSE_TEMPLATE = {
+    "start_anchor": "<|assistant|>",
+    "fields": {
+        "thinking": {"open": "<think>", "close": "</think>"},
+        "tool_calls": {
+            "open_pattern": r"<call=(?P<name>\w+)>",
+            "close": "</call>",
+            "repeats": True,
+            "content": "xml-inline",
+            "content_args": {"tag_pattern": r"<(?P<key>\w+)>(?P<value>.*?);"},
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        },
+        "content": {"content": "text"},
+    },
+}
+ASK = [{"role": "user", "content": "Weather in {city}?"}]
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "天气预报",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"$ref": "#/$defs/City"}, "days": {"type": "integer", "minimum": 1, "maximum": 7}},
+            "required": ["city", "days"],
+            "$defs": {"City": {"enum": ["北京", "Oslo"]}},
+        },
+    },
+}
+
+
+def clock():
+    """Tell the time."""
+
+
+def make_llm(form):
+    tokenizer = tiny.tokenizer()
+    if FORMS[form] is not None:
+        call, special, ordinary = FORMS[form]
+        tokenizer.chat_template = TOOLS_IN_PROMPT + TURNS.replace("CALL", call)
+        tokenizer.add_tokens(special, special_tokens=True)
+        tokenizer.add_tokens(ordinary)
+    if form == "xml":
+        tokenizer.response_template = RESPONSE_TEMPLATE
+    return LLM(tiny.model(vocab_size=len(tokenizer), eos_token_id=tiny.EOS), tokenizer)
+
+
+class Script:
+    """Makes a model write the given tokens and stop."""
+
+    def __init__(self, tokens):
+        self.tokens = list(tokens)
+
+    def allowed(self):
+        return (1 << self.tokens[0]).to_bytes(64, "little")
+
+    def advance(self, token):
+        self.tokens.pop(0)
+        return False
+
+
+def reply(monkeypatch, form, text, max_tokens=999):
+    """The result of a chat in which the model writes `text`, which a stream must agree with."""
+    llm = make_llm(form)
+    tokens = [*llm.get_tokenizer().encode(text, add_special_tokens=False), tiny.EOS]
+    monkeypatch.setattr("pagedllm.text.job.Job._grammar", lambda *_: "")
+    monkeypatch.setattr("pagedllm.text.grammar.Grammars.matcher", lambda *_: Script(tokens))
+    params = SamplingParams(max_tokens=max_tokens)
+
+    (whole,) = llm.chat(ASK, params, tools=[WEATHER, clock])[0].outputs
+    deltas = [delta.outputs[0] for delta in llm.stream(ASK, params, tools=[WEATHER, clock])]
+
+    calls = [(call.name, call.arguments) for call in whole.tool_calls]
+    assert "".join(delta.text for delta in deltas) == whole.text
+    assert [(call.name, call.arguments) for delta in deltas for call in delta.tool_calls] == calls
+    assert deltas[-1].finish_reason == whole.finish_reason
+    if not calls and text.startswith("Plain"):
+        assert deltas[0].text == "P"
+    return whole.text, calls, whole.finish_reason
+
+
+OSLO, OSLO_JSON = ("weather", {"city": "Oslo", "days": 2}), '{"city": "Oslo", "days": 2}'
+HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {OSLO_JSON}}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("form", "written", "text", "calls"),
+    [
+        ("hermes", f"I will look. 好\n{HERMES}\n{HERMES}", "I will look. 好", [OSLO, OSLO]),
+        ("none", HERMES.removesuffix("</tool_call>"), "", [OSLO]),
+        (
+            "none",
+            '<tool_call>{"name": "clock", "arguments": {"a": "</tool_call>"}}</tool_call>Done',
+            "Done",
+            [("clock", {"a": "</tool_call>"})],
+        ),
+        ("llama", f'{{"name": "weather", "parameters": {OSLO_JSON}}}', "", [OSLO]),
+        (
+            "llama",
+            f'<|python_tag|>{{"name": "weather", "parameters": {OSLO_JSON}}}; {{"name": "clock"}}',
+            "",
+            [OSLO, ("clock", {})],
+        ),
+        (
+            "mistral",
+            f'[TOOL_CALLS] [{{"name": "weather", "arguments": {OSLO_JSON}}}, {{"name": "clock", "arguments": {{}}}}]',
+            "",
+            [OSLO, ("clock", {})],
+        ),
+        (
+            "mistral_new",
+            f"So:[TOOL_CALLS]weather[ARGS]{OSLO_JSON}[TOOL_CALLS]clock[ARGS]{{}}",
+            "So:",
+            [OSLO, ("clock", {})],
+        ),
+        ("xml", "<think>Hm.</think>\nI will look.\n<call=weather><city>Oslo;<days>2;</call>", "I will look.", [OSLO]),
+    ],
+)
+def test_calls_are_parsed_out_of_the_text(monkeypatch, form, written, text, calls):
+    assert reply(monkeypatch, form, written) == (text, calls, "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("form", "written"),
+    [
+        ("hermes", "Plain text, with a < and a <tool in it. \n"),
+        ("xml", "Plain  text, with a < and a <call in it."),
+        ("llama", '{"name": "Ada", "parameters": {}}'),
+        ("llama", '{"name": "weather", "city": "Oslo"}'),
+        ("hermes", '<tool_call>\n{"name": broken}\n</tool_call>'),
+    ],
+)
+def test_what_is_not_a_call_stays_text(monkeypatch, form, written):
+    assert reply(monkeypatch, form, written) == (written, [], "stop")
+
+
+@pytest.mark.parametrize(("form", "written"), [("hermes", HERMES), ("xml", "<call=weather><city>Oslo;<days>2;</call>")])
+def test_half_a_call_is_not_made(monkeypatch, form, written):
+    text, calls, reason = reply(monkeypatch, form, written, max_tokens=28)
+    assert (calls, reason) == ([], "length")
+    assert "weather" in text or "Oslo" in text
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_random_model_is_forced_to_call(form):
+    llm, params = make_llm(form), SamplingParams(n=8, max_tokens=300, seed=0)
+    named = {"type": "function", "function": {"name": "weather"}}
+
+    for answer in llm.chat(ASK, params, tools=[WEATHER, clock], tool_choice=named)[0].outputs:
+        (call,) = answer.tool_calls
+        assert (answer.text, answer.finish_reason, call.name) == ("", "tool_calls", "weather")
+        assert call.arguments.keys() == {"city", "days"}
+        assert call.arguments["city"] in ("北京", "Oslo")
+        if form not in ("xml", "none"):
+            turn = {"role": "assistant", "content": "", "tool_calls": [{"function": vars(call)}]}
+            native = llm.get_tokenizer().apply_chat_template([turn], tokenize=False)
+            assert llm.get_tokenizer().decode(answer.token_ids).replace(" [", "[") in native.replace(" [", "[")
+
+    required = llm.chat(ASK, params, tools=[WEATHER, clock], tool_choice="required")[0].outputs
+    assert all(answer.tool_calls for answer in required)
+    assert {call.name for answer in required for call in answer.tool_calls} == {"weather", "clock"}
+
+
+def history(arguments):
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "abcdefghi", "content": "Snow, {heavy}"}
+    return [*ASK, {"role": "assistant", "content": None, "tool_calls": [call]}, result]
+
+
+def test_a_template_that_knows_tools_gets_them_and_the_history():
+    llm = make_llm("hermes")
+    messages = history(OSLO[1])
+    messages[1]["content"] = ""
+    expected = llm.get_tokenizer().apply_chat_template(messages, tools=[WEATHER], add_generation_prompt=True)
+    (output,) = llm.chat(history(OSLO_JSON), tiny.greedy(1), tools=[WEATHER])
+    assert output.prompt_token_ids == expected["input_ids"]
+
+
+@pytest.mark.parametrize("system", ["given", "absent", "rejected"])
+def test_a_template_that_ignores_tools_gets_them_as_plain_messages(system):
+    llm = make_llm("none")
+    if system == "rejected":
+        check = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+        llm.get_tokenizer().chat_template = check + llm.get_tokenizer().chat_template
+    orders = [{"role": "system", "content": "Be brief."}] * (system == "given")
+
+    (output,) = llm.chat([*orders, *history(OSLO_JSON)], tiny.greedy(1), tools=[WEATHER])
+
+    assert json.dumps(WEATHER["function"], ensure_ascii=False) in output.prompt
+    assert f"assistant: {HERMES}</s>user: <tool_response>\nSnow, {{heavy}}\n</tool_response></s>" in output.prompt
+    assert output.prompt.count("system:") == (system != "rejected")
+    assert ("Be brief." in output.prompt) == (system == "given")
+
+
+def test_a_parsed_call_goes_back_in_as_it_is():
+    llm, params = make_llm("hermes"), SamplingParams(max_tokens=200, seed=0)
+    (answer,) = llm.chat(ASK, params, tools=[clock], tool_choice="clock")[0].outputs
+    turn = {"role": "assistant", "content": answer.text, "tool_calls": answer.tool_calls}
+    assert '{"name": "clock", "arguments": {}}' in llm.chat([*ASK, turn], tiny.greedy(1))[0].prompt
+
+
+def test_tool_choice_none_hides_the_tools():
+    (output,) = make_llm("hermes").chat(ASK, tiny.greedy(1), tools=[WEATHER], tool_choice="none")
+    assert "weather" not in output.prompt
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": [WEATHER], "tool_choice": "clock"}, "one of the tools .weather"),
+        ({"tools": [WEATHER, WEATHER]}, "same name"),
+        ({"tools": [{"description": "Nameless."}]}, "A tool must be"),
+        ({"tools": [lambda city: city]}, "cannot be described"),
+        ({"tools": WEATHER}, "a list"),
+        (
+            {
+                "tools": [clock],
+                "sampling_params": SamplingParams(structured_outputs=StructuredOutputsParams(regex="a")),
+            },
+            "both",
+        ),
+    ],
+)
+def test_bad_tools_are_refused(arguments, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        make_llm("hermes").chat(ASK, **arguments)
