@@ -1,0 +1,5 @@
+"""pagedllm for LlamaIndex."""
+
+from llama_index.llms.pagedllm.base import PagedLLM
+
+__all__ = ["PagedLLM"]

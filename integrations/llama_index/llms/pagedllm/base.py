@@ -1,0 +1,381 @@
+"""The `PagedLLM` class."""
+
+import warnings
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from contextlib import aclosing, closing, contextmanager
+from typing import Any, TypeVar
+
+from llama_index.core.base.llms.types import (
+    ChatMessage,
+    ChatResponse,
+    ChatResponseAsyncGen,
+    ChatResponseGen,
+    CompletionResponse,
+    CompletionResponseAsyncGen,
+    CompletionResponseGen,
+    LLMMetadata,
+    MessageRole,
+)
+from llama_index.core.instrumentation import get_dispatcher
+from llama_index.core.instrumentation.events.llm import (
+    LLMStructuredPredictEndEvent,
+    LLMStructuredPredictInProgressEvent,
+    LLMStructuredPredictStartEvent,
+)
+from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_callback
+from llama_index.core.llms.function_calling import FunctionCallingLLM
+from llama_index.core.llms.llm import ToolSelection
+from llama_index.core.prompts import BasePromptTemplate, ChatPromptTemplate, PromptTemplate
+from llama_index.core.tools import BaseTool
+from llama_index.core.types import PydanticProgramMode
+from pydantic import BaseModel, Field, PrivateAttr
+
+from llama_index.llms.pagedllm import arguments, counting, structured
+from llama_index.llms.pagedllm import messages as converting
+from llama_index.llms.pagedllm.prompts import CHAT_ARGUMENTS, PromptFormat
+from llama_index.llms.pagedllm.responses import Answer
+from llama_index.llms.pagedllm.streams import aeach, areported, each, reported
+from pagedllm import InvalidRequestError, SamplingParams, StructuredOutputsParams, UnsupportedError
+from pagedllm.adapter import Chat, LazyModel, Text, describe_schema
+
+Model = TypeVar("Model", bound=BaseModel)
+Settings = dict[str, Any] | None
+
+_dispatcher = get_dispatcher(__name__)
+_PROBES = (("user",), ("system", "user"), ("system", "user", "assistant", "user"))
+
+
+class PagedLLM(FunctionCallingLLM):
+    """A local transformers model whose concurrent calls share one batch. It loads on first use.
+
+    Args:
+        model: A hub id, a folder, a loaded model or a `pagedllm.LLM`. By default, a small instruct model.
+        tokenizer: A tokenizer, or its hub id or folder. By default, the model's own.
+        **kwargs: The fields, decoding settings, engine options, and the arguments of `HuggingFaceLLM` and `Vllm`.
+    """
+
+    context_window: int | None = Field(None, gt=0, description="Has LlamaIndex fill less than the model's window.")
+    max_new_tokens: int | None = Field(None, gt=0, description="The most tokens in an answer.")
+    generate_kwargs: dict[str, Any] = Field(default_factory=dict, description="The other decoding settings.")
+    apply_chat_template: bool = Field(True, description="Whether prompts go through the tokenizer's chat template.")
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, description="Variables for that template.")
+    is_chat_model: bool | None = Field(None, description="Whether LlamaIndex sends its prompts as messages.")
+    set_global_tokenizer: bool = Field(True, description="Whether to replace LlamaIndex's default tokenizer.")
+
+    # How the model is loaded, kept so that `from_dict` can load it again.
+    model_name: str = Field(frozen=True)
+    tokenizer_name: str | None = Field(frozen=True)
+    tokenizer_kwargs: dict[str, Any] = Field(frozen=True, repr=False)
+    dtype: str = Field(frozen=True)
+    trust_remote_code: bool = Field(frozen=True)
+    model_kwargs: dict[str, Any] = Field(frozen=True, repr=False)
+    vllm_kwargs: dict[str, Any] = Field(frozen=True)
+
+    _model: LazyModel = PrivateAttr()
+
+    def __init__(self, model: Any = None, tokenizer: Any = None, **kwargs: Any) -> None:
+        lazy, fields = arguments.parse(model, tokenizer, kwargs, type(self).model_fields)
+        super().__init__(**fields)
+        self._model = lazy
+        if self.set_global_tokenizer:
+            counting.offer(lazy)
+
+    # LlamaIndex's versions strip the live object of what they cannot pickle, and rebuild it from its name alone.
+    __getstate__ = BaseModel.__getstate__
+    __setstate__ = BaseModel.__setstate__
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "PagedLLM"
+
+    @property
+    def metadata(self) -> LLMMetadata:
+        """Reading it loads the model. The window is less the tokens that LlamaIndex does not know it must count."""
+        form = self._format()
+        if self.set_global_tokenizer and (counter := counting.offer(self._model)):
+            counter.add(form.tokenizer)
+        if (self.context_window or 0) > self._model.context_window:
+            warnings.warn(
+                f"context_window is {self.context_window:,}, but the model's is {self._model.context_window:,}. "
+                "The model's is used.",
+                stacklevel=2,
+            )
+        return LLMMetadata(
+            context_window=self._window() - self._uncounted_tokens(form),
+            num_output=self._params({}).max_tokens,
+            is_chat_model=self._takes_messages(form),
+            is_function_calling_model=form.templates_chats,
+            model_name=self.model_name,
+        )
+
+    def to_payload(self) -> dict[str, Any]:
+        """What callbacks are told. The inherited one reads `metadata`, and would load the model on the event loop."""
+        return {"class_name": self.class_name(), "model_name": self.model_name}
+
+    # Text and chat
+
+    @llm_completion_callback()
+    def complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
+        request, params, answer = self._text_request(prompt, formatted, kwargs)
+        return answer.completion(self._model.llm().generate([request], params, use_tqdm=False)[0])
+
+    @llm_chat_callback()
+    def chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
+        request, params, answer = self._chat_request(messages, kwargs)
+        return answer.chat(self._model.llm().generate([request], params, use_tqdm=False)[0])
+
+    @reported(llm_completion_callback())
+    def stream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponseGen:
+        request, params, answer = self._text_request(prompt, formatted, kwargs, streams=True)
+        return each(answer.completion, self._model.llm().stream(request, params))
+
+    @reported(llm_chat_callback())
+    def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseGen:
+        request, params, answer = self._chat_request(messages, kwargs, streams=True)
+        return each(answer.chat, self._model.llm().stream(request, params))
+
+    @llm_completion_callback()
+    async def acomplete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
+        llm = await self._model.allm()
+        request, params, answer = self._text_request(prompt, formatted, kwargs)
+        return answer.completion((await llm.agenerate([request], params, use_tqdm=False))[0])
+
+    @llm_chat_callback()
+    async def achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
+        llm = await self._model.allm()
+        request, params, answer = self._chat_request(messages, kwargs)
+        return answer.chat((await llm.agenerate([request], params, use_tqdm=False))[0])
+
+    @areported(llm_completion_callback())
+    async def astream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponseAsyncGen:
+        llm = await self._model.allm()
+        request, params, answer = self._text_request(prompt, formatted, kwargs, streams=True)
+        return aeach(answer.completion, llm.astream(request, params))
+
+    @areported(llm_chat_callback())
+    async def astream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseAsyncGen:
+        llm = await self._model.allm()
+        request, params, answer = self._chat_request(messages, kwargs, streams=True)
+        return aeach(answer.chat, llm.astream(request, params))
+
+    # Prompt templates, which is how query engines call
+
+    def predict(self, prompt: BasePromptTemplate, **prompt_args: Any) -> str:
+        with _unswallowed():
+            return super().predict(prompt, **prompt_args)
+
+    def stream(self, prompt: BasePromptTemplate, **prompt_args: Any) -> Generator[str]:
+        with _unswallowed():
+            return super().stream(prompt, **prompt_args)
+
+    async def apredict(self, prompt: BasePromptTemplate, **prompt_args: Any) -> str:
+        await self._model.allm()
+        with _unswallowed():
+            return await super().apredict(prompt, **prompt_args)
+
+    async def astream(self, prompt: BasePromptTemplate, **prompt_args: Any) -> AsyncGenerator[str]:
+        await self._model.allm()
+        with _unswallowed():
+            return await super().astream(prompt, **prompt_args)
+
+    def _get_messages(self, prompt: BasePromptTemplate, **prompt_args: Any) -> list[ChatMessage]:
+        return super()._get_messages(prompt, **_as_counted(prompt_args))
+
+    def _get_prompt(self, prompt: BasePromptTemplate, **prompt_args: Any) -> str:
+        form = self._format()
+        if isinstance(prompt, ChatPromptTemplate) and form.templates_chats:
+            return form.written(form.chat(self._get_messages(prompt, **prompt_args)))
+        return super()._get_prompt(prompt, **_as_counted(prompt_args))
+
+    def _extend_messages(self, messages: list[ChatMessage]) -> list[ChatMessage]:
+        return self._format().with_system_prompt(messages)
+
+    # Structured output
+
+    def structured_predict(
+        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: Settings = None, **prompt_args: Any
+    ) -> Model:
+        if self.pydantic_program_mode != PydanticProgramMode.DEFAULT:
+            return super().structured_predict(output_cls, prompt, llm_kwargs, **prompt_args)
+        with _unswallowed():
+            asked, settings = self._begin_structured(output_cls, prompt, llm_kwargs, prompt_args)
+            response = self.complete(asked, **settings) if isinstance(asked, str) else self.chat(asked, **settings)
+        result = structured.parse(output_cls, response)
+        _dispatcher.event(LLMStructuredPredictEndEvent(output=result))
+        return result
+
+    async def astructured_predict(
+        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: Settings = None, **prompt_args: Any
+    ) -> Model:
+        await self._model.allm()
+        if self.pydantic_program_mode != PydanticProgramMode.DEFAULT:
+            return await super().astructured_predict(output_cls, prompt, llm_kwargs, **prompt_args)
+        with _unswallowed():
+            asked, settings = self._begin_structured(output_cls, prompt, llm_kwargs, prompt_args)
+            call: Any = self.acomplete if isinstance(asked, str) else self.achat
+            response = await call(asked, **settings)
+        result = structured.parse(output_cls, response)
+        _dispatcher.event(LLMStructuredPredictEndEvent(output=result))
+        return result
+
+    def stream_structured_predict(
+        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: Settings = None, **prompt_args: Any
+    ) -> Generator[Any]:
+        if self.pydantic_program_mode != PydanticProgramMode.DEFAULT:
+            yield from super().stream_structured_predict(output_cls, prompt, llm_kwargs, **prompt_args)
+            return
+        with _unswallowed():
+            asked, settings = self._begin_structured(output_cls, prompt, llm_kwargs, prompt_args)
+            call: Any = self.stream_complete if isinstance(asked, str) else self.stream_chat
+            with closing(each(structured.partial_parser(output_cls), call(asked, **settings))) as results:
+                for result in results:
+                    _dispatcher.event(LLMStructuredPredictInProgressEvent(output=result))
+                    yield result
+        _dispatcher.event(LLMStructuredPredictEndEvent(output=result))
+
+    async def astream_structured_predict(
+        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: Settings = None, **prompt_args: Any
+    ) -> AsyncGenerator[Any]:
+        await self._model.allm()
+        if self.pydantic_program_mode != PydanticProgramMode.DEFAULT:
+            return await super().astream_structured_predict(output_cls, prompt, llm_kwargs, **prompt_args)
+
+        async def objects() -> AsyncGenerator[Any]:
+            with _unswallowed():
+                asked, settings = self._begin_structured(output_cls, prompt, llm_kwargs, prompt_args)
+                call: Any = self.astream_complete if isinstance(asked, str) else self.astream_chat
+                responses = await call(asked, **settings)
+                async with aclosing(aeach(structured.partial_parser(output_cls), responses)) as results:
+                    async for result in results:
+                        _dispatcher.event(LLMStructuredPredictInProgressEvent(output=result))
+                        yield result
+            _dispatcher.event(LLMStructuredPredictEndEvent(output=result))
+
+        return objects()
+
+    def _begin_structured(
+        self, output_cls: type[Model], prompt: BasePromptTemplate, llm_kwargs: Settings, prompt_args: dict[str, Any]
+    ) -> tuple[str | list[ChatMessage], dict[str, Any]]:
+        """The text or messages to send, and the settings that hold the answer to the class."""
+        _dispatcher.event(
+            LLMStructuredPredictStartEvent(output_cls=output_cls, template=prompt, template_args=prompt_args)
+        )
+        form, schema, settings = self._format(), output_cls.model_json_schema(), dict(llm_kwargs or {})
+        if settings.get("structured_outputs") is not None:
+            raise InvalidRequestError(f"{output_cls.__name__} is the structure, so structured_outputs cannot be given.")
+        plain = prompt.format_messages(llm=self, **prompt_args)
+        converting.check_text_only(plain)
+        as_text = not self._takes_messages(form) and [message.role for message in plain] == [MessageRole.USER]
+
+        def length(messages: list[ChatMessage]) -> int:
+            return form.length(form.text(messages[0].content or "", False) if as_text else form.chat(messages))
+
+        # A query engine with output_cls may fill the window without leaving room for the schema.
+        messages = structured.with_instruction(plain, describe_schema(schema))
+        decoding = {name: value for name, value in settings.items() if name not in CHAT_ARGUMENTS}
+        room = self._model.context_window - (self._params(decoding).max_tokens or 0)
+        if length(messages) > room and length(plain) <= room:
+            messages = plain
+            warnings.warn(
+                f"The prompt leaves no room to show the model the schema of {output_cls.__name__}. The answer still "
+                "follows it. In a query engine, use llm=llm.as_structured_llm(...) in place of output_cls.",
+                stacklevel=2,
+            )
+        settings["structured_outputs"] = StructuredOutputsParams(json=schema)
+        return (messages[0].content or "") if as_text else messages, settings
+
+    # Tools
+
+    def _prepare_chat_with_tools(
+        self,
+        tools: Sequence[BaseTool],
+        user_msg: str | ChatMessage | None = None,
+        chat_history: list[ChatMessage] | None = None,
+        verbose: bool = False,
+        allow_parallel_tool_calls: bool = False,
+        tool_required: bool = False,
+        tool_choice: str | dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        messages = list(chat_history or ())
+        if user_msg is not None:
+            messages.append(ChatMessage(content=user_msg) if isinstance(user_msg, str) else user_msg)
+        return {
+            "messages": messages,
+            "tools": [converting.tool_schema(tool) for tool in tools],
+            "tool_choice": converting.tool_choice(tool_choice, tool_required),
+            "parallel_tool_calls": allow_parallel_tool_calls,
+            **kwargs,
+        }
+
+    def get_tool_calls_from_response(
+        self, response: ChatResponse, error_on_no_tool_call: bool = True, **kwargs: Any
+    ) -> list[ToolSelection]:
+        selections = converting.selections(response.message)
+        if error_on_no_tool_call and not selections:
+            raise ValueError("The model called no tool. Pass tool_required=True to make it call one.")
+        return selections
+
+    # From a call to a request
+
+    def _format(self) -> PromptFormat:
+        tokenizer = self._model.llm().get_tokenizer()
+        return PromptFormat(self, tokenizer, self.apply_chat_template, self.chat_template_kwargs)
+
+    def _takes_messages(self, form: PromptFormat) -> bool:
+        return form.prefers_chats if self.is_chat_model is None else self.is_chat_model
+
+    def _window(self) -> int:
+        return min(self.context_window or self._model.context_window, self._model.context_window)
+
+    def _params(self, settings: dict[str, Any]) -> SamplingParams:
+        layers = (self.generate_kwargs, {"max_tokens": self.max_new_tokens}, settings)
+        arguments.check_settings(settings)
+        params = self._model.params(*layers)
+        if not any(layer.get(name) for layer in layers for name in ("max_tokens", "max_new_tokens")):
+            # Refining needs room for a chunk, the answer so far and the new answer, and LlamaIndex pads by 500.
+            params.max_tokens = min(params.max_tokens or self._window(), max(1, self._window() // 4))
+        return params
+
+    def _text_request(
+        self, prompt: str, formatted: bool, settings: dict[str, Any], streams: bool = False
+    ) -> tuple[Chat | Text, SamplingParams, Answer]:
+        params = self._params(settings)
+        return self._format().text(prompt, formatted), params, Answer(self.model_name, params.max_tokens, streams)
+
+    def _chat_request(
+        self, messages: Sequence[ChatMessage], settings: dict[str, Any], streams: bool = False
+    ) -> tuple[Chat | Text, SamplingParams, Answer]:
+        tools = {name: value for name in CHAT_ARGUMENTS if (value := settings.pop(name, None)) is not None}
+        params = self._params(settings)
+        answer = Answer(self.model_name, params.max_tokens, streams, tools.get("parallel_tool_calls", True))
+        return self._format().chat(messages, **tools), params, answer
+
+    def _uncounted_tokens(self, form: PromptFormat) -> int:
+        """What is added after LlamaIndex has packed a prompt: the template, the user's format, a parser's orders."""
+        lengths = []
+        for roles in _PROBES:
+            chat = ChatPromptTemplate([ChatMessage(role=MessageRole(role), content="x") for role in roles])
+            if self._takes_messages(form):
+                lengths.append(form.length(form.chat(self._get_messages(chat))))
+            else:
+                prompt = chat if len(roles) > 1 else PromptTemplate("x")
+                lengths.append(form.length(form.text(self._get_prompt(prompt), formatted=True)))
+        return max(0, max(lengths) - len(self._model.encode(self.system_prompt or "")))  # which LlamaIndex counts
+
+
+def _as_counted(prompt_args: dict[str, Any]) -> dict[str, Any]:
+    """`simple_summarize` counts its context and then passes it in a list, whose escapes can overflow the window."""
+    match prompt_args.get("context_str"):
+        case [str(context)]:
+            return prompt_args | {"context_str": context}
+    return prompt_args
+
+
+@contextmanager
+def _unswallowed() -> Iterator[None]:
+    """After a `ValueError`, a query engine skips the chunk and answers from the rest, or with "Empty Response"."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise UnsupportedError(str(error)) from error

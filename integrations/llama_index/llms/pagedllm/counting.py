@@ -1,0 +1,57 @@
+"""Making LlamaIndex count tokens as the model does.
+
+It packs prompts with one tokenizer for the whole process, and offers an LLM no way to bring its own.
+"""
+
+from functools import partial
+from typing import Any
+
+import llama_index.core
+from llama_index.core import Settings
+
+from pagedllm.adapter import LazyModel
+
+
+class ModelTokens:
+    """Stands in for LlamaIndex's tokenizer. With several models it gives the highest count, which suits them all.
+
+    It has no `encode` method, since LlamaIndex would keep only that.
+    """
+
+    def __init__(self, model: LazyModel) -> None:
+        self._first = [model]  # counts until a model is in use, so that nothing loads before it must
+        self._tokenizers: dict[str | int, Any] = {}
+
+    def __call__(self, text: str) -> list[int]:
+        for model in self._first:
+            return model.encode(text)
+        tokenizers = self._tokenizers.values()
+        return max((each(text, add_special_tokens=False, verbose=False)["input_ids"] for each in tokenizers), key=len)
+
+    def add(self, tokenizer: Any) -> None:
+        key = tokenizer.name_or_path or id(tokenizer)
+        if key not in self._tokenizers:
+            self._tokenizers = self._tokenizers | {key: tokenizer}  # a new dict, as other threads may be counting
+            self._first = []  # a global must not keep weights alive
+
+
+def offer(model: LazyModel) -> ModelTokens | None:
+    """Replace LlamaIndex's default tokenizer. Returns what counts now, unless that is the user's."""
+    current = llama_index.core.global_tokenizer
+    if current is None or _is_default(current):
+        current = Settings.tokenizer = ModelTokens(model)
+        # Touching Settings.context_window or Settings.num_output builds a packer that keeps the tokenizer of the time.
+        for name in ("_prompt_helper", "_chat_prompt_helper"):
+            counter: Any = getattr(getattr(Settings, name, None), "_token_counter", None)
+            if counter is not None and _is_default(counter.tokenizer):
+                counter.tokenizer = current
+    return current if isinstance(current, ModelTokens) else None
+
+
+def _is_default(tokenizer: Any) -> bool:
+    """LlamaIndex stores its default where the user's would be, the first time that anything counts."""
+    return (
+        isinstance(tokenizer, partial)
+        and tokenizer.keywords == {"allowed_special": "all"}
+        and getattr(getattr(tokenizer.func, "__self__", None), "name", None) == "cl100k_base"
+    )

@@ -1,0 +1,99 @@
+"""Choosing between the chat template, the user's own format and raw text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llama_index.core.base.llms.generic_utils import messages_to_prompt as generic_messages_to_prompt
+from llama_index.core.llms import LLM, ChatMessage, MessageRole
+from llama_index.core.llms.llm import default_completion_to_prompt
+
+from llama_index.llms.pagedllm.messages import check_text_only, prefixed, to_dicts, tool_calls
+from pagedllm import UnsupportedError
+from pagedllm.adapter import Chat, Text
+from pagedllm.adapter.rendering import is_templated, render, shows_system
+
+CHAT_ARGUMENTS = ("tools", "tool_choice", "parallel_tool_calls")
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    """Makes the engine's prompts as `llm`'s fields ask. They can be assigned to, so one of these lasts one call."""
+
+    llm: LLM
+    tokenizer: Any
+    apply_chat_template: bool
+    template_arguments: Mapping[str, Any]
+
+    @property
+    def templates_text(self) -> bool:
+        return self._has_template and not self._has_own_text_format
+
+    @property
+    def templates_chats(self) -> bool:
+        return self._has_template and not self._has_own_chat_format
+
+    @property
+    def prefers_chats(self) -> bool:
+        """Whether LlamaIndex's prompts should come as messages rather than as text."""
+        return not self._has_own_text_format and (self._has_template or self._has_own_chat_format)
+
+    def text(self, prompt: str, formatted: bool) -> Chat | Text:
+        if formatted or not isinstance(prompt, str):  # the engine refuses what is not a string
+            return Text(prompt, as_turn=False)
+        if not self.templates_text:
+            wrap = self.llm.completion_to_prompt or default_completion_to_prompt
+            return Text(wrap(self.llm._extend_prompt(prompt)), as_turn=False)
+        if is_templated(self.tokenizer, prompt):
+            return Text(prompt, as_turn=False)
+        return self.chat([ChatMessage(role=MessageRole.USER, content=prompt)])
+
+    def chat(self, messages: Sequence[ChatMessage], **arguments: Any) -> Chat | Text:
+        """`arguments` are those of `CHAT_ARGUMENTS`."""
+        check_text_only(messages)
+        messages = self.with_system_prompt(messages)
+        if self.templates_chats:
+            return Chat(self._turns(messages), template_arguments=self.template_arguments, **arguments)
+        forced = arguments.get("tool_choice") not in (None, "auto", "none")
+        if arguments.get("tools") or forced or (not self._has_own_chat_format and any(map(tool_calls, messages))):
+            raise UnsupportedError(
+                "Tools need the tokenizer's chat template. Use a model that has one, without messages_to_prompt or "
+                "apply_chat_template=False, or use ReActAgent."
+            )
+        return Text((self.llm.messages_to_prompt or generic_messages_to_prompt)(messages), as_turn=False)
+
+    def with_system_prompt(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+        """Once only, and in one message with the chat's own, since many templates take no more than one."""
+        if not (system := self.llm.system_prompt):
+            return list(messages)
+        if not messages or messages[0].role != MessageRole.SYSTEM:
+            return [ChatMessage(role=MessageRole.SYSTEM, content=system), *messages]
+        if f"{messages[0].content}\n".startswith(f"{system}\n"):
+            return list(messages)
+        return [prefixed(system, messages[0]), *messages[1:]]
+
+    def written(self, prompt: Chat | Text) -> str:
+        return render(self.tokenizer, prompt).text or ""
+
+    def length(self, prompt: Chat | Text) -> int:
+        return len(render(self.tokenizer, prompt).tokens)
+
+    @property
+    def _has_template(self) -> bool:
+        return self.apply_chat_template and self.tokenizer.chat_template is not None
+
+    @property
+    def _has_own_text_format(self) -> bool:
+        wraps = self.llm.query_wrapper_prompt is not None
+        return wraps or self.llm.completion_to_prompt is not default_completion_to_prompt
+
+    @property
+    def _has_own_chat_format(self) -> bool:
+        return self.llm.messages_to_prompt is not generic_messages_to_prompt
+
+    def _turns(self, messages: list[ChatMessage]) -> list[dict[str, Any]]:
+        # LlamaIndex's own prompts open with a system message, whether or not the model has that role.
+        roles = [message.role for message in messages[:2]]
+        if roles == [MessageRole.SYSTEM, MessageRole.USER] and not shows_system(self.tokenizer):
+            messages = [prefixed(messages[0].content or "", messages[1]), *messages[2:]]
+        return to_dicts(messages)
