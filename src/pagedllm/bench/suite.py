@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from pagedllm.bench import calls, contenders, floor, shapes, simulation, workloads
+from pagedllm.bench import calls, contenders, floor, frameworks, shapes, simulation, texts, workloads
 from pagedllm.bench.contenders import Answers
 from pagedllm.bench.timing import Timed
 from pagedllm.bench.workloads import Workload
@@ -46,7 +46,11 @@ def run(name: str | None, only: Sequence[str], repeats: int) -> None:
                 )
                 _compare(model, half, job, hardware, repeats)
         # Models with random weights have no tokenizer.
-        if (not only or "calls" in only) and (tokenizer := find_tokenizer(None, model, False, None)) is not None:
+        tokenizer = find_tokenizer(None, model, False, None)
+        if (not only or "frameworks" in only) and tokenizer is not None and tokenizer.chat_template is not None:
+            _say(f"\nframeworks: {title}, {str(model.dtype).removeprefix('torch.')}")
+            _compare_frameworks(model, tokenizer, repeats)
+        if (not only or "calls" in only) and tokenizer is not None:
             _say(f"\ncalls: {title}, {str(model.dtype).removeprefix('torch.')}")
             _compare_calls(model, tokenizer, repeats)
         del model
@@ -112,6 +116,27 @@ def _compare_calls(model: Any, tokenizer: Any, repeats: int) -> None:
             f"  {label:<28}pagedllm {ours.seconds:6.2f} s, stock {theirs.seconds:6.2f} s: "
             f"{theirs.seconds / ours.seconds:.2f}x as fast{agreement}"
         )
+
+
+def _compare_frameworks(model: Any, tokenizer: Any, repeats: int) -> None:
+    def best(ask: frameworks.Ask, times: int) -> Timed[list[str]]:
+        return _best(partial(frameworks.time_answers, model, ask, texts.QUESTIONS), times)
+
+    direct = frameworks.direct(model, tokenizer, 32)
+    for framework in (frameworks.langchain, frameworks.llama_index):
+        try:
+            found = list(framework(model, tokenizer, 32))
+        except ImportError as error:
+            _say(f"  skipped: {error}")
+            continue
+        for shape in found:
+            plain, ours, theirs = best(direct, repeats), best(shape.ours, repeats), best(shape.theirs, 1)
+            same = sum(a == b for a, b in zip(ours.result, theirs.result, strict=True))
+            _say(
+                f"  {shape.label:<28}pagedllm {ours.seconds:6.2f} s, {ours.seconds / plain.seconds:.2f}x LLM's time; "
+                f"Hugging Face wrapper {theirs.seconds:6.2f} s: {theirs.seconds / ours.seconds:.2f}x as fast; "
+                f"{same} of {len(ours.result)} answers equal"
+            )
 
 
 def _best_stock(model: Any, job: Workload, repeats: int) -> tuple[int, Timed[Answers]]:

@@ -13,6 +13,7 @@ class WorkloadName(StrEnum):
     MIXED = "mixed"
     SHARED = "shared"
     CALLS = "calls"
+    FRAMEWORKS = "frameworks"
 
 
 def bench(
