@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import aclosing, closing, contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from llama_index.core.base.llms.types import (
     ChatMessage,
@@ -39,7 +39,7 @@ from pagedllm import InvalidRequestError, SamplingParams, StructuredOutputsParam
 from pagedllm.adapter import Chat, LazyModel, Text, describe_schema
 
 Model = TypeVar("Model", bound=BaseModel)
-Settings = dict[str, Any] | None
+CallSettings = dict[str, Any] | None
 
 _dispatcher = get_dispatcher(__name__)
 _PROBES = (("user",), ("system", "user"), ("system", "user", "assistant", "user"))
@@ -102,7 +102,7 @@ class PagedLLM(FunctionCallingLLM):
             )
         return LLMMetadata(
             context_window=self._window() - self._uncounted_tokens(form),
-            num_output=self._params({}).max_tokens,
+            num_output=cast(int, self._params({}).max_tokens),
             is_chat_model=self._takes_messages(form),
             is_function_calling_model=form.templates_chats,
             model_name=self.model_name,
@@ -193,7 +193,7 @@ class PagedLLM(FunctionCallingLLM):
     # Structured output
 
     def structured_predict(
-        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: Settings = None, **prompt_args: Any
+        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: CallSettings = None, **prompt_args: Any
     ) -> Model:
         if self.pydantic_program_mode != PydanticProgramMode.DEFAULT:
             return super().structured_predict(output_cls, prompt, llm_kwargs, **prompt_args)
@@ -205,7 +205,7 @@ class PagedLLM(FunctionCallingLLM):
         return result
 
     async def astructured_predict(
-        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: Settings = None, **prompt_args: Any
+        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: CallSettings = None, **prompt_args: Any
     ) -> Model:
         await self._model.allm()
         if self.pydantic_program_mode != PydanticProgramMode.DEFAULT:
@@ -219,7 +219,7 @@ class PagedLLM(FunctionCallingLLM):
         return result
 
     def stream_structured_predict(
-        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: Settings = None, **prompt_args: Any
+        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: CallSettings = None, **prompt_args: Any
     ) -> Generator[Any]:
         if self.pydantic_program_mode != PydanticProgramMode.DEFAULT:
             yield from super().stream_structured_predict(output_cls, prompt, llm_kwargs, **prompt_args)
@@ -234,7 +234,7 @@ class PagedLLM(FunctionCallingLLM):
         _dispatcher.event(LLMStructuredPredictEndEvent(output=result))
 
     async def astream_structured_predict(
-        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: Settings = None, **prompt_args: Any
+        self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: CallSettings = None, **prompt_args: Any
     ) -> AsyncGenerator[Any]:
         await self._model.allm()
         if self.pydantic_program_mode != PydanticProgramMode.DEFAULT:
@@ -254,7 +254,7 @@ class PagedLLM(FunctionCallingLLM):
         return objects()
 
     def _begin_structured(
-        self, output_cls: type[Model], prompt: BasePromptTemplate, llm_kwargs: Settings, prompt_args: dict[str, Any]
+        self, output_cls: type[Model], prompt: BasePromptTemplate, llm_kwargs: CallSettings, prompt_args: dict[str, Any]
     ) -> tuple[str | list[ChatMessage], dict[str, Any]]:
         """The text or messages to send, and the settings that hold the answer to the class."""
         _dispatcher.event(

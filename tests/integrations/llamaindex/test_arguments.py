@@ -1,0 +1,150 @@
+"""Moving over from HuggingFaceLLM and Vllm."""
+
+import asyncio
+import copy
+import inspect
+import pickle
+import threading
+
+import pytest
+import torch
+
+pytest.importorskip("llama_index.core")
+
+from llama_index.core import PromptTemplate, Settings
+from llama_index.core.llms import ChatMessage
+from transformers import AutoModelForCausalLM, pipeline
+
+import pagedllm
+from llama_index.llms.pagedllm import PagedLLM
+from pagedllm import PagedLLMError
+from pagedllm.llm import loaded_model
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The thread of each load of weights."""
+    threads, load = [], AutoModelForCausalLM.from_pretrained
+
+    def recording(*args, **kwargs):
+        threads.append(threading.current_thread())
+        return load(*args, **kwargs)
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", recording)
+    return threads
+
+
+@pytest.mark.parametrize(
+    "own_format",
+    [
+        {"completion_to_prompt": lambda text: f"Q: {text} A:", "messages_to_prompt": lambda chat: f"[{chat[0]}]"},
+        {"query_wrapper_prompt": "Q: {query_str} A:", "messages_to_prompt": lambda chat: f"[{chat[0]}]"},
+    ],
+)
+def test_the_arguments_of_huggingfacellm_give_its_answers(folder, own_format):
+    stock = pytest.importorskip("llama_index.llms.huggingface").HuggingFaceLLM
+    defaults = {name: parameter.default for name, parameter in inspect.signature(stock.__init__).parameters.items()}
+    del defaults["self"]
+    arguments = defaults | own_format
+    arguments.update(
+        model_name=folder,
+        tokenizer_name=folder,
+        context_window=1024,
+        max_new_tokens=12,
+        device_map="cpu",
+        stopping_ids=[2],
+        tokenizer_kwargs={"max_length": 1024},
+        tokenizer_outputs_to_remove=["token_type_ids"],
+        model_kwargs={"torch_dtype": torch.float32},
+        generate_kwargs={"do_sample": False, "repetition_penalty": 1.3},
+    )
+
+    def answers(llm):
+        texts = [
+            llm.complete("Hi").text,
+            llm.predict(PromptTemplate("Hi")),
+            llm.chat([ChatMessage("Hi")]).message.content,
+        ]
+        return [text.rstrip("\ufffd") for text in texts]
+
+    assert answers(PagedLLM(**arguments)) == answers(stock(**arguments))
+
+
+def test_the_arguments_of_vllm_work(folder, tmp_path, tokenizer):
+    sampling = {"temperature": 0.8, "top_p": 0.9, "top_k": -1, "presence_penalty": 0.5, "frequency_penalty": 0.5}
+    sampling |= {"n": 1, "stop": ["END"], "ignore_eos": True, "logprobs": None}
+    llm = PagedLLM(
+        model=folder,
+        tensor_parallel_size=1,
+        trust_remote_code=False,
+        best_of=None,
+        max_new_tokens=12,
+        dtype="float32",
+        download_dir=str(tmp_path),
+        vllm_kwargs={"swap_space": 1, "gpu_memory_utilization": 0.5, "max_model_len": 256},
+        api_url="",
+        is_chat_model=False,
+        **sampling,
+    )
+    expected = pagedllm.LLM(folder).generate("Hi", pagedllm.SamplingParams(max_tokens=12, seed=1, **sampling))
+    assert llm.complete("Hi", formatted=True, seed=1).text == expected[0].outputs[0].text
+    assert 200 < llm.metadata.context_window <= 256
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"temprature": 1},
+        {"tensor_parallel_size": 2},
+        {"api_url": "anywhere"},
+        {"n": 2},
+        {"best_of": 3},
+        {"device_map": "cpu"},
+        {"download_dir": "here"},
+        {"tokenizer_kwargs": {"legacy": False}},
+        {"max_tokens": 9},
+        {"prompt_logprobs": 1},
+    ],
+    ids=lambda arguments: next(iter(arguments)),
+)
+def test_an_argument_that_cannot_be_honoured_is_refused_by_name(make, arguments):
+    with pytest.raises(PagedLLMError, match=next(iter(arguments))):
+        make(**arguments)
+
+
+def test_a_dtype_in_model_kwargs_counts(folder):
+    llm = PagedLLM(folder, model_kwargs={"torch_dtype": torch.bfloat16})
+    assert loaded_model(llm._model.llm()).dtype == torch.bfloat16
+
+
+def test_adapters_on_one_model_share_its_engine(make, model, tokenizer):
+    adapters = [
+        make(),
+        PagedLLM(pagedllm.LLM(model, tokenizer), max_tokens=8),
+        PagedLLM(pipeline=pipeline("text-generation", model, tokenizer=tokenizer), max_tokens=8, do_sample=False),
+    ]
+    assert len({each.complete("Hi").text for each in adapters}) == 1
+    assert pagedllm.stats(model).generated_tokens == 24
+
+
+@pytest.mark.parametrize(("method", "prompt"), [("acomplete", "Hi"), ("apredict", PromptTemplate("Hi"))])
+def test_the_model_loads_once_on_first_use_and_off_the_event_loop(folder, loads, method, prompt):
+    Settings.llm, other = PagedLLM(folder, max_tokens=1), PagedLLM(folder, max_tokens=1)
+    assert loads == []
+    asyncio.run(getattr(Settings.llm, method)(prompt))
+    other.complete("Hi")
+    assert len(loads) == 1
+    assert loads[0] is not threading.current_thread()
+
+
+def test_defaults_come_from_the_model(make, model):
+    assert make(max_new_tokens=None).metadata.num_output == 512
+    assert make(max_new_tokens=None, context_window=1024).metadata.num_output == 256
+    model.generation_config.max_new_tokens = 3
+    assert make(max_new_tokens=None).complete("Hi").raw["usage"]["completion_tokens"] == 3
+
+
+def test_copies_answer_alike(folder):
+    llm = PagedLLM(folder, max_tokens=8, temperature=0.9, seed=3, system_prompt="S", dtype="bfloat16")
+    copies = [pickle.loads(pickle.dumps(llm)), copy.deepcopy(llm), PagedLLM.from_json(llm.to_json())]
+    assert [each.complete("Hi").text for each in copies] == [llm.complete("Hi").text] * 3
