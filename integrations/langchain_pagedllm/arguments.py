@@ -1,0 +1,70 @@
+"""From the arguments of HuggingFacePipeline, ChatHuggingFace and VLLM to our fields."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from pagedllm import InvalidRequestError, UnsupportedError
+from pagedllm.adapter import DECODING_NAMES, OPTION_NAMES
+
+# Arguments that have one meaning here, and the values that ask for it.
+_FIXED = {"task": ("text-generation",), "backend": ("default", "pipeline"), "tensor_parallel_size": (1,)}
+_FIELD_ALIASES = {"max_new_tokens": "max_tokens", "stop_sequences": "stop"}
+
+
+def to_fields(owner: str, fields: Collection[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of the `fields` of class `owner`. An argument that has no place among them is refused."""
+    values = {name: value for name, value in given.items() if value is not None}
+    for name, allowed in _FIXED.items():
+        if (value := values.pop(name, allowed[0])) not in allowed:
+            raise UnsupportedError(f"{owner} cannot run with {name}={value!r}. Leave it out.")
+    values.pop("batch_size", None)  # the engine forms its own batches, and the answers are the same
+    for alias, name in (*_FIELD_ALIASES.items(), ("pipeline", "model")):
+        _put(values, name, values.pop(alias, None), alias)
+
+    loading, decoding = dict(values.pop("model_kwargs", {})), dict(values.pop("pipeline_kwargs", {}))
+    options = dict(values.pop("engine_kwargs", {}))
+    for name, value in values.pop("vllm_kwargs", {}).items():
+        _put(options, name, value, f"vllm_kwargs[{name!r}]")
+    for alias, name in (("trust_remote_code", "trust_remote_code"), ("dtype", "dtype"), ("torch_dtype", "dtype")):
+        _put(values, name, loading.pop(alias, None), f"model_kwargs[{alias!r}]")
+    # from_pretrained would take max_length in silence, and the engine never reads it.
+    for name in loading.keys() & {*DECODING_NAMES, "max_length"}:
+        _put(decoding, name, loading.pop(name), f"model_kwargs[{name!r}]")
+    _put(loading, "cache_dir", values.pop("download_dir", None), "download_dir")
+    _put(loading, "device_map", values.pop("device_map", None), "device_map")
+    _put(loading, "device_map", _device_map(values.pop("device", None)), "device")
+
+    for name in [name for name in values if name not in fields]:
+        if name not in OPTION_NAMES | DECODING_NAMES:
+            raise InvalidRequestError(f"{owner} has no argument {name}. Its arguments are listed in docs/langchain.md.")
+        _put(options if name in OPTION_NAMES else decoding, name, values.pop(name), name)
+    return values | {"model_kwargs": loading, "pipeline_kwargs": decoding, "engine_kwargs": options}
+
+
+def to_decoding(given: Mapping[str, Any]) -> dict[str, Any]:
+    """One layer of decoding settings, with the spellings that only LangChain has put in the core's words."""
+    layer = {name: value for name, value in given.items() if value is not None}
+    _put(layer, "stop", layer.pop("stop_sequences", None), "stop_sequences")
+    if not layer.pop("skip_prompt", True):
+        raise UnsupportedError("skip_prompt=False is not supported: the reply never holds the prompt. Leave it out.")
+    if "prompt_logprobs" in layer:
+        raise UnsupportedError("LangChain's results have no place for prompt_logprobs. Use pagedllm.LLM.")
+    alternatives = layer.pop("top_logprobs", None)
+    if layer.get("logprobs") is True:
+        layer["logprobs"] = alternatives or 0
+    elif alternatives is not None:
+        raise InvalidRequestError("top_logprobs needs logprobs=True beside it.")
+    return layer
+
+
+def _put(values: dict[str, Any], name: str, value: Any, spelled: str) -> None:
+    if value is not None and values.setdefault(name, value) != value:
+        raise InvalidRequestError(f"{spelled} disagrees with the {name} that is also given. Give only one.")
+
+
+def _device_map(device: Any) -> Any:
+    if device in (-1, "cpu"):
+        return "cpu" if torch.cuda.is_available() else None  # a device_map needs accelerate
+    return f"cuda:{device}" if isinstance(device, int) else device

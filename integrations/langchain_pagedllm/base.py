@@ -1,0 +1,180 @@
+"""What `PagedLLM` and `ChatPagedLLM` share: their arguments, their model, and how a batch runs."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from langchain_core.caches import BaseCache
+from langchain_core.globals import get_llm_cache
+from langchain_core.language_models import BaseLanguageModel, LangSmithParams
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import get_config_list
+from pydantic import Field
+
+from langchain_pagedllm import arguments, together
+from langchain_pagedllm.cache import KeyedCache
+from pagedllm import InvalidRequestError, SamplingParams, UnsupportedError
+from pagedllm.adapter import LazyModel, check_decoding
+
+Output = TypeVar("Output")
+Configs = RunnableConfig | list[RunnableConfig] | None
+
+_OF_THE_RUN = {"tags", "metadata", "run_name", "run_id"}  # `generate` takes these beside the settings
+_DECODING_FIELDS = (
+    *("max_tokens", "temperature", "do_sample", "top_p", "top_k", "min_p", "seed", "stop", "n"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprobs", "top_logprobs"),
+)
+
+
+class PagedModel(BaseLanguageModel[Output]):
+    """A decoding setting that is left as `None` comes from the model's `generation_config`."""
+
+    model: Any = Field(default=None, repr=False)
+    """A hub id, a folder, a loaded model, a `pagedllm.LLM` or a text-generation pipeline."""
+    tokenizer: Any = Field(default=None, repr=False)
+    dtype: Any = "auto"
+    trust_remote_code: bool = False
+    model_kwargs: dict[str, Any] = Field(default_factory=dict, repr=False)  # it may hold a hub token
+    """More arguments for `from_pretrained`."""
+    engine_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """The engine's options, which may also be given by name."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    do_sample: bool | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    n: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logprobs: bool | int | None = None
+    top_logprobs: int | None = None
+    pipeline_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """More decoding settings, beneath those above."""
+
+    held_model: Any = Field(default=None, exclude=True, repr=False)
+    """Not for callers. It is a field because `configurable_fields` builds a new object from them for each call."""
+
+    def __init__(self, model: Any = None, **kwargs: Any) -> None:
+        model_id = kwargs.pop("model_id", None)
+        if model is None and kwargs.get("pipeline") is None and kwargs.get("llm") is None:
+            model = model_id
+        super().__init__(
+            **arguments.to_fields(type(self).__name__, type(self).model_fields, {"model": model, **kwargs})
+        )
+        for layer in self._layers():
+            check_decoding({**layer, "logprobs": layer.get("logprobs") or None})
+        name = self.model_name  # which checks the loading arguments
+        if model_id is not None and str(model_id) != name:
+            raise InvalidRequestError(f"model_id is {model_id!r}, but the model that is given is {name!r}.")
+
+    @classmethod
+    def from_model_id(cls, model_id: str, task: str | None = None, backend: str | None = None, **kwargs: Any) -> Self:
+        """The constructor, as the Hugging Face classes spell it."""
+        return cls(model_id, task=task, backend=backend, **kwargs)
+
+    @property
+    def model_name(self) -> str:
+        return self._model().name
+
+    @property
+    def context_window(self) -> int:
+        """The most tokens that a prompt and its answer may have together. It loads the model."""
+        return self._model().context_window
+
+    def get_token_ids(self, text: str) -> list[int]:
+        return (self.custom_get_token_ids or self._model().encode)(text)
+
+    @property
+    def _identifying_params(self) -> Mapping[str, Any]:
+        return {"model_name": self.model_name, "decoding": [layer for layer in self._layers() if layer]}
+
+    def _loading(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "tokenizer": self.tokenizer,
+            "dtype": self.dtype,
+            "trust_remote_code": self.trust_remote_code,
+            "model_kwargs": dict(self.model_kwargs),
+            "options": dict(self.engine_kwargs),
+        }
+
+    def _model(self) -> LazyModel:
+        loading = self._loading()
+        if self.held_model is None or self.held_model[0] != loading:  # a field may have been set since
+            self.held_model = (loading, LazyModel(**loading))
+        return self.held_model[1]
+
+    def _layers(self, **call: Any) -> list[dict[str, Any]]:
+        """The decoding settings, weakest first."""
+        own = {name: getattr(self, name) for name in _DECODING_FIELDS}
+        given = (self.pipeline_kwargs, own, call.pop("pipeline_kwargs", None) or {}, call)
+        return [arguments.to_decoding(layer) for layer in given]
+
+    def _params(self, **call: Any) -> SamplingParams:
+        layers = self._layers(**call)
+        # The core has no way to say "none" over an earlier layer, as logprobs=False does.
+        asked = [layer.pop("logprobs") for layer in layers if "logprobs" in layer]
+        return self._model().params(*layers, {"logprobs": asked[-1] if asked and asked[-1] is not False else None})
+
+    def _traced(self, model_type: Any, **call: Any) -> LangSmithParams:
+        traced: Any = {"ls_provider": "pagedllm", "ls_model_type": model_type}
+        traced["ls_model_name"] = call.get("model", self.model_name)
+        for name in ("temperature", "max_tokens", "stop"):
+            value = getattr(self, name) if call.get(name) is None else call[name]
+            if value is not None:
+                traced[f"ls_{name}"] = [value] if isinstance(value, str) else value
+        return traced
+
+    def _keyed_cache(self, call: Mapping[str, Any]) -> KeyedCache | None:
+        """A safe view of the cache in use, unless there is none or this object already has one."""
+        cache = self.cache if isinstance(self.cache, BaseCache) or self.cache is False else get_llm_cache()
+        if not isinstance(cache, BaseCache) or isinstance(cache, KeyedCache):
+            return None
+        call = {name: value for name, value in call.items() if name not in _OF_THE_RUN and value is not None}
+        return KeyedCache(cache, self._model(), {"call": sorted(call.items()), "own": self._identifying_params})
+
+    def _keyed(self, call: Mapping[str, Any]) -> Self:
+        """This object, or where a cache is in use a copy that keys it safely for one call."""
+        if (cache := self._keyed_cache(call)) is None:
+            return self
+        cache.identify()
+        return self.model_copy(update={"cache": cache})
+
+    async def _akeyed(self, call: Mapping[str, Any]) -> Self:
+        if (cache := self._keyed_cache(call)) is None:
+            return self
+        await cache.aidentify()
+        return self.model_copy(update={"cache": cache})
+
+    def _is_paced(self, config: RunnableConfig) -> bool:
+        """Whether the caller has asked that a batch's inputs not all run at once."""
+        return config.get("max_concurrency") is not None
+
+    def _batch(self, inputs: list[Any], config: Configs, return_exceptions: bool, call: dict[str, Any]) -> list[Any]:
+        configs = get_config_list(config, len(inputs))
+        if len(inputs) < 2 or self._is_paced(configs[0]):
+            return Runnable.batch(self, inputs, configs, return_exceptions=return_exceptions, **call)
+        invoke = self._keyed(call).invoke
+        calls = [partial(invoke, *each, **call) for each in zip(inputs, configs, strict=True)]
+        return together.run(self._model(), calls, return_exceptions)
+
+    async def _abatch(
+        self, inputs: list[Any], config: Configs, return_exceptions: bool, call: dict[str, Any]
+    ) -> list[Any]:
+        configs = get_config_list(config, len(inputs))
+        if len(inputs) < 2 or self._is_paced(configs[0]):
+            return await Runnable.abatch(self, inputs, configs, return_exceptions=return_exceptions, **call)
+        ainvoke = (await self._akeyed(call)).ainvoke
+        calls = [partial(ainvoke, *each, **call) for each in zip(inputs, configs, strict=True)]
+        return await together.arun(self._model(), calls, return_exceptions)
+
+
+def for_stream(request: together.Request) -> together.Request:
+    if request.params.n != 1:
+        raise UnsupportedError(f"A stream holds one answer, but n is {request.params.n}. Use generate.")
+    return request

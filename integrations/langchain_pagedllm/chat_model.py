@@ -1,0 +1,297 @@
+"""The `ChatPagedLLM` class."""
+
+import json
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
+from functools import partial
+from typing import Any, Literal
+
+from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.messages.tool import tool_call, tool_call_chunk
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, LLMResult
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import Field
+
+from langchain_pagedllm import results, structured, together
+from langchain_pagedllm.base import Configs, PagedModel, for_stream
+from langchain_pagedllm.messages import to_dicts, with_instruction
+from langchain_pagedllm.together import Request
+from pagedllm import CompletionOutput, InvalidRequestError, RequestOutput, StructuredOutputsParams, UnsupportedError
+from pagedllm.adapter import Chat, LazyModel, describe_schema, usage
+from pagedllm.adapter.counting import count_tokens
+
+_LOADING_DEFAULTS = {
+    "model": None,
+    "dtype": "auto",
+    "trust_remote_code": False,
+    "model_kwargs": {},
+    "engine_kwargs": {},
+}
+
+
+class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
+    """Messages in, a message out, with tools and structured output: in place of `ChatHuggingFace`."""
+
+    llm: Any = Field(default=None, repr=False)
+    """A `PagedLLM`, whose model and settings lie beneath this object's; a `HuggingFacePipeline`; or an `LLM`."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    streaming: bool | None = None
+    stream_usage: bool = True
+
+    def batch(
+        self,
+        inputs: list[LanguageModelInput],
+        config: Configs = None,
+        *,
+        return_exceptions: bool = False,
+        **kwargs: Any,
+    ) -> list[AIMessage]:
+        return self._batch(inputs, config, return_exceptions, kwargs)
+
+    async def abatch(
+        self,
+        inputs: list[LanguageModelInput],
+        config: Configs = None,
+        *,
+        return_exceptions: bool = False,
+        **kwargs: Any,
+    ) -> list[AIMessage]:
+        return await self._abatch(inputs, config, return_exceptions, kwargs)
+
+    def generate(
+        self, messages: list[list[BaseMessage]], stop: list[str] | None = None, callbacks: Any = None, **kwargs: Any
+    ) -> LLMResult:
+        generate = partial(
+            BaseChatModel.generate, self._keyed({"stop": stop, **kwargs}), stop=stop, callbacks=callbacks
+        )
+        if len(messages) < 2 or self.rate_limiter:
+            return generate(messages, **kwargs)
+        return self._joined(together.run(self._model(), _one_each(generate, messages, **kwargs), False))
+
+    async def agenerate(
+        self, messages: list[list[BaseMessage]], stop: list[str] | None = None, callbacks: Any = None, **kwargs: Any
+    ) -> LLMResult:
+        keyed = await self._akeyed({"stop": stop, **kwargs})
+        agenerate = partial(BaseChatModel.agenerate, keyed, stop=stop, callbacks=callbacks)
+        if len(messages) < 2 or self.rate_limiter:
+            return await agenerate(messages, **kwargs)
+        return self._joined(await together.arun(self._model(), _one_each(agenerate, messages, **kwargs), False))
+
+    def bind_tools(
+        self, tools: Sequence[Any], *, tool_choice: Any = None, strict: bool | None = None, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """Offer `tools` to the model. A `tool_choice` of "any" or of a tool's name is enforced by grammar."""
+        schemas = [convert_to_openai_tool(tool) for tool in tools]
+        choice = structured.to_tool_choice(tool_choice, schemas)
+        if strict and schemas and choice == "auto":
+            raise UnsupportedError('strict=True needs tool_choice="any" or a name: only a forced call is constrained.')
+        return self.bind(tools=schemas, tool_choice=choice, **kwargs)
+
+    def with_structured_output(
+        self,
+        schema: Any = None,
+        *,
+        include_raw: bool = False,
+        method: Literal["json_schema", "function_calling", "json_mode"] = "json_schema",
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, Any]:
+        """Answer with an instance of a Pydantic class, or with a dict for a TypedDict or a JSON schema.
+
+        Every `method` enforces the schema, whatever `strict` is. The prompt shows it as an instruction
+        ("json_schema"), as a tool ("function_calling") or not at all ("json_mode").
+        """
+        if method not in ("json_schema", "function_calling", "json_mode"):
+            raise InvalidRequestError(
+                f'method must be "json_schema", "function_calling" or "json_mode", not {method!r}.'
+            )
+        if schema is None and method != "json_mode":
+            raise InvalidRequestError(f'method={method!r} needs a schema. For any JSON object, use method="json_mode".')
+        if schema is not None:
+            kwargs["ls_structured_output_format"] = {"kwargs": {"method": method}, "schema": schema}
+
+        if schema is None:
+            model = self.bind(response_format={"type": "json_object"}, **kwargs)
+        elif method == "function_calling":
+            model = self.bind_tools([schema], tool_choice="any", parallel_tool_calls=False, **kwargs)  # type: ignore[assignment]
+        elif method == "json_mode":
+            model = self.bind(structured_outputs=StructuredOutputsParams(json=structured.json_schema(schema)), **kwargs)
+        else:
+            response_format = {"type": "json_schema", "json_schema": {"schema": structured.json_schema(schema)}}
+            model = self.bind(response_format=response_format, **kwargs)
+        return model | structured.parser(schema, method == "function_calling", include_raw)
+
+    def get_num_tokens_from_messages(self, messages: list[BaseMessage], tools: Sequence[Any] | None = None) -> int:
+        """The length of the prompt that `messages` and `tools` make, with the template's own tokens."""
+        return count_tokens(self._model(), self._request(messages, tools=tools).prompt) if messages else 0
+
+    @property
+    def _llm_type(self) -> str:
+        return "pagedllm-chat"
+
+    @property
+    def _identifying_params(self) -> Mapping[str, Any]:
+        return {**super()._identifying_params, "chat_template_kwargs": self.chat_template_kwargs}
+
+    def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
+        return self._traced("chat", stop=stop, **kwargs)
+
+    def _loading(self) -> dict[str, Any]:
+        if self.llm is None:
+            return super()._loading()
+        for name, default in _LOADING_DEFAULTS.items():
+            if getattr(self, name) != default:
+                raise InvalidRequestError(f"{name} cannot be given beside llm, which has the model. Pass it to that.")
+        if isinstance(self.llm, PagedModel):
+            return self.llm._loading() | ({} if self.tokenizer is None else {"tokenizer": self.tokenizer})
+        return super()._loading() | {"model": getattr(self.llm, "pipeline", self.llm)}
+
+    def _model(self) -> LazyModel:
+        if isinstance(self.llm, PagedModel) and self._loading() == self.llm._loading():
+            return self.llm._model()
+        return super()._model()
+
+    def _layers(self, **call: Any) -> list[dict[str, Any]]:
+        return [*(self.llm._layers() if isinstance(self.llm, PagedModel) else []), *super()._layers(**call)]
+
+    def _is_paced(self, config: RunnableConfig) -> bool:
+        return self.rate_limiter is not None or super()._is_paced(config)
+
+    def _generate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        request = self._request(messages, stop=stop, **kwargs)
+        return self._result(request, *together.answer(self._model(), [request]))
+
+    async def _agenerate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        await self._model().allm()
+        request = self._request(messages, stop=stop, **kwargs)
+        return self._result(request, *await together.aanswer(self._model(), [request]))
+
+    def _stream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> Iterator[ChatGenerationChunk]:
+        """`BaseChatModel` tells the callbacks of each chunk."""
+        request, counted = for_stream(self._request(messages, stop=stop, **kwargs)), results.StreamUsage()
+        with_usage = kwargs.get("stream_usage", self.stream_usage)
+        with closing(self._model().llm().stream(*request)) as deltas:
+            for delta in deltas:
+                if chunk := self._chunk(request, delta, counted.add(delta) if with_usage else None):
+                    yield chunk
+
+    async def _astream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        llm = await self._model().allm()
+        request, counted = for_stream(self._request(messages, stop=stop, **kwargs)), results.StreamUsage()
+        with_usage = kwargs.get("stream_usage", self.stream_usage)
+        async with aclosing(llm.astream(*request)) as deltas:
+            async for delta in deltas:
+                if chunk := self._chunk(request, delta, counted.add(delta) if with_usage else None):
+                    yield chunk
+
+    def _request(
+        self,
+        messages: list[BaseMessage],
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = None,
+        parallel_tool_calls: bool | None = None,
+        response_format: Any = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **call: Any,
+    ) -> Request:
+        for name in ("stream", "stream_usage"):  # they choose how the answer is delivered
+            call.pop(name, None)
+        turns = to_dicts(messages)
+        if response_format not in (None, {"type": "text"}):
+            if call.get("structured_outputs") is not None:
+                raise InvalidRequestError("response_format and structured_outputs are both given. Give only one.")
+            if (schema := structured.response_schema(response_format)) is None:
+                call["structured_outputs"] = StructuredOutputsParams(json_object=True)
+            else:
+                call["structured_outputs"] = StructuredOutputsParams(json=schema)
+                turns = with_instruction(turns, describe_schema(schema))
+        schemas = [convert_to_openai_tool(tool) for tool in tools or ()]
+        chat = Chat(
+            turns,
+            tools=schemas or None,
+            tool_choice=structured.to_tool_choice(tool_choice, schemas),
+            template_arguments={**self.chat_template_kwargs, **(chat_template_kwargs or {})},
+            parallel_tool_calls=parallel_tool_calls is not False,
+        )
+        return Request(chat, self._params(**call))
+
+    def _result(self, request: Request, output: RequestOutput) -> ChatResult:
+        name, counts = self.model_name, usage(output)
+        generations = [
+            ChatGeneration(
+                message=AIMessage(
+                    answer.text,
+                    tool_calls=[tool_call(name=c.name, args=c.arguments, id=c.id) for c in _calls(request, answer)],
+                    usage_metadata=results.usage_metadata(counts),
+                ),
+                generation_info=results.generation_info(answer, name, request.params.logprobs),
+            )
+            for answer in output.outputs
+        ]
+        return ChatResult(generations=generations, llm_output={"model_name": name, "token_usage": counts})
+
+    def _chunk(
+        self, request: Request, delta: RequestOutput, counts: dict[str, int] | None
+    ) -> ChatGenerationChunk | None:
+        (answer,) = delta.outputs
+        info = results.generation_info(answer, self.model_name, request.params.logprobs)
+        if not answer.text and not info:
+            return None
+        message = AIMessageChunk(
+            answer.text,
+            tool_call_chunks=[
+                tool_call_chunk(name=call.name, args=json.dumps(call.arguments), id=call.id, index=index)
+                for index, call in enumerate(_calls(request, answer))
+            ],
+            usage_metadata=results.usage_metadata(counts) if counts else None,
+            chunk_position="last" if delta.finished else None,
+        )
+        return ChatGenerationChunk(message=message, generation_info=info or None)
+
+    def _combine_llm_outputs(self, llm_outputs: list[dict[str, Any] | None], /) -> dict[str, Any]:
+        usages = (output["token_usage"] for output in llm_outputs if output)  # a cache hit has none
+        return {"model_name": self.model_name, "token_usage": results.total_usage(usages)}
+
+    def _joined(self, parts: list[LLMResult]) -> LLMResult:
+        return LLMResult(
+            generations=[generations for part in parts for generations in part.generations],
+            llm_output=self._combine_llm_outputs([part.llm_output for part in parts]),
+            run=[run for part in parts for run in part.run or ()] or None,
+        )
+
+
+def _one_each(generate: Any, messages: list[list[BaseMessage]], run_id: Any = None, **kwargs: Any) -> list[Any]:
+    """A call for each conversation. As in LangChain, a `run_id` is the first one's."""
+    return [partial(generate, [each], run_id=None if i else run_id, **kwargs) for i, each in enumerate(messages)]
+
+
+def _calls(request: Request, answer: CompletionOutput) -> list[Any]:
+    """No grammar holds a model that is free to choose to one call."""
+    return list(answer.tool_calls or ())[: None if request.prompt.parallel_tool_calls else 1]

@@ -1,0 +1,78 @@
+"""LangChain's ways to name a schema or a tool, and the parsing of an answer that follows one."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langchain_core.exceptions import OutputParserException
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import Runnable, RunnableLambda
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from langchain_core.utils.pydantic import is_basemodel_subclass
+
+from pagedllm import InvalidRequestError
+
+
+def json_schema(schema: Any) -> dict[str, Any]:
+    """Pydantic's own schema where there is one: LangChain's conversion cuts recursive models short."""
+    if _is_pydantic(schema):
+        return schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema.schema()
+    if isinstance(schema, Mapping) and not schema.keys() & {"function", "parameters", "input_schema"}:
+        return dict(schema.get("schema", schema))
+    return convert_to_openai_tool(schema)["function"]["parameters"]
+
+
+def response_schema(response_format: Any) -> dict[str, Any] | None:
+    """The schema in OpenAI's `response_format`; `None` if it asks for any JSON object."""
+    kind = response_format.get("type") if isinstance(response_format, Mapping) else None
+    if kind == "json_object":
+        return None
+    return json_schema(response_format["json_schema"] if kind == "json_schema" else response_format)
+
+
+def to_tool_choice(choice: Any, tools: Sequence[Mapping[str, Any]]) -> Any:
+    if choice in (None, False):
+        return "auto"
+    if choice in (True, "any"):
+        return "required"
+    if not isinstance(choice, str) or choice in ("auto", "none", "required"):
+        return choice
+    names = [tool.get("function", {}).get("name") for tool in tools]
+    if choice not in names:
+        raise InvalidRequestError(f"tool_choice is {choice!r}, but the tools are {names}.")
+    return {"type": "function", "function": {"name": choice}}
+
+
+def parser(schema: Any, from_call: bool, include_raw: bool) -> Runnable[AIMessage, Any]:
+    """LangChain's JSON parsers complete an answer that was cut short, and its `include_raw` splits a batch."""
+
+    def parse(message: AIMessage) -> Any:
+        if not include_raw:
+            return _parse(message, schema, from_call)
+        try:
+            return {"raw": message, "parsed": _parse(message, schema, from_call), "parsing_error": None}
+        except OutputParserException as error:
+            return {"raw": message, "parsed": None, "parsing_error": error}
+
+    async def aparse(message: AIMessage) -> Any:
+        return parse(message)
+
+    return RunnableLambda(parse, aparse, name="parse_structured_output")
+
+
+def _parse(message: AIMessage, schema: Any, from_call: bool) -> Any:
+    text = json.dumps(message.tool_calls[0]["args"]) if from_call and message.tool_calls else str(message.text)
+    try:
+        if not _is_pydantic(schema):
+            return json.loads(text)
+        return schema.model_validate_json(text) if hasattr(schema, "model_validate_json") else schema.parse_raw(text)
+    except ValueError as error:
+        if message.response_metadata.get("finish_reason") == "length":
+            problem = "The answer reached max_tokens before its JSON was complete. Raise max_tokens."
+        else:
+            problem = f"The answer does not fit the schema: {error}"
+        raise OutputParserException(problem, llm_output=text) from error
+
+
+def _is_pydantic(schema: Any) -> bool:
+    return isinstance(schema, type) and is_basemodel_subclass(schema)
