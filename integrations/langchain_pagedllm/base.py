@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 from langchain_core.caches import BaseCache
 from langchain_core.globals import get_llm_cache
 from langchain_core.language_models import BaseLanguageModel, LangSmithParams
+from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import get_config_list
 from pydantic import Field
@@ -16,7 +17,7 @@ from langchain_pagedllm.cache import KeyedCache
 from pagedllm import InvalidRequestError, SamplingParams, UnsupportedError
 from pagedllm.adapter import LazyModel, check_decoding
 
-Output = TypeVar("Output")
+Output = TypeVar("Output", AIMessage, str)
 Configs = RunnableConfig | list[RunnableConfig] | None
 
 _OF_THE_RUN = {"tags", "metadata", "run_name", "run_id"}  # `generate` takes these beside the settings

@@ -23,7 +23,7 @@ from pagedllm import CompletionOutput, InvalidRequestError, RequestOutput, Struc
 from pagedllm.adapter import Chat, LazyModel, describe_schema, usage
 from pagedllm.adapter.counting import count_tokens
 
-_LOADING_DEFAULTS = {
+_LOADING_DEFAULTS: dict[str, Any] = {
     "model": None,
     "dtype": "auto",
     "trust_remote_code": False,
@@ -116,7 +116,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         if schema is None:
             model = self.bind(response_format={"type": "json_object"}, **kwargs)
         elif method == "function_calling":
-            model = self.bind_tools([schema], tool_choice="any", parallel_tool_calls=False, **kwargs)  # type: ignore[assignment]
+            model = self.bind_tools([schema], tool_choice="any", **kwargs)  # type: ignore[assignment]
         elif method == "json_mode":
             model = self.bind(structured_outputs=StructuredOutputsParams(json=structured.json_schema(schema)), **kwargs)
         else:
@@ -233,12 +233,14 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
                 call["structured_outputs"] = StructuredOutputsParams(json=schema)
                 turns = with_instruction(turns, describe_schema(schema))
         schemas = [convert_to_openai_tool(tool) for tool in tools or ()]
+        choice = structured.to_tool_choice(tool_choice, schemas)
         chat = Chat(
             turns,
             tools=schemas or None,
-            tool_choice=structured.to_tool_choice(tool_choice, schemas),
+            tool_choice=choice,
             template_arguments={**self.chat_template_kwargs, **(chat_template_kwargs or {})},
-            parallel_tool_calls=parallel_tool_calls is not False,
+            # A small model that is forced to call repeats its call until max_tokens, if it may.
+            parallel_tool_calls=choice == "auto" if parallel_tool_calls is None else parallel_tool_calls,
         )
         return Request(chat, self._params(**call))
 
@@ -265,7 +267,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         if not answer.text and not info:
             return None
         message = AIMessageChunk(
-            answer.text,
+            content=answer.text,
             tool_call_chunks=[
                 tool_call_chunk(name=call.name, args=json.dumps(call.arguments), id=call.id, index=index)
                 for index, call in enumerate(_calls(request, answer))

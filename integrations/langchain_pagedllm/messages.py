@@ -40,9 +40,9 @@ def to_dicts(messages: Sequence[BaseMessage]) -> list[dict[str, Any]]:
 
 
 def with_instruction(turns: list[dict[str, Any]], instruction: str) -> list[dict[str, Any]]:
-    """It goes last, where a small model heeds it, and leaves the template's own system prompt in place."""
+    """It opens the last user turn: a batch shares it as a prefix, and the template's system prompt stays."""
     if turns and turns[-1]["role"] == "user":
-        return [*turns[:-1], {**turns[-1], "content": f"{turns[-1]['content']}\n\n{instruction}"}]
+        return [*turns[:-1], {**turns[-1], "content": f"{instruction}\n\n{turns[-1]['content']}"}]
     return [*turns, {"role": "user", "content": instruction}]
 
 

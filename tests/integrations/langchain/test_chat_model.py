@@ -9,6 +9,7 @@ import pytest
 
 import pagedllm
 import tiny
+import torch
 from pagedllm import InvalidRequestError, StructuredOutputsParams, UnsupportedError
 
 pytest.importorskip("langchain_core")
@@ -67,7 +68,7 @@ def test_usage_counts_the_templated_prompt_and_its_cached_part(chat):
 
 
 def test_tools_reach_the_prompt_and_results_go_back_in(chat, prompts):
-    bound = chat.bind_tools([Paint], tool_choice="Paint", parallel_tool_calls=False)
+    bound = chat.bind_tools([Paint], tool_choice="Paint")
     reply = bound.invoke("Go")
     (call,) = reply.tool_calls
     assert (call["name"], reply.content, reply.response_metadata["finish_reason"]) == ("Paint", "", "tool_calls")
@@ -81,8 +82,15 @@ def test_tools_reach_the_prompt_and_results_go_back_in(chat, prompts):
     assert prompts[1].index("mauve") < prompts[1].index("It is {wet}.")
 
 
+def test_a_forced_answer_holds_one_call_unless_more_are_allowed(chat):
+    bound = chat.bind_tools([Paint], tool_choice="any", temperature=5.0, top_k=0, max_tokens=250)
+    torch.manual_seed(0)
+    assert {len(reply.tool_calls) for reply in bound.batch(["Go"] * 12)} == {1}
+    assert max(len(reply.tool_calls) for reply in bound.batch(["Go"] * 12, parallel_tool_calls=True)) > 1
+
+
 def test_bound_tools_keep_a_batch_whole(chat):
-    replies = chat.bind_tools([Paint], tool_choice="any", parallel_tool_calls=False).batch(QUESTIONS)
+    replies = chat.bind_tools([Paint], tool_choice="any").batch(QUESTIONS)
     assert len({reply.tool_calls[0]["id"] for reply in replies}) == pagedllm.stats(chat.model).peak_running == 40
 
 
