@@ -6,10 +6,10 @@ import operator
 from typing import Literal
 
 import pytest
+import torch
 
 import pagedllm
 import tiny
-import torch
 from pagedllm import InvalidRequestError, StructuredOutputsParams, UnsupportedError
 
 pytest.importorskip("langchain_core")
