@@ -40,3 +40,6 @@ def test_an_install_outside_the_checkout_runs_the_main_job(source, tmp_path):
     done = run("-c", JOB, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert "1 of 1 answers are the same" in done.stderr
     assert (site / "bin" / "pagedllm").exists()
+    assert (site / "langchain_pagedllm" / "py.typed").exists()
+    # A file above it would hide LlamaIndex's other packages.
+    assert [path.parent.name for path in site.glob("llama_index/**/__init__.py")] == ["pagedllm"]

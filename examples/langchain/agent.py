@@ -23,5 +23,5 @@ def look_up_then_answer(request, handler):
 chat = ChatPagedLLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_tokens=48)
 agent = create_agent(chat, [get_weather], middleware=[look_up_then_answer])
 
-for message in agent.invoke({"messages": ["What is the weather in Paris?"]})["messages"]:
+for message in agent.invoke({"messages": ["How many degrees is it in Paris?"]})["messages"]:
     print(f"{message.type}:", getattr(message, "tool_calls", None) or message.text)

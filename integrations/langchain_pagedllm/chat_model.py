@@ -21,7 +21,7 @@ from langchain_pagedllm.messages import to_dicts, with_instruction
 from langchain_pagedllm.together import Request
 from pagedllm import CompletionOutput, InvalidRequestError, RequestOutput, StructuredOutputsParams, UnsupportedError
 from pagedllm.adapter import Chat, LazyModel, describe_schema, usage
-from pagedllm.adapter.counting import count_tokens
+from pagedllm.adapter.rendering import render
 
 _LOADING_DEFAULTS: dict[str, Any] = {
     "model": None,
@@ -126,7 +126,8 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
 
     def get_num_tokens_from_messages(self, messages: list[BaseMessage], tools: Sequence[Any] | None = None) -> int:
         """The length of the prompt that `messages` and `tools` make, with the template's own tokens."""
-        return count_tokens(self._model(), self._request(messages, tools=tools).prompt) if messages else 0
+        tokenizer = self._model().llm().get_tokenizer()
+        return len(render(tokenizer, self._request(messages, tools=tools).prompt).tokens) if messages else 0
 
     @property
     def _llm_type(self) -> str:

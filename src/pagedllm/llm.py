@@ -197,8 +197,8 @@ class LLM:
             raise EngineError(_CLOSED)
         return model
 
-    def _engine(self) -> Engine:
-        return self._attachment.engine(self._open_model())
+    def _engine(self, asked: int | None = None) -> Engine:
+        return self._attachment.engine(self._open_model(), asked)
 
     def _params(self, params: Params) -> SamplingParams | Sequence[SamplingParams]:
         return default_params(self._open_model().generation_config) if params is None else params
@@ -207,8 +207,8 @@ class LLM:
         several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
         return Batch(list(prompts) if several else [prompts], self._params(params), return_exceptions)
 
-    def _prepare(self, batch: Batch, streams: bool = False) -> Engine:
-        engine = self._engine()
+    def _prepare(self, batch: Batch, streams: bool = False, asked: int | None = None) -> Engine:
+        engine = self._engine(asked)
         ends = end_tokens(self._open_model().generation_config, self._tokenizer)
         grammars = Grammars(self._tokenizer, engine.limits.vocab_size, ends)
         batch.prepare(Setting(self._tokenizer, engine.limits, ends, call.new_salt(engine), streams, grammars))
@@ -218,11 +218,13 @@ class LLM:
         """Tokenising a large batch, or probing a model that has changed, would stall the event loop."""
         device = self._open_model().device
         dtype = autocast_dtype(device)  # it belongs to this thread
+        asked = registry.now()
 
         def prepare() -> Engine:
             with nullcontext() if dtype is None else torch.autocast(device.type, dtype):
-                return self._prepare(batch, streams)
+                return self._prepare(batch, streams, asked)
 
+        await asyncio.sleep(0)  # so that gathered calls have all asked before the model is inspected
         return await asyncio.to_thread(prepare)
 
     @contextmanager

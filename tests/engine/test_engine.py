@@ -243,6 +243,7 @@ def test_the_interpreter_exits_with_work_in_flight():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="fork")
+@pytest.mark.usefixtures("two_threads")
 def test_a_forked_child_can_generate():
     model = tiny.model()
     inputs = tiny.padded(tiny.prompts(9))

@@ -1,6 +1,8 @@
 """Cached pages never outlive the weights that made them."""
 
+import asyncio
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 import pagedllm
 import tiny
+from pagedllm.models import changes
 
 CALL = {**tiny.padded(tiny.prompts(40, 35)), "max_new_tokens": 12}
 
@@ -100,3 +103,19 @@ def test_a_patched_class_and_a_global_hook_count_as_changes(monkeypatch):
     tiny.assert_paged_is_stock(model, **CALL)
     monkeypatch.setattr(mlp, "forward", lambda self, x: x)
     assert not torch.equal(tiny.assert_paged_is_stock(model, **CALL), before)
+
+
+def test_gathered_calls_share_one_inspection_and_a_later_call_gets_its_own():
+    model = tiny.model()
+    llm = pagedllm.LLM(model)
+
+    async def gathered():
+        return await asyncio.gather(*(llm.agenerate({"prompt_token_ids": [5]}, tiny.greedy(6)) for _ in range(12)))
+
+    with mock.patch.object(changes, "inspect", side_effect=changes.inspect) as inspect:
+        for count in (1, 2):
+            model.lm_head.weight.data.neg_()
+            assert {tuple(out.outputs[0].token_ids) for (out,) in asyncio.run(gathered())} == {
+                tuple(tiny.solo(model, [5], 6))
+            }
+            assert inspect.call_count == count

@@ -217,7 +217,7 @@ def test_a_template_that_ignores_tools_gets_them_as_plain_messages(system):
     (output,) = llm.chat([*orders, *history(OSLO_JSON)], tiny.greedy(1), tools=[WEATHER])
 
     assert json.dumps(WEATHER["function"], ensure_ascii=False) in output.prompt
-    assert f"assistant: {HERMES}</s>user: <tool_response>\nSnow, {{heavy}}\n</tool_response></s>" in output.prompt
+    assert f"assistant: {HERMES}</s>user: The tool's result is: Snow, {{heavy}}\n" in output.prompt
     assert output.prompt.count("system:") == (system != "rejected")
     assert ("Be brief." in output.prompt) == (system == "given")
 

@@ -1,5 +1,6 @@
 """Finding a model's engine, and replacing it when the model or its options have changed."""
 
+import itertools
 import os
 import threading
 from typing import Any
@@ -18,6 +19,8 @@ from pagedllm.models.probe import Probe
 from pagedllm.models.user_code import has_user_code
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
+
+now = itertools.count().__next__  # a clock that never gives the same time twice
 
 
 class Attachment:
@@ -38,10 +41,25 @@ class Attachment:
         self._refusal = ""
         self._structure: object = None
         self._weights: object = None
+        self._inspected: tuple[int, object] = (-1, None)  # when the engine's model was last looked at, and how
 
-    def engine(self, model: nn.Module) -> Engine:
-        """The engine for the model as it is now. One that this replaces finishes its requests, and goes."""
+    def engine(self, model: Any, asked: int | None = None) -> Engine:
+        """The engine for the model as it is now. One that this replaces finishes its requests, and goes.
+
+        Looking for changes takes a while, so one look serves all the calls that were `asked` before it began.
+        """
+        asked = now() if asked is None else asked
         with self._lock:
+            began, setting = now(), (changes.autocast_dtype(model.device), self.options)
+            engine = self._engine
+            if (
+                engine is not None
+                and not engine.failed
+                and asked < self._inspected[0]
+                and setting == self._inspected[1]
+            ):
+                return engine
+            self._inspected = (-1, None)
             structure, weights = changes.inspect(model)
             if structure != self._structure:
                 self._retire_engine()
@@ -67,6 +85,7 @@ class Attachment:
                 preallocate = self.preallocate and self._model.device.type == "cuda"
                 self._engine = Engine(self._model, self.options, self.counters, preallocate)
                 self._weights = weights
+            self._inspected = (began, setting)
             return self._engine
 
     @property

@@ -1,5 +1,6 @@
 """Tools, calls and results as ordinary messages, for a chat template that would leave them out."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,21 +12,22 @@ _ORDERS = (
     "To use one, reply in this form, and its result will be sent to you:\n"
     '<tool_call>\n{{"name": "tool name", "arguments": {{"argument name": "value"}}}}\n</tool_call>'
 )
+_QUESTION_CHARACTERS = 400  # a long turn is mostly context, and ends in its question
 
 
 def spell_out(messages: Sequence[Mapping[str, Any]], offer: Offer | None, has_system: bool) -> list[Mapping[str, Any]]:
     plain: list[Mapping[str, Any]] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            result = f"<tool_response>\n{message.get('content')}\n</tool_response>"
-            # Some templates insist that the roles alternate.
-            earlier = f"{plain.pop()['content']}\n" if before.get("role") == "tool" else ""
-            plain.append({"role": "user", "content": earlier + result})
-        elif "tool_calls" in message:
-            calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]
-            plain.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))})
+    question = ""
+    for role, run in itertools.groupby(messages, lambda message: message["role"]):
+        if role == "tool":
+            # One turn, since some templates insist that the roles alternate. Given only a result, a model that
+            # was not trained on tools repeats it, or repeats its call.
+            results = [f"The tool's result is: {message.get('content')}" for message in run]
+            ending = f"If that is enough, answer in plain words: {question[-_QUESTION_CHARACTERS:]}"
+            plain.append({"role": "user", "content": "\n".join([*results, ending])})
         else:
-            plain.append(message)
+            plain += map(_with_written_calls, run)
+            question = str(plain[-1].get("content")) if role == "user" else question
     if offer is None:
         return plain
 
@@ -36,6 +38,13 @@ def spell_out(messages: Sequence[Mapping[str, Any]], offer: Offer | None, has_sy
     if has_system:
         return [{"role": "system", "content": orders}, *plain]
     return [{**first, "content": f"{orders}\n\n{first.get('content')}"}, *rest]
+
+
+def _with_written_calls(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if "tool_calls" not in message:
+        return message
+    calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]
+    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
 def _json(value: Any) -> str:

@@ -23,7 +23,7 @@ class Chat:
     tools: Sequence[Tool] | None = None
     tool_choice: ToolChoice | None = "auto"
     template_arguments: Mapping[str, Any] | None = None
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None  # by default, only for a model that was trained on tools
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,15 @@ def call_grammar(tokenizer: Any, offer: Offer, written_call: str | None) -> str:
     A model whose form is not JSON is held to a bare JSON call, since a schema can only be enforced in JSON.
     """
     written = '<tool_call>"name"' if written_call is None else written_call
+    # A model that was not trained on tools repeats its call until max_tokens.
+    several = written_call is not None if offer.several is None else offer.several
     added = tokenizer.get_added_vocab()
 
     def marker(text: str) -> str:
         return f"<[{added[text]}]>" if text in added else literal(text)
 
     def repeated(call: str, gap: str) -> str:
-        return f"{call} ({gap} {call})*" if offer.several else call
+        return f"{call} ({gap} {call})*" if several else call
 
     def body(name: str, arguments: str) -> str:
         if "[ARGS]" in written:

@@ -20,14 +20,14 @@ class Offer:
 
     schemas: list[dict[str, Any]]
     forced: list[dict[str, Any]]
-    several: bool
+    several: bool | None
 
     @property
     def names(self) -> list[str]:
         return [schema["function"]["name"] for schema in self.schemas]
 
 
-def make_offer(tools: Sequence[Tool] | None, choice: ToolChoice | None, several: bool) -> Offer | None:
+def make_offer(tools: Sequence[Tool] | None, choice: ToolChoice | None, several: bool | None) -> Offer | None:
     require(tools is None or isinstance(tools, list | tuple), "tools", "a list", tools)
     schemas = [_schema(tool) for tool in tools or ()]
     functions = {schema["function"]["name"]: schema["function"] for schema in schemas}

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "llamaindex"
 EXPECTED = {
-    "agent.py": ["get_weather({'city': 'Oslo'}) -> It is 7 degrees in Oslo."],
+    "agent.py": ["get_weather({'city': 'Oslo'}) -> It is 7 degrees in Oslo.", "weather in Oslo is 7 degrees"],
     "extraction.py": ["Person(name='Maria', age=34)"],
     "query_engine.py": ["Mill Street", "25 minutes", "4 euros", "[teahouse.txt]"],
 }

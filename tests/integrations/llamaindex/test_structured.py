@@ -45,7 +45,7 @@ async def collect(stream):
 def test_the_prompt_holds_the_schema_and_the_result_is_an_instance(llm, sent):
     result = llm.structured_predict(Tea, PROMPT, thing="{tea}")
     assert isinstance(result, Tea)
-    assert sent[0].startswith("<s>user: Describe {tea}\n\n")
+    assert sent[0].endswith("}\n\nDescribe {tea}</s>assistant:")
     assert '"enum": ["茉莉花茶", "oolong"]' in sent[0]
     assert asyncio.run(llm.astructured_predict(Tea, PROMPT, thing="{tea}")) == result
 
@@ -72,8 +72,8 @@ def test_as_structured_llm(llm):
 def test_the_schema_goes_inside_the_users_own_format(make, sent):
     llm = make(max_new_tokens=120, completion_to_prompt=lambda text: f"Q: {text} A:")
     assert isinstance(llm.structured_predict(Tea, PROMPT, thing="tea"), Tea)
-    assert sent[0].startswith("<s>Q: Describe tea")
-    assert sent[0].endswith("} A:")
+    assert sent[0].startswith("<s>Q: Answer with JSON")
+    assert sent[0].endswith("Describe tea A:")
 
 
 def test_an_unfinished_object_is_an_error(llm):

@@ -13,7 +13,7 @@ from pagedllm.adapter import DECODING_NAMES, DEFAULT_MODEL, OPTION_NAMES, LazyMo
 # None of these can change an answer: only token ids reach the model, and nothing is padded or swapped out.
 _WITHOUT_EFFECT = {"tokenizer_outputs_to_remove"}
 _TOKENIZER_WITHOUT_EFFECT = {"max_length", "padding_side"}
-_VLLM_WITHOUT_EFFECT = {"swap_space", "enforce_eager"}
+_VLLM_WITHOUT_EFFECT = {"swap_space", "enforce_eager"} - OPTION_NAMES
 
 
 def parse(

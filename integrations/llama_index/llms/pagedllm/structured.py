@@ -14,10 +14,10 @@ Response = ChatResponse | CompletionResponse
 
 
 def with_instruction(messages: Sequence[ChatMessage], instruction: str) -> list[ChatMessage]:
-    """At the end, so that requests for different classes share the prefix before it."""
+    """Before the user's text: after it, a small model fills the fields with words from the schema."""
     if not messages or messages[-1].role != MessageRole.USER:
         return [*messages, ChatMessage(role=MessageRole.USER, content=instruction)]
-    blocks = [*messages[-1].blocks, TextBlock(text=f"\n{instruction}")]
+    blocks = [TextBlock(text=f"{instruction}\n"), *messages[-1].blocks]
     return [*messages[:-1], messages[-1].model_copy(update={"blocks": blocks})]
 
 
