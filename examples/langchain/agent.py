@@ -20,8 +20,8 @@ def look_up_then_answer(request, handler):
     return handler(request.override(tool_choice="none" if has_result else "any"))
 
 
-chat = ChatPagedLLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_tokens=48)
+chat = ChatPagedLLM("HuggingFaceTB/SmolLM2-360M-Instruct", max_tokens=48)
 agent = create_agent(chat, [get_weather], middleware=[look_up_then_answer])
 
-for message in agent.invoke({"messages": ["How many degrees is it in Paris?"]})["messages"]:
+for message in agent.invoke({"messages": ["What is the weather in Paris?"]})["messages"]:
     print(f"{message.type}:", getattr(message, "tool_calls", None) or message.text)
