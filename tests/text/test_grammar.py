@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 import tiny
 from pagedllm import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
+from pagedllm.text.grammar import Grammars, structure_grammar
 
 
 class Pet(BaseModel):
@@ -148,3 +149,18 @@ def test_a_hundred_sampled_answers_of_a_real_model_validate():
 
     assert [answer.finish_reason for answer in output.outputs] == ["stop"] * 100
     assert len({Person.model_validate_json(answer.text).name for answer in output.outputs}) > 20
+
+
+@pytest.mark.parametrize(("kind", "day"), [("time", ""), ("date-time", "2024-06-30T")])
+def test_a_time_has_no_leap_second(kind, day):
+    tokenizer = tiny.tokenizer()
+    grammar = structure_grammar("it", StructuredOutputsParams(json={"type": "string", "format": kind}))
+    grammars = Grammars(tokenizer, len(tokenizer), frozenset({tiny.EOS}))
+
+    def write(text):
+        matcher = grammars.matcher("it", grammar)
+        return [matcher.advance(token) for token in tokenizer.encode(text, add_special_tokens=False)][-1]
+
+    assert write(f'"{day}23:59:59.5+01:00"')
+    with pytest.raises(InvalidRequestError, match="cannot go on"):
+        write(f'"{day}23:59:60Z"')

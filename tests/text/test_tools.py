@@ -255,3 +255,37 @@ def test_tool_choice_none_hides_the_tools():
 def test_bad_tools_are_refused(arguments, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         make_llm("hermes").chat(ASK, **arguments)
+
+
+def test_a_form_that_cannot_be_read_gives_way_to_hermes():
+    llm = make_llm("xml")
+    assert "<tool_call>" not in llm.chat(ASK, tiny.greedy(1), tools=[WEATHER])[0].prompt
+
+    llm.get_tokenizer().response_template = None
+    (output,) = llm.chat(history(OSLO_JSON), tiny.greedy(1), tools=[WEATHER])
+
+    assert HERMES in output.prompt
+    assert "<call=" not in output.prompt
+
+
+@pytest.mark.parametrize("form", ["hermes", "llama", "mistral", "mistral_new"])
+def test_a_form_that_can_be_read_is_kept(form):
+    assert make_llm(form).chat(ASK, tiny.greedy(1), tools=[WEATHER])[0].prompt.startswith("<s>TOOL ")
+
+
+@pytest.mark.parametrize("second_call", ["{{ raise_exception('one at a time') }}", ""])
+@pytest.mark.parametrize("with_ids", [True, False])
+def test_a_template_of_one_call_a_turn_gets_each_call_before_its_result(second_call, with_ids):
+    llm = make_llm("llama")
+    call = f"{{% if loop.first %}}{FORMS['llama'][0]}{{% else %}}{second_call}{{% endif %}}"
+    llm.get_tokenizer().chat_template = TOOLS_IN_PROMPT + TURNS.replace("CALL", call)
+    cities = ["Oslo", "Rome"]
+    calls = [{"id": city, "function": {"name": "weather", "arguments": {"city": city}}} for city in cities]
+    results = [{"role": "tool", "content": f"Snow in {city}"} for city in cities]
+    if with_ids:
+        results = [result | {"tool_call_id": city} for result, city in zip(results, cities, strict=True)][::-1]
+
+    (output,) = llm.chat([*ASK, {"role": "assistant", "tool_calls": calls}, *results], tiny.greedy(1), tools=[WEATHER])
+
+    for city in cities:
+        assert f'{{"city": "{city}"}}}}</s><|tool|>Snow in {city}</s>' in output.prompt

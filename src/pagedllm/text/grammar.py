@@ -15,6 +15,8 @@ from pagedllm.sampling_params import StructuredOutputsParams
 # Given a free hand with whitespace, a small model can write it until max_tokens.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _QUIET = llguidance.LLParserLimits(verbose_errors=False)  # the parser's state holds the user's text
+# JSON Schema's times may have a leap second, which Python's may not.
+_NO_LEAP_SECOND = r"^[^:]*:[0-9]{2}:[0-5]"
 
 _vocabularies: WeakKeyDictionary[Any, tuple[object, llguidance.LLTokenizer]] = WeakKeyDictionary()
 _building = threading.Lock()
@@ -119,6 +121,8 @@ def _closed(schema: Any) -> Any:
     if not isinstance(schema, Mapping):
         return schema
     closed = dict(schema)
+    if schema.get("format") in ("date-time", "time"):
+        closed.setdefault("pattern", _NO_LEAP_SECOND)
     combines = bool(schema.keys() & {"anyOf", "oneOf", "$ref"})
     if combines and "properties" in schema:
         return closed

@@ -10,7 +10,8 @@ from pagedllm.checks import is_integer
 from pagedllm.errors import InvalidRequestError
 from pagedllm.text.plain_tools import spell_out
 from pagedllm.text.templates import Template
-from pagedllm.text.tools import Offer, Tool, ToolChoice, make_offer, with_parsed_calls
+from pagedllm.text.tool_calls import can_read
+from pagedllm.text.tools import Offer, Tool, ToolChoice, make_offer, one_call_a_turn, with_parsed_calls
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -101,10 +102,18 @@ def _encode_chat(tokenizer: Any, name: str, chat: Chat) -> Encoded:
             raise InvalidRequestError("tools is given twice. Take it out of chat_template_kwargs.")
     elif offer is not None or any("tool_calls" in message or message["role"] == "tool" for message in messages):
         template = Template(tokenizer, arguments)
-        if (written_call := template.written_call()) is None:
-            messages = spell_out(messages, offer, template.shows_system())
-        elif offer is not None:
-            arguments["tools"] = offer.schemas
+        written_call = template.written_call()
+        # A call in a form that nothing here can read would pass for the answer.
+        if written_call is None or (offer is not None and not can_read(tokenizer, written_call)):
+            messages, written_call = spell_out(messages, offer, template.shows_system()), None
+        else:
+            if (
+                any(len(message.get("tool_calls", ())) > 1 for message in messages)
+                and not template.shows_several_calls()
+            ):
+                messages = one_call_a_turn(messages)
+            if offer is not None:
+                arguments["tools"] = offer.schemas
     try:
         text = tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
     except (TemplateError, TypeError, ValueError) as error:

@@ -34,6 +34,14 @@ class Template:
         called = self._render([_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], tools=[_TOOL])
         return called.rpartition("QUESTION")[2] if "some_tool" in asked and "VALUE" in called else None
 
+    def shows_several_calls(self) -> bool:
+        """Llama 3's rejects a turn with two calls, and GPT-OSS's leaves out the second."""
+        other = {**_CALL, "id": "jklmnopqr", "function": {"name": "some_tool", "arguments": {"key": "OTHER"}}}
+        called = self._render(
+            [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL, other]}], tools=[_TOOL]
+        )
+        return "VALUE" in called and "OTHER" in called
+
     def wrote(self, text: str) -> bool:
         """Whether `text` opens as this template's output does, and ends a turn as it does."""
         bos = self._tokenizer.bos_token or ""

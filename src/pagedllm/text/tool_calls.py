@@ -30,11 +30,22 @@ class CallReader(Protocol):
 
 
 def call_reader(tokenizer: Any, offer: Offer, prompt: str) -> CallReader:
-    template = getattr(tokenizer, "response_template", None)
     # A forced call is in the form of our grammar.
-    if template and "tool_calls" in template.get("fields", ()) and not offer.forced:
+    if _describes_calls(tokenizer) and not offer.forced:
         return _TemplateReader(tokenizer, offer, prompt)
     return _CommonReader(tokenizer, offer)
+
+
+def can_read(tokenizer: Any, written_call: str) -> bool:
+    """Whether a call in the form of the chat template's `written_call` would be found in an answer."""
+    starts = [opener.end() for opener in _OPENER.finditer(written_call)]
+    starts += [written_call.find(start) for start in _BARE_STARTS if start in written_call]
+    calls = [call for start in starts if (found := _calls_at(written_call[start:])) for call in found[0]]
+    return _describes_calls(tokenizer) or any(call.arguments for call in calls)
+
+
+def _describes_calls(tokenizer: Any) -> bool:
+    return "tool_calls" in (getattr(tokenizer, "response_template", None) or {}).get("fields", ())
 
 
 class _CommonReader:

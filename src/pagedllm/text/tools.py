@@ -66,6 +66,29 @@ def with_parsed_calls(name: str, message: Mapping[str, Any]) -> Mapping[str, Any
     return {**message, "content": message.get("content") or "", "tool_calls": calls}
 
 
+def one_call_a_turn(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Each of a turn's calls as a turn of its own, followed by its result."""
+    rest, turns = list(messages), []
+    while rest:
+        message = rest.pop(0)
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
+            turns.append(message)
+            continue
+        results = []
+        while rest and rest[0]["role"] == "tool":
+            results.append(rest.pop(0))
+        for index, call in enumerate(calls):
+            turns.append({**({"role": message["role"], "content": ""} if index else message), "tool_calls": [call]})
+            # Results may come in any order; without ids, they are in that of the calls.
+            own = [result for result in results if result.get("tool_call_id") == call.get("id")]
+            own = own or [result for result in results if "tool_call_id" not in result]
+            if own:
+                turns.append(results.pop(results.index(own[0])))
+        turns += results
+    return turns
+
+
 def _schema(tool: Tool) -> dict[str, Any]:
     if callable(tool) and not isinstance(tool, type):
         try:
