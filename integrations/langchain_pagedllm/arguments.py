@@ -1,6 +1,6 @@
 """From the arguments of HuggingFacePipeline, ChatHuggingFace and VLLM to our fields."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -51,12 +51,28 @@ def to_decoding(given: Mapping[str, Any]) -> dict[str, Any]:
         raise UnsupportedError("skip_prompt=False is not supported: the reply never holds the prompt. Leave it out.")
     if "prompt_logprobs" in layer:
         raise UnsupportedError("LangChain's results have no place for prompt_logprobs. Use pagedllm.LLM.")
-    alternatives = layer.pop("top_logprobs", None)
-    if layer.get("logprobs") is True:
-        layer["logprobs"] = alternatives or 0
-    elif alternatives is not None:
-        raise InvalidRequestError("top_logprobs needs logprobs=True beside it.")
     return layer
+
+
+def for_core(layers: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """`layers` with their two settings for logprobs as one, since each may come from a different layer."""
+    plain = [dict(layer) for layer in layers]
+    logprobs = alternatives = None
+    for layer in plain:
+        logprobs = layer.pop("logprobs", logprobs)
+        if "top_logprobs" in layer and logprobs is not True:
+            raise InvalidRequestError("top_logprobs needs logprobs=True beside it.")
+        alternatives = layer.pop("top_logprobs", alternatives)
+    count = (alternatives or 0) if logprobs is True else None if logprobs is False else logprobs
+    return [*plain, {"logprobs": count}]
+
+
+def over(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Two layers that were given together: a temperature in one does not undo `do_sample=False` in the other."""
+    first, second = to_decoding(weaker), to_decoding(stronger)
+    if "do_sample" in first and "temperature" in second:
+        second.setdefault("do_sample", first["do_sample"])
+    return [first, second]
 
 
 def _put(values: dict[str, Any], name: str, value: Any, spelled: str) -> None:

@@ -67,8 +67,8 @@ class PagedModel(BaseLanguageModel[Output]):
         super().__init__(
             **arguments.to_fields(type(self).__name__, type(self).model_fields, {"model": model, **kwargs})
         )
-        for layer in self._layers():
-            check_decoding({**layer, "logprobs": layer.get("logprobs") or None})
+        for layer in arguments.for_core(self._layers()):
+            check_decoding(layer)
         name = self.model_name  # which checks the loading arguments
         if model_id is not None and str(model_id) != name:
             raise InvalidRequestError(f"model_id is {model_id!r}, but the model that is given is {name!r}.")
@@ -112,15 +112,12 @@ class PagedModel(BaseLanguageModel[Output]):
 
     def _layers(self, **call: Any) -> list[dict[str, Any]]:
         """The decoding settings, weakest first."""
-        own = {name: getattr(self, name) for name in _DECODING_FIELDS}
-        given = (self.pipeline_kwargs, own, call.pop("pipeline_kwargs", None) or {}, call)
-        return [arguments.to_decoding(layer) for layer in given]
+        own: dict[str, Any] = {name: getattr(self, name) for name in _DECODING_FIELDS}
+        nested: Mapping[str, Any] = call.pop("pipeline_kwargs", None) or {}
+        return [*arguments.over(self.pipeline_kwargs, own), *arguments.over(nested, call)]
 
     def _params(self, **call: Any) -> SamplingParams:
-        layers = self._layers(**call)
-        # The core has no way to say "none" over an earlier layer, as logprobs=False does.
-        asked = [layer.pop("logprobs") for layer in layers if "logprobs" in layer]
-        return self._model().params(*layers, {"logprobs": asked[-1] if asked and asked[-1] is not False else None})
+        return self._model().params(*arguments.for_core(self._layers(**call)))
 
     def _traced(self, model_type: Any, **call: Any) -> LangSmithParams:
         traced: Any = {"ls_provider": "pagedllm", "ls_model_type": model_type}

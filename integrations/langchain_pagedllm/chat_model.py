@@ -12,7 +12,6 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.messages.tool import tool_call, tool_call_chunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, LLMResult
 from langchain_core.runnables import Runnable, RunnableConfig
-from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field
 
 from langchain_pagedllm import results, structured, together
@@ -84,7 +83,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         self, tools: Sequence[Any], *, tool_choice: Any = None, strict: bool | None = None, **kwargs: Any
     ) -> Runnable[LanguageModelInput, AIMessage]:
         """Offer `tools` to the model. A `tool_choice` of "any" or of a tool's name is enforced by grammar."""
-        schemas = [convert_to_openai_tool(tool) for tool in tools]
+        schemas = [structured.tool_schema(tool) for tool in tools]
         choice = structured.to_tool_choice(tool_choice, schemas)
         if strict and schemas and choice == "auto":
             raise UnsupportedError('strict=True needs tool_choice="any" or a name: only a forced call is constrained.')
@@ -233,7 +232,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
             else:
                 call["structured_outputs"] = StructuredOutputsParams(json=schema)
                 turns = with_instruction(turns, describe_schema(schema))
-        schemas = [convert_to_openai_tool(tool) for tool in tools or ()]
+        schemas = [structured.tool_schema(tool) for tool in tools or ()]
         choice = structured.to_tool_choice(tool_choice, schemas)
         chat = Chat(
             turns,

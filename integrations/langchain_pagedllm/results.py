@@ -52,10 +52,7 @@ class StreamUsage:
     def add(self, delta: RequestOutput) -> dict[str, int] | None:
         """The whole stream's usage, if this is its last delta."""
         self._tokens += len(delta.outputs[0].token_ids)
-        if not delta.finished:
-            return None
-        counts = usage(delta)
-        return counts | {"completion_tokens": self._tokens, "total_tokens": counts["prompt_tokens"] + self._tokens}
+        return usage(delta, self._tokens) if delta.finished else None
 
 
 def _logprob(entry: Any) -> dict[str, Any]:

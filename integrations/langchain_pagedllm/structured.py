@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from langchain_core.exceptions import OutputParserException
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable, RunnableLambda
+from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_core.utils.pydantic import is_basemodel_subclass
 
@@ -26,8 +28,25 @@ def response_schema(response_format: Any) -> dict[str, Any] | None:
     """The schema in OpenAI's `response_format`; `None` if it asks for any JSON object."""
     kind = response_format.get("type") if isinstance(response_format, Mapping) else None
     if kind == "json_object":
-        return None
-    return json_schema(response_format["json_schema"] if kind == "json_schema" else response_format)
+        return json_schema(response_format["schema"]) if "schema" in response_format else None
+    if kind != "json_schema":
+        return json_schema(response_format)
+    given = response_format.get("json_schema")
+    # Taken for a schema, a name alone would allow any value.
+    if given is None or (isinstance(given, Mapping) and given.keys() <= {"name", "description", "strict"}):
+        raise InvalidRequestError('response_format has no schema. Put it in ["json_schema"]["schema"].')
+    return json_schema(given)
+
+
+def tool_schema(tool: Any) -> dict[str, Any]:
+    """LangChain's conversion allows any value where a model refers to itself, so such a model keeps its own schema."""
+    converted = convert_to_openai_tool(tool)
+    source = tool.tool_call_schema if isinstance(tool, BaseTool) else tool
+    if _is_pydantic(source) and _is_recursive(own := json_schema(source)):
+        # Templates look for the properties at the top, where such a schema may have only a reference.
+        own |= own["$defs"].get(own.pop("$ref", "").rpartition("/")[2], {})
+        return {**converted, "function": {**converted["function"], "parameters": own}}
+    return converted
 
 
 def to_tool_choice(choice: Any, tools: Sequence[Mapping[str, Any]]) -> Any:
@@ -72,6 +91,16 @@ def _parse(message: AIMessage, schema: Any, from_call: bool) -> Any:
         else:
             problem = f"The answer does not fit the schema: {error}"
         raise OutputParserException(problem, llm_output=text) from error
+
+
+def _is_recursive(schema: Mapping[str, Any]) -> bool:
+    parts = {name: json.dumps(part) for name, part in schema.get("$defs", {}).items()}
+    uses = {name: [other for other in parts if f'"#/$defs/{other}"' in text] for name, text in parts.items()}
+    try:
+        TopologicalSorter(uses).prepare()
+    except CycleError:
+        return True
+    return False
 
 
 def _is_pydantic(schema: Any) -> bool:

@@ -147,9 +147,10 @@ class LazyModel:
             return model
 
 
-def usage(output: RequestOutput) -> dict[str, int]:
-    """Token counts of a whole result, in OpenAI's words."""
-    prompt, completion = len(output.prompt_token_ids), sum(len(answer.token_ids) for answer in output.outputs)
+def usage(output: RequestOutput, so_far: int | None = None) -> dict[str, int]:
+    """Token counts in OpenAI's words. A delta holds only its new tokens, so a stream gives its total `so_far`."""
+    prompt = len(output.prompt_token_ids)
+    completion = sum(len(answer.token_ids) for answer in output.outputs) if so_far is None else so_far
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,

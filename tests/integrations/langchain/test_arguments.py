@@ -111,3 +111,19 @@ def test_a_hub_token_is_not_traced():
 def test_what_cannot_work_is_refused_by_name_before_loading(kind, arguments, named):
     with pytest.raises(PagedLLMError, match=named):
         kind("not/loaded", **arguments)
+
+
+def test_a_temperature_does_not_undo_the_do_sample_given_with_it():
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    plain = PagedLLM(model, tokenizer=tokenizer, max_tokens=12)
+    both = {"temperature": 9.0, "pipeline_kwargs": {"do_sample": False}}
+
+    assert PagedLLM(model, tokenizer=tokenizer, max_tokens=12, **both).invoke("a") == plain.invoke("a")
+    assert plain.invoke("a", **both) == plain.invoke("a")
+
+
+@pytest.mark.parametrize(("own", "call"), [({"top_logprobs": 2}, {"logprobs": True}), ({}, {"top_logprobs": 2})])
+def test_logprobs_and_top_logprobs_may_be_given_apart(own, call):
+    llm = PagedLLM(tiny.model(), tokenizer=tiny.tokenizer(), max_tokens=1, logprobs=True, **own)
+    (token,) = llm.generate(["a"], **call).generations[0][0].generation_info["logprobs"]["content"]
+    assert len(token["top_logprobs"]) == 2

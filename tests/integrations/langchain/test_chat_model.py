@@ -10,6 +10,7 @@ import torch
 
 import pagedllm
 import tiny
+from gate import gate
 from pagedllm import InvalidRequestError, StructuredOutputsParams, UnsupportedError
 
 pytest.importorskip("langchain_core")
@@ -17,6 +18,7 @@ pytest.importorskip("langchain_core")
 from langchain_core.caches import InMemoryCache
 from langchain_core.exceptions import OutputParserException
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.runnables import ConfigurableField
 from pydantic import BaseModel, ConfigDict, create_model
 
 from langchain_pagedllm import ChatPagedLLM
@@ -141,3 +143,18 @@ def test_what_cannot_work_is_refused(chat):
         chat.bind_tools([Paint], strict=True)
     with pytest.raises(InvalidRequestError, match="dtype"):
         ChatPagedLLM(llm=chat, dtype="float16")
+
+
+@pytest.mark.parametrize("shape", ["agent", "configurable_fields"])
+def test_max_concurrency_lifts_the_cap_on_a_batch(shape):
+    model, count = tiny.model(), 40  # more than any default pool of threads
+    chat = ChatPagedLLM(model, tokenizer=tiny.tokenizer(), max_tokens=4, ignore_eos=True)
+    if shape == "agent":
+        runnable, each = pytest.importorskip("langchain.agents").create_agent(chat), {"messages": [("user", "a")]}
+    else:
+        runnable, each = chat.configurable_fields(seed=ConfigurableField(id="seed")), "a"
+
+    with gate() as held, tiny.meanwhile(lambda: tiny.eventually(lambda: held.submitted == count), held.opened.set):
+        runnable.batch([each] * count, {"max_concurrency": count, "configurable": {"seed": 1}})
+
+    assert pagedllm.stats(model).peak_running == count

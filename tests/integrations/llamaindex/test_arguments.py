@@ -148,3 +148,15 @@ def test_copies_answer_alike(folder):
     llm = PagedLLM(folder, max_tokens=8, temperature=0.9, seed=3, system_prompt="S", dtype="bfloat16")
     copies = [pickle.loads(pickle.dumps(llm)), copy.deepcopy(llm), PagedLLM.from_json(llm.to_json())]
     assert [each.complete("Hi").text for each in copies] == [llm.complete("Hi").text] * 3
+
+
+@pytest.mark.parametrize("has_own", [True, False])
+def test_a_template_in_chat_template_kwargs_is_the_one_in_use(make, tokenizer, sent, has_own):
+    tokenizer.chat_template = tokenizer.chat_template if has_own else None
+    template = "{% for m in messages if m.role != 'system' %}[Q]{{ m.content }}[A]{% endfor %}"
+    llm = make(chat_template_kwargs={"chat_template": template}, system_prompt="Be brief.")
+
+    llm.complete("Hi")
+    llm.complete("[Q]Hi[A]")
+
+    assert [text.removeprefix("<s>") for text in sent] == ["[Q]Be brief.\n\nHi[A]", "[Q]Hi[A]"]

@@ -44,7 +44,7 @@ class PromptFormat:
         if not self.templates_text:
             wrap = self.llm.completion_to_prompt or default_completion_to_prompt
             return Text(wrap(self.llm._extend_prompt(prompt)), as_turn=False)
-        if is_templated(self.tokenizer, prompt):
+        if is_templated(self.tokenizer, prompt, self.template_arguments):
             return Text(prompt, as_turn=False)
         return self.chat([ChatMessage(role=MessageRole.USER, content=prompt)])
 
@@ -80,7 +80,8 @@ class PromptFormat:
 
     @property
     def _has_template(self) -> bool:
-        return self.apply_chat_template and self.tokenizer.chat_template is not None
+        template = self.template_arguments.get("chat_template", self.tokenizer.chat_template)
+        return self.apply_chat_template and template is not None
 
     @property
     def _has_own_text_format(self) -> bool:
@@ -94,6 +95,8 @@ class PromptFormat:
     def _turns(self, messages: list[ChatMessage]) -> list[dict[str, Any]]:
         # LlamaIndex's own prompts open with a system message, whether or not the model has that role.
         roles = [message.role for message in messages[:2]]
-        if roles == [MessageRole.SYSTEM, MessageRole.USER] and not shows_system(self.tokenizer):
+        if roles == [MessageRole.SYSTEM, MessageRole.USER] and not shows_system(
+            self.tokenizer, self.template_arguments
+        ):
             messages = [prefixed(messages[0].content or "", messages[1]), *messages[2:]]
         return to_dicts(messages)

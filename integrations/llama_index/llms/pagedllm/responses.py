@@ -14,6 +14,7 @@ from llama_index.core.base.llms.types import (
 
 from llama_index.llms.pagedllm.messages import tool_calls
 from pagedllm import RequestOutput
+from pagedllm.adapter import usage
 
 
 class Answer:
@@ -56,14 +57,12 @@ class Answer:
                 f"{prompt_length:,} tokens left no more room in the window. Shorten the prompt.",
                 stacklevel=2,
             )
-        usage = {
-            "prompt_tokens": prompt_length,
-            "completion_tokens": self._length,
-            "total_tokens": prompt_length + self._length,
-            "cached_tokens": output.num_cached_tokens,
-        }
         return {
             "delta": new.text if self._streams else None,
             "logprobs": self._logprobs or None,
-            "raw": {"model": self._model_name, "finish_reason": new.finish_reason, "usage": usage},
+            "raw": {
+                "model": self._model_name,
+                "finish_reason": new.finish_reason,
+                "usage": usage(output, self._length),
+            },
         }
