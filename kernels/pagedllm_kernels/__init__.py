@@ -5,9 +5,32 @@ import importlib.util
 import torch
 
 from pagedllm_kernels import reference
-from pagedllm_kernels.contract import DTYPES, MAX_HEAD_DIM, AttentionBatch, Kernels
+from pagedllm_kernels.contract import (
+    DTYPES,
+    MAX_HEAD_DIM,
+    AttentionBatch,
+    Decoder,
+    DecoderLayer,
+    Kernels,
+    Linear,
+    Norm,
+    Rotation,
+    SharedPrefixes,
+)
 
-__all__ = ["DTYPES", "MAX_HEAD_DIM", "AttentionBatch", "Kernels", "for_device"]
+__all__ = [
+    "DTYPES",
+    "MAX_HEAD_DIM",
+    "AttentionBatch",
+    "Decoder",
+    "DecoderLayer",
+    "Kernels",
+    "Linear",
+    "Norm",
+    "Rotation",
+    "SharedPrefixes",
+    "for_device",
+]
 
 
 def for_device(device: torch.device) -> Kernels:

@@ -1,7 +1,8 @@
 """What every implementation of the kernels provides."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,25 +11,111 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_HEAD_DIM = 512
 
 
+class SharedPrefixes(NamedTuple):
+    """Groups of requests, each with one query token, whose contexts start with the same whole pages.
+
+    It is a hint: a kernel may attend to a group's prefix once for all its members, through any one's page
+    table, or ignore it. A member has at least one token past the prefix. Trailing groups may be empty.
+    """
+
+    lengths: Tensor  # [requests], tokens in each one's shared prefix; 0 outside any group
+    members: Tensor  # [requests], group by group; what lies past the last group means nothing
+    starts: Tensor  # [groups + 1], places in `members`
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionBatch:
     """Where the requests of one step lie, in the packed row and in the pool.
 
-    Request `i` owns rows `query_starts[i]:query_starts[i + 1]`, at least one. They are the last of its
-    `context_lengths[i]` tokens. The tensors are int32, contiguous and on the pool's device, but may be
-    views at any offset into one buffer.
+    Request `i` owns rows `query_starts[i]:query_starts[i + 1]`. They are the last of its `context_lengths[i]`
+    tokens, whose pages are `page_table[table_rows[i]]`. The tensors are int32, contiguous and on the pool's
+    device, but may be views at any offset into one buffer.
+
+    A step may be padded to fit a graph: trailing requests may own no row, and rows past the last request's
+    belong to none. Their results may be anything, NaN included, and reach no other row.
     """
 
     query_starts: Tensor  # [requests + 1]
     context_lengths: Tensor  # [requests]
-    page_table: Tensor  # [requests, pages]; entries past a request's context may hold anything
-    max_query_length: int  # known on the host, so that no launch waits for the device
+    table_rows: Tensor  # [requests]
+    page_table: Tensor  # [any, pages]; entries past a request's context may hold anything
+    max_query_length: int  # a bound that the host knows, so that no launch waits for the device
+    shared: SharedPrefixes | None = None
+
+
+class Linear(NamedTuple):
+    """Contiguous, in one of `DTYPES`, and a multiple of 16 deep. The tensors are the user's: never copy them."""
+
+    weight: Tensor  # [columns, depth]
+    bias: Tensor | None
+
+
+class Norm(NamedTuple):
+    """RMSNorm over a width that is a multiple of 16, times `offset + weight`."""
+
+    weight: Tensor
+    eps: float
+    offset: float = 0.0
+
+
+class Rotation(NamedTuple):
+    """RoPE's factors, each `[tokens, head_dim]`. It turns each head's first half into its second."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class DecoderLayer(NamedTuple):
+    """Pre-norm attention with RoPE, then a pre-norm gated MLP. `head_dim` is a multiple of 16."""
+
+    attention_norm: Norm
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    mlp_norm: Norm
+    gate: Linear
+    up: Linear
+    down: Linear
+    head_dim: int
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    gelu: bool = False  # its tanh form, in place of SiLU
+    query_norm: Norm | None = None  # of each head, before RoPE
+    key_norm: Norm | None = None
+    attention_output_norm: Norm | None = None  # before the residual is added
+    mlp_output_norm: Norm | None = None
+
+
+class Decoder(Protocol):
+    """A run of layers. If it is `invariant`, a row's bits depend on its own request's tokens alone."""
+
+    def pays(self, hidden: Tensor) -> bool:
+        """Whether it beats the layers' own code on this input. It always does if it is invariant."""
+
+    def run(
+        self,
+        hidden: Tensor,
+        rotations: Sequence[Rotation],
+        slots: Tensor,
+        batch: AttentionBatch,
+        caches: Sequence[tuple[Tensor, Tensor]],
+    ) -> Tensor:
+        """The output for `hidden`, `[tokens, width]`, which is left as it was; in its dtype or in fp32.
+
+        There is a rotation and a cache for each layer. Layers with equal rotations get the same object.
+        """
 
 
 class Kernels(Protocol):
     """One implementation. A slot that no token was written to may hold NaN, and never reaches a result."""
 
     __name__: str
+
+    @property
+    def Decoder(self) -> Callable[[Sequence[DecoderLayer], bool], Decoder]:
+        """From the layers, and whether it is to be invariant."""
 
     def new_cache(
         self,
@@ -49,7 +136,7 @@ class Kernels(Protocol):
     def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
         """Store `key` and `value`, `[tokens, kv_heads, dim]` with any strides, in the cache's dtype.
 
-        `slots` is int32 `[tokens]`: page * page_size + offset in the page.
+        `slots` is int32 `[tokens]`: page * page_size + offset in the page. A token whose slot is negative is skipped.
 
         A head's value that is not finite is stored as zeros, and its key as NaN. Later tokens get NaN either
         way. But earlier ones, whose pages others may share, mask a score and only multiply a value by zero.
@@ -70,4 +157,21 @@ class Kernels(Protocol):
         Query head `h` reads KV head `h // (heads // kv_heads)`. With a `window`, a token sees itself and
         the `window - 1` before it. With a `softcap`, a scaled score `s` becomes
         `softcap * tanh(s / softcap)`. Returns contiguous `[tokens, heads, value_dim]`.
+        """
+
+    def linear(self, x: Tensor, part: Linear, invariant: bool = False) -> Tensor:
+        """`x @ weight.T + bias` for `x` of `[..., depth]`, in its dtype, which may differ from the weight's.
+
+        If it is `invariant`, a row's bits do not depend on the other rows, or on how many there are.
+        """
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """Of `x`, `[..., width]`, in its dtype. It is always invariant."""
+
+    def nucleus_edge(self, scores: Tensor, best: Tensor, wanted: Tensor) -> Tensor:
+        """For each row, the score at which `exp(scores)`, summed from the best down, reaches `wanted`.
+
+        All are fp32. `scores` is `[rows, vocab]`, at most zero, and `best` holds each row's highest, sorted,
+        which nearly always suffice. `wanted` and the result are `[rows, 1]`. Where rounding keeps the sum from
+        `wanted`, any score low enough to keep all the weight will do. A row with NaN may give anything.
         """

@@ -38,7 +38,8 @@ class LLM:
         trust_remote_code: Whether the checkpoint's own Python code may run.
         model_kwargs: More arguments for `AutoModelForCausalLM.from_pretrained`.
         **options: `max_num_seqs`, `max_num_batched_tokens`, `max_model_len`, `gpu_memory_utilization`,
-            `kv_cache_memory_bytes`, `block_size` and `enable_prefix_caching`.
+            `kv_cache_memory_bytes`, `block_size`, `enable_prefix_caching`, `enforce_eager`, `batch_invariant`
+            and `speculative_config`.
     """
 
     def __init__(

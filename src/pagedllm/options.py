@@ -1,10 +1,35 @@
 """The settings of an engine."""
 
-from dataclasses import dataclass, fields, replace
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from pagedllm.checks import is_integer, is_number, require, require_integer
 from pagedllm.errors import InvalidRequestError
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """The keys of `speculative_config`, with vLLM's names."""
+
+    method: str | None = None
+    model: Any = None
+    num_speculative_tokens: int | None = None
+    prompt_lookup_min: int = 1
+    prompt_lookup_max: int = 8
+
+    def __post_init__(self) -> None:
+        method = "ngram" if self.model is None else "draft_model"
+        require(self.method in (None, method), "method", '"ngram", or "draft_model" with a model', self.method)
+        named = isinstance(self.model, str | os.PathLike | None) or hasattr(self.model, "generate")
+        require(named, "The draft model", "a hub id, a folder or a loaded model", self.model)
+        count = self.num_speculative_tokens
+        require(
+            count is None or (is_integer(count) and 1 <= count <= 15), "num_speculative_tokens", "from 1 to 15", count
+        )
+        require_integer("prompt_lookup_min", self.prompt_lookup_min, 1)
+        require_integer("prompt_lookup_max", self.prompt_lookup_max, self.prompt_lookup_min)
 
 
 @dataclass(frozen=True)
@@ -18,6 +43,9 @@ class Options:
     kv_cache_memory_bytes: int | None = None
     block_size: int = 16
     enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    batch_invariant: bool = False
+    speculative_config: Mapping[str, Any] | None = field(default_factory=lambda: {"method": "ngram"})
 
     def __post_init__(self) -> None:
         require_integer("max_num_seqs", self.max_num_seqs, 1)
@@ -28,11 +56,25 @@ class Options:
         require(is_number(share) and 0 < share <= 1, "gpu_memory_utilization", "above 0 and at most 1", share)
         size = self.block_size
         require(is_integer(size) and size in (16, 32, 64, 128, 256), "block_size", "16, 32, 64, 128 or 256", size)
-        caching = self.enable_prefix_caching
-        require(isinstance(caching, bool), "enable_prefix_caching", "True or False", caching)
+        for name in ("enable_prefix_caching", "enforce_eager", "batch_invariant"):
+            require(isinstance(getattr(self, name), bool), name, "True or False", getattr(self, name))
+        if self.speculation is not None:
+            object.__setattr__(
+                self, "speculative_config", dict(self.speculative_config or {})
+            )  # the caller's may change
+
+    @property
+    def speculation(self) -> Speculation | None:
+        if (config := self.speculative_config) is None:
+            return None
+        require(isinstance(config, Mapping), "speculative_config", "a dict or None", config)
+        known = [key.name for key in fields(Speculation) if "model" not in config or "lookup" not in key.name]
+        for name in config.keys() - set(known):
+            raise InvalidRequestError(f"speculative_config has no key {name} here. Its keys are {', '.join(known)}.")
+        return Speculation(**config)
 
     def updated(self, changes: dict[str, Any]) -> "Options":
-        known = [field.name for field in fields(self)]
+        known = [option.name for option in fields(self)]
         for name in changes:
             if name not in known:
                 raise InvalidRequestError(f"pagedllm has no option {name}. Its options are {', '.join(known)}.")

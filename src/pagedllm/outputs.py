@@ -87,6 +87,8 @@ class Stats:
         cached_tokens: Those of them that came from the prefix cache.
         generated_tokens: Tokens drawn.
         preemptions: Times that a request gave up its pages, to be recomputed later.
+        draft_tokens: Tokens that speculation guessed.
+        accepted_tokens: Those of them that were right.
     """
 
     running: int = 0
@@ -101,3 +103,5 @@ class Stats:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0

@@ -1,6 +1,7 @@
 """What the scheduler asks of a runner, and what it gets back. All of it is plain data.
 
-Token ids and page numbers travel in `array("i")`, which reaches numpy without a loop.
+A running request has a *seat*, under which the runner keeps its page table and settings. So a plan holds only
+what has changed. Token ids and page numbers travel in `array("i")`, which reaches numpy without a loop.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 NO_TOKEN = -1  # drawn from logits that hold NaN, or that allow nothing
+LAST_DRAWN = -2  # stands for the token that the seat drew in a step whose result is not back yet
 MOST_SCORED_TOKENS = 256  # prompt tokens scored in a step: each takes a row of logits
 
 
@@ -32,16 +34,30 @@ class Sampling:
         return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
 
 
-class Draw(NamedTuple):
-    """The choice of one token, from the logits of a chunk's last position."""
+class Seating(NamedTuple):
+    """A request takes a seat. The noise of a draw follows from `seed` and its place after the prompt."""
 
+    seat: int
     sampling: Sampling
     seed: int
-    number: int  # tokens drawn before this one; with the seed, it fixes the noise
-    banned: frozenset[int] | None
-    prompt: array[int] | None  # these two only where there are penalties
-    answer: array[int] | None
+    prompt_length: int
+
+
+class NewPages(NamedTuple):
+    """Entries of a seat's page table, from `first` on."""
+
+    seat: int
+    first: int
+    pages: array[int]
+
+
+class Draw(NamedTuple):
+    """The choice of one token, with what it needs beside its seat's settings."""
+
+    banned: frozenset[int] | None = None
     allowed: bytes | None = None  # a bit for each token, lowest first
+    prompt: array[int] | None = None  # these two only where there are penalties
+    answer: array[int] | None = None
 
 
 class Scoring(NamedTuple):
@@ -54,21 +70,43 @@ class Scoring(NamedTuple):
 class Chunk(NamedTuple):
     """One request's share of a step: `tokens`, from position `start`."""
 
+    seat: int
     start: int
     tokens: array[int]
-    pages: array[int]
-    draw: Draw | None
-    scoring: Scoring | None
+    draws: tuple[Draw, ...] = ()  # one for each of its last positions; more than one where it ends in a draft
+    scoring: Scoring | None = None
     keep: int = 0  # return the logits of this many last positions
     positions: array[int] | None = None  # what the model is told, if not `start` onwards
     embeddings: Any = None  # a tensor, `[tokens, width]`, that stands in for the tokens
 
 
+class Decodes(NamedTuple):
+    """The requests that only compute one token and draw the next. They are most of a large batch."""
+
+    seats: array[int]
+    positions: array[int]
+    tokens: array[int]
+
+    @classmethod
+    def none(cls) -> Decodes:
+        return cls(array("i"), array("i"), array("i"))
+
+
+@dataclass(slots=True)
+class Changes:
+    """What a runner does before a step, in this order."""
+
+    pool_pages: int  # the pool grows to this
+    copies: list[tuple[int, int]] = field(default_factory=list)  # of pages, each (from, to)
+    seatings: list[Seating] = field(default_factory=list)
+    pages: list[NewPages] = field(default_factory=list)
+
+
 @dataclass(slots=True)
 class StepPlan:
+    changes: Changes
+    decodes: Decodes
     chunks: list[Chunk]
-    pool_pages: int  # the pool grows to this before the step
-    copies: list[tuple[int, int]]  # then these pages are copied, each (from, to)
 
 
 # Token id -> (log-probability, rank), with the token in question first.
@@ -77,9 +115,10 @@ TokenLogprobs = dict[int, tuple[float, int]]
 
 @dataclass(slots=True)
 class StepResult:
-    """Each field is keyed by the chunk's place in the plan."""
+    """`decoded` has a token for each decode. The other fields are keyed by the chunk's place in the plan."""
 
-    tokens: dict[int, int] = field(default_factory=dict)
+    decoded: list[int] = field(default_factory=list)
+    tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     logits: dict[int, Any] = field(default_factory=dict)  # tensors, `[keep, vocab]`

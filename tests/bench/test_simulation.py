@@ -8,4 +8,4 @@ def test_requests_fill_the_pages_that_they_hold():
 
 
 def test_the_host_cost_can_be_timed_without_a_model():
-    assert simulation.host_step_seconds(requests=8, context=40) > 0
+    assert simulation.host_step_seconds(requests=8, context=40).prepare > 0

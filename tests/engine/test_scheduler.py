@@ -10,7 +10,7 @@ from pagedllm.engine.allocator import PageAllocator
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Extension, Request
 from pagedllm.engine.scheduler import Counters, Scheduler
-from pagedllm.step import StepResult
+from pagedllm.step import LAST_DRAWN, Sampling, StepResult
 
 PAGE = 4
 
@@ -24,7 +24,7 @@ class Simulation:
         self.allocator = PageAllocator(pages)
         self.counters = Counters()
         self.scheduler = Scheduler(PageTables(self.allocator, PAGE, caching), seats, budget, self.counters)
-        self.slots = {}
+        self.slots, self.pages, self.drawn = {}, {}, {}
         self.computed = 0
 
     def add(self, prompt, max_tokens, **more):
@@ -33,25 +33,35 @@ class Simulation:
         return request
 
     def run(self, plan):
-        result = StepResult()
-        self.slots |= {(to, n): self.slots.get((source, n)) for source, to in plan.copies for n in range(PAGE)}
-        for chunk in plan.chunks:
-            self.computed += len(chunk.tokens)
-            assert max(chunk.pages) < plan.pool_pages <= self.allocator.limit
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                assert self.allocator.holders(chunk.pages[position // PAGE]) == 1
-                self.slots[chunk.pages[position // PAGE], position % PAGE] = token
-        for index, chunk in enumerate(plan.chunks):
-            context = [self.slots[chunk.pages[p // PAGE], p % PAGE] for p in range(chunk.start + len(chunk.tokens))]
-            result.tokens[index] = next_token(context)
-            result.logits[index] = context
+        changes, result = plan.changes, StepResult()
+        self.slots |= {(to, n): self.slots.get((source, n)) for source, to in changes.copies for n in range(PAGE)}
+        for seat, first, pages in changes.pages:
+            self.pages.setdefault(seat, [])[first:] = pages
+        decodes = [(s, p, [self.drawn[s] if t == LAST_DRAWN else t]) for s, p, t in zip(*plan.decodes, strict=True)]
+        work = [*decodes, *(chunk[:3] for chunk in plan.chunks)]
+        for seat, start, tokens in work:
+            self.computed += len(tokens)
+            assert max(self.pages[seat]) < changes.pool_pages <= self.allocator.limit
+            for position, token in enumerate(tokens, start):
+                page = self.pages[seat][position // PAGE]
+                assert self.allocator.is_private(page)
+                self.slots[page, position % PAGE] = token
+        for index, (seat, start, tokens) in enumerate(work, -len(decodes)):
+            context = [self.slots[self.pages[seat][p // PAGE], p % PAGE] for p in range(start + len(tokens))]
+            self.drawn[seat] = next_token(context)
+            if index < 0:
+                result.decoded.append(self.drawn[seat])
+            else:
+                ends = range(len(context) - len(plan.chunks[index].draws), len(context))
+                result.tokens[index] = [next_token(context[: end + 1]) for end in ends]
+                result.logits[index] = context
         return result
 
     def step(self):
-        plan = self.scheduler.plan()
-        assert plan.chunks
-        self.scheduler.record(plan, self.run(plan))
-        return plan
+        """Returns how many tokens each request computed."""
+        plan = self.scheduler.plan({})
+        self.scheduler.record(self.run(plan))
+        return [1] * len(plan.decodes.seats) + [len(chunk.tokens) for chunk in plan.chunks]
 
     def finish(self):
         while self.scheduler.has_work:
@@ -60,7 +70,9 @@ class Simulation:
 
 
 def assert_right(request):
-    assert request.generated == request.max_tokens
+    answer = request.tokens[request.prompt_length :]
+    assert not request.stop_tokens & set(answer[:-1])
+    assert len(answer) == request.max_tokens or answer[-1] in request.stop_tokens
     for position in range(request.prompt_length, len(request.tokens)):
         assert request.tokens[position] == next_token(request.tokens[:position])
 
@@ -73,7 +85,7 @@ def test_a_fourth_request_starts_in_the_step_after_the_shortest_ends():
         sim.step()
     assert (short.finish_reason, fourth.generated) == ("length", 0)
 
-    assert len(sim.step().chunks) == 3
+    assert len(sim.step()) == 3
     assert fourth.generated == 1
 
 
@@ -83,13 +95,13 @@ def test_a_long_prompt_is_chunked_into_steps_that_also_decode():
     sim.step()
     sim.add(range(40), 1)
 
-    assert [[len(chunk.tokens) for chunk in sim.step().chunks] for _ in range(3)] == [[1, 15], [1, 15], [1, 10]]
+    assert [sim.step() for _ in range(3)] == [[1, 15], [1, 15], [1, 10]]
 
 
 def test_pages_are_taken_on_demand():
     sim = Simulation()
-    sim.add(range(PAGE), 500)
-    held = [len(sim.step().chunks[0].pages) for _ in range(PAGE + 2)]
+    request = sim.add(range(PAGE), 500)
+    held = [sim.step() and len(request.pages) for _ in range(PAGE + 2)]
     assert held == [1, 2, 2, 2, 2, 3]
     assert sim.allocator.total == 4
 
@@ -108,7 +120,7 @@ def test_waiting_for_a_prefix_does_not_hold_up_other_prompts():
     sim = Simulation(budget=1000)
     for first in (1, 1, 2, 2):
         sim.add([first] * 9, 5)
-    assert [len(sim.step().chunks) for _ in range(2)] == [2, 4]
+    assert [len(sim.step()) for _ in range(2)] == [2, 4]
 
 
 @pytest.mark.parametrize(("length", "cached"), [(2 * PAGE - 1, PAGE), (2 * PAGE, PAGE), (2 * PAGE + 1, 2 * PAGE)])
@@ -160,32 +172,55 @@ def test_the_newest_request_is_preempted_and_the_oldest_never_waits():
 def test_a_request_cancelled_in_flight_keeps_its_pages_until_the_result():
     sim = Simulation()
     request = sim.add(range(6), 9)
-    plan = sim.scheduler.plan()
+    plan = sim.scheduler.plan({})
     sim.scheduler.cancel(request)
     assert sim.allocator.in_use == 2
-    assert sim.scheduler.record(plan, sim.run(plan)) == []
+    assert sim.scheduler.record(sim.run(plan)) == []
     assert sim.allocator.in_use == 0
 
 
-@pytest.mark.parametrize("outstanding", [1, 3])
+def test_a_caller_hears_of_the_end_only_when_the_step_planned_past_it_is_back():
+    sim = Simulation()
+    request = sim.add([1], 9, stop_tokens=frozenset([next_token([1])]))
+    first, second = (sim.run(sim.scheduler.plan({})) for _ in range(2))
+    assert (sim.scheduler.record(first), sim.scheduler.record(second)) == ([], [request])
+    assert (request.generated, sim.counters.generated_tokens, sim.allocator.in_use) == (1, 1, 0)
+
+
+def guess(request, rng):
+    """A draft that is right at first."""
+    tokens = list(request.tokens)
+    for _ in range(rng.randint(1, min(6, request.draft_room))):
+        tokens.append(next_token(tokens) if rng.random() < 0.7 else 0)
+    return array("i", tokens[len(request.tokens) :])
+
+
+@pytest.mark.parametrize("outstanding", [1, 2, 3])
 @pytest.mark.parametrize("seed", range(25))
 def test_any_load_gives_right_answers_and_leaks_nothing(seed, outstanding):
     rng = random.Random(seed)
     sim = Simulation(rng.randint(16, 30), rng.randint(2, 8), rng.choice([3, 16, 64]), caching=seed % 5 > 0)
     stems = [rng.choices(range(50), k=30) for _ in range(3)]
-    requests, plans = [], deque()
+    requests, results, ended = [], deque(), []
     for _ in range(20_000):
         if len(requests) < 40 and rng.random() < 0.3:
-            requests.append(sim.add([*rng.choice(stems)[: rng.randint(0, 30)], rng.randrange(50)], rng.randint(1, 30)))
+            prompt = [*rng.choice(stems)[: rng.randint(0, 30)], rng.randrange(50)]
+            sampling = Sampling(repetition_penalty=2.0 if rng.random() < 0.1 else 1.0)
+            more = {"sampling": sampling, "stop_tokens": frozenset([7]), "streams": rng.random() < 0.2}
+            requests.append(sim.add(prompt, rng.randint(1, 30), **more))
         if requests and rng.random() < 0.02:
             sim.scheduler.cancel(rng.choice(requests))
-        plans.append(sim.scheduler.plan())
-        if len(plans) == outstanding:
-            plan = plans.popleft()
-            sim.scheduler.record(plan, sim.run(plan))
+        guessed = [r for r in sim.scheduler.running if not results and r.draft_room and rng.random() < 0.3]
+        plan = sim.scheduler.plan({r: guess(r, rng) for r in guessed}) if sim.scheduler.can_plan_ahead else None
+        if plan is not None:
+            results.append(sim.run(plan))
+        if results and (plan is None or len(results) == outstanding):
+            ended += [request for request in sim.scheduler.record(results.popleft()) if request.finish_reason]
         if len(requests) == 40 and not sim.scheduler.has_work:
             break
 
+    assert sorted(map(id, ended)) == sorted(id(r) for r in requests if r.finish_reason != "cancelled")
+    assert sim.counters.generated_tokens == sum(request.generated for request in requests)
     assert not sim.scheduler.has_work
     assert sim.allocator.in_use == 0
     for request in requests:

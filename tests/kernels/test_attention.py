@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from kernel_cases import CPU, IMPLEMENTATIONS, int32_views, laid_out, load_implementation, nan_filled_cache
-from pagedllm_kernels import AttentionBatch, reference
+from pagedllm_kernels import AttentionBatch, SharedPrefixes, reference
+
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 DTYPES = {"fp32": FP32, "fp16": FP16, "bf16": BF16}
@@ -31,6 +33,8 @@ class Case:
     spread: float = 2.0
     layout: str = "heads-first"
     first_page: int = 0
+    groups: tuple = ()  # each the pages that some requests share, and those requests
+    padding: tuple = (0, 0)  # requests and rows
 
     @property
     def scale(self):
@@ -52,6 +56,12 @@ BATCHES = {
     "window-of-one": Case(window=1),
     "window-inside-a-tile": Case(((1, 200), (40, 140), (1, 7), (1, 8), (9, 9)), window=7),
     "window-of-several-tiles": Case(((1, 400), (20, 330), *decoding(129, 130, 131, 193, 194)), window=130),
+    "padded": Case(padding=(3, 5)),
+    "padded-decode": Case(decoding(70, 3, 17), padding=(1, 1)),
+    "shared": Case((*decoding(145, 40, 150, 200, 33), (9, 160), (1, 300)), groups=((9, (0, 6, 3)), (2, (4, 1)))),
+    "shared-by-many-padded": Case(decoding(*range(65, 102)), groups=((4, range(37)),), padding=(3, 3)),
+    "shared-long": Case(decoding(1100, 1030, 5), groups=((64, (1, 0)),)),
+    "shared-past-a-window": Case(decoding(100, 97, 140), groups=((6, (0, 1, 2)),), window=20),
     "window-past-int32": Case(window=2**40),
 }
 CASES = {
@@ -77,6 +87,7 @@ CASES = {
         f"odd-heads-{name}": Case(heads=3, kv_heads=1, key_dim=7, value_dim=13, dtype=dtype)
         for name, dtype in DTYPES.items()
     },
+    "shared-softcap": Case(decoding(70, 90), key_dim=32, value_dim=32, softcap=3.0, groups=((4, (0, 1)),)),
     "wider-keys": Case(key_dim=192),
     "head-512-fp32": Case(heads=2, kv_heads=1, key_dim=512, value_dim=512, dtype=FP32),
     "head-512-fp16": Case(heads=2, kv_heads=1, key_dim=512, value_dim=512),
@@ -98,7 +109,7 @@ def dense_inputs(case):
     def states(*shape):
         return torch.randn(shape, generator=generator).to(case.dtype)
 
-    return [
+    inputs = [
         (
             states(query_length, case.heads, case.key_dim),
             states(length, case.kv_heads, case.key_dim),
@@ -106,6 +117,11 @@ def dense_inputs(case):
         )
         for query_length, length in case.requests
     ]
+    for pages, (first, *others) in case.groups:
+        for member in others:
+            for part in (1, 2):
+                inputs[member][part][: pages * case.page_size] = inputs[first][part][: pages * case.page_size]
+    return inputs
 
 
 def paged_result(kernels, device, case):
@@ -126,10 +142,21 @@ def paged_result(kernels, device, case):
             positions = torch.arange(len(tokens))
             cache[owned[positions // case.page_size], :, positions % case.page_size] = tokens.to(device)
 
+    spare_requests, spare_rows = case.padding
+    query_lengths, lengths = (pad(values, (0, spare_requests)) for values in (query_lengths, lengths))
+    shared, members, ends = torch.zeros_like(lengths), [], [0]
+    for count, group in case.groups:
+        table[list(group), :count], shared[list(group)] = table[group[0], :count].clone(), count * case.page_size
+        members += group
+        ends.append(len(members))
+    members = pad(torch.tensor(members, dtype=torch.long), (0, len(lengths) - len(members)))
     starts = torch.tensor([0, *query_lengths.cumsum(0)])
-    batch = AttentionBatch(*int32_views(starts, lengths, table, device=device), int(query_lengths.max()))
-    query = laid_out(torch.cat(queries), case.layout, device)
-    return kernels.paged_attention(query, *caches, batch, case.scale, case.window, case.softcap).cpu()
+    rows = pad(torch.arange(len(table)).flip(0), (0, spare_requests))
+    views = int32_views(starts, lengths, rows, table.flip(0), shared, members, torch.tensor(ends + ends[-1:] * 2), device=device)
+    batch = AttentionBatch(*views[:4], int(query_lengths.max()), SharedPrefixes(*views[4:]) if case.groups else None)
+    query = laid_out(pad(torch.cat(queries), (0, 0, 0, 0, 0, spare_rows), value=torch.nan), case.layout, device)
+    output = kernels.paged_attention(query, *caches, batch, case.scale, case.window, case.softcap)
+    return output[: starts[-1]].cpu()
 
 
 def dense_result(case, *states):

@@ -1,18 +1,26 @@
 from array import array
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import tiny
-from pagedllm.runner.sampler import sample
-from pagedllm.step import NO_TOKEN, Draw, Sampling
+from pagedllm.runner import sampler
+from pagedllm.step import NO_TOKEN, Draw, Sampling, Seating
+from pagedllm_kernels import for_device
 
 DRAWS = 6000
 
 
 def draws(sampling, count=DRAWS, by="seed"):
-    return [Draw(sampling, *((index, 0) if by == "seed" else (7, index)), None, None, None) for index in range(count)]
+    """Each row's settings, seed and number."""
+    return [(sampling, *((index, 0) if by == "seed" else (7, index))) for index in range(count)]
+
+
+def sample(logits, rows, extras=None):
+    settings = np.array([sampler.settings_row(Seating(0, s, seed, 1)) for s, seed, _ in rows], sampler.SETTINGS)
+    return sampler.sample(logits, settings, np.array([row[2] for row in rows]), extras or {}, for_device(logits.device))
 
 
 def assert_follows(tokens, probabilities):
@@ -73,7 +81,7 @@ def test_the_statistical_check_can_fail():
 def test_a_rows_token_does_not_depend_on_its_neighbours():
     logits = torch.randn(60, 3000, generator=torch.Generator().manual_seed(0))
     kinds = [Sampling(), Sampling(1.0), Sampling(1.0, top_k=900), Sampling(2.0, top_p=0.9), Sampling(1.0, min_p=0.3)]
-    batch = [Draw(kinds[row % 5], row, 3, None, None, None) for row in range(60)]
+    batch = [(kinds[row % 5], row, 3) for row in range(60)]
     assert sample(logits, batch).tolist() == [sample(logits[row, None], [batch[row]]).item() for row in range(60)]
 
 
@@ -84,8 +92,8 @@ def test_a_rows_token_does_not_depend_on_its_neighbours():
 def test_penalties(penalty, expected):
     # Token 0 is twice in the answer, 1 is once in the prompt, 2 is once in the answer, and 3 is new.
     logits = torch.tensor([[4.0, 3.5, 3.9, 3.0]])
-    draw = Draw(Sampling(**penalty), 0, 3, None, array("i", [1]), array("i", [0, 2, 0]))
-    assert sample(logits, [draw]).item() == expected
+    draw = Draw(prompt=array("i", [1]), answer=array("i", [0, 2, 0]))
+    assert sample(logits, [(Sampling(**penalty), 0, 3)], {0: draw}).item() == expected
     assert logits[0, 0] == 4
 
 

@@ -67,7 +67,7 @@ def run_step(layer, query_lengths=(40, 1), table_width=5, offset=0, heads_first=
 
     sizes = [offset, requests + 1, requests, tokens, requests * table_width]
     _, starts, lengths, slots, table = torch.empty(sum(sizes), dtype=torch.int32).split(sizes)
-    batch = AttentionBatch(starts, lengths, table.view(requests, table_width), max(query_lengths))
+    batch = AttentionBatch(starts, lengths, lengths, table.view(requests, table_width), max(query_lengths))
     caches = gpu.new_cache(table_width, kv_heads, 16, key_dim, value_dim, dtype, torch.device("cpu"))
     gpu.write_kv(states(kv_heads, key_dim), states(kv_heads, value_dim), *caches, slots)
     gpu.paged_attention(states(layer["heads"], key_dim), *caches, batch, 0.1, window, layer.get("softcap"))

@@ -76,7 +76,8 @@ def paged_attention(
 
 def batch_arguments(batch: AttentionBatch) -> tuple[int, ...]:
     tensors = (batch.query_starts, batch.context_lengths, batch.page_table)
-    return *(tensor.data_ptr() for tensor in tensors), *batch.page_table.shape
+    sizes = len(batch.table_rows), batch.page_table.shape[1]
+    return *(tensor.data_ptr() for tensor in tensors), *sizes, batch.table_rows.data_ptr()
 
 
 def attention_op(
@@ -105,9 +106,9 @@ def _kernel(dtype: torch.dtype) -> Any:
         queries, out = pointer(args[1], FP32), pointer(args[4], FP32)
         keys, values = pointer(args[2], element), pointer(args[3], element)
         starts, lengths, table = pointer(args[5], INT32), pointer(args[6], INT32), pointer(args[7], INT32)
-        requests, table_width = args[8], args[9]
+        requests, table_width, table_rows = args[8], args[9], pointer(args[10], INT32)
         layer = _Layer(
-            args[10], args[11], args[12], args[13], args[14], args[15], args[16], as_float(args[17]), as_float(args[18])
+            args[11], args[12], args[13], args[14], args[15], args[16], args[17], as_float(args[18]), as_float(args[19])
         )
         task, mine = 0, claim(args)
         for request in range(requests):
@@ -122,7 +123,7 @@ def _kernel(dtype: torch.dtype) -> Any:
                             advance(keys, kv_head * layer.page_size * layer.key_dim),
                             advance(values, kv_head * layer.page_size * layer.value_row),
                             advance(out, starts[request] * layer.heads * layer.value_dim),
-                            advance(table, request * table_width),
+                            advance(table, table_rows[request] * table_width),
                             kv_head,
                             lengths[request] - tokens,
                             first_row,

@@ -74,6 +74,8 @@ def _kernel(dtype: torch.dtype) -> Any:
         first = claim(args) * _TASK_TOKENS
         while first < tokens:
             for token in range(first, min(first + _TASK_TOKENS, tokens)):
+                if slots[token] < 0:
+                    continue
                 page, offset = slots[token] // page_size, slots[token] % page_size
                 for head in range(kv_heads):
                     row = token * kv_heads + head

@@ -2,58 +2,28 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pagedllm_kernels.contract import AttentionBatch
+from pagedllm_kernels.contract import AttentionBatch, DecoderLayer, Linear, Norm, Rotation
 from pagedllm_kernels.cpu.attention import attention_op, batch_arguments
 from pagedllm_kernels.cpu.cache import Shape, write_kv_op
-from pagedllm_kernels.cpu.matmul import linear_op
+from pagedllm_kernels.cpu.matmul import blas_is_faster, linear_op
 from pagedllm_kernels.cpu.program import Argument, Op, Program, Variable
 from pagedllm_kernels.cpu.rowwise import gate_op, norm_op, rope_op
 
-
-class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-
-
-class Norm(NamedTuple):
-    weight: Tensor
-    eps: float
-
-
-class DecoderLayer(NamedTuple):
-    """Pre-norm attention with RoPE, then a pre-norm SiLU-gated MLP. Every width is a multiple of 16."""
-
-    attention_norm: Norm
-    query: Linear
-    key: Linear
-    value: Linear
-    query_norm: Norm | None
-    key_norm: Norm | None
-    output: Linear
-    mlp_norm: Norm
-    gate: Linear
-    up: Linear
-    down: Linear
-    head_dim: int
-    scale: float
-    window: int | None
-
-
 # What a step gives, in this order. The caches and then the weights follow.
-_TOKENS, _THREADS, _HIDDEN, _COS, _SIN, _SLOTS, *_REST = map(Variable, range(15))
-_BATCH, (_NORMED, _WIDE, _OTHER_WIDE, _VALUES) = _REST[:5], _REST[5:]
-_FIXED = 15
+_TOKENS, _THREADS, _HIDDEN, _COS, _SIN, _SLOTS, *_REST = map(Variable, range(16))
+_BATCH, (_NORMED, _WIDE, _OTHER_WIDE, _VALUES) = _REST[:6], _REST[6:]
+_FIXED = 16
 
 
-class DecoderStack:
+class Decoder:
     """It holds the weight tensors, not their memory, which it looks up at each step."""
 
-    def __init__(self, layers: Sequence[DecoderLayer]) -> None:
+    def __init__(self, layers: Sequence[DecoderLayer], invariant: bool = False) -> None:
+        self._invariant = invariant
         self._layers = layers
         tensors = itertools.chain.from_iterable(part for layer in layers for part in layer if isinstance(part, tuple))
         self._weights = list({id(tensor): tensor for tensor in tensors if isinstance(tensor, Tensor)}.values())
@@ -61,16 +31,18 @@ class DecoderStack:
         self._widest = max(size for layer in layers for size in (*layer.query.weight.shape, len(layer.gate.weight)))
         self._programs: dict[tuple[int, torch.dtype], Program] = {}
 
+    def pays(self, hidden: Tensor) -> bool:
+        return self._invariant or hidden.dtype == torch.float32 or not blas_is_faster(hidden)
+
     def run(
         self,
         hidden: Tensor,
-        cos: Tensor,
-        sin: Tensor,
+        rotations: Sequence[Rotation],
         slots: Tensor,
         batch: AttentionBatch,
         caches: Sequence[tuple[Tensor, Tensor]],
     ) -> Tensor:
-        """The output in fp32, from `hidden`, `[tokens, width]`. `cos` and `sin` are `[tokens, head_dim]`."""
+        cos, sin = rotations[0]
         # These aliases keep the memory alive if another thread converts or replaces a weight meanwhile.
         weights = [weight.data for weight in self._weights]
         if [weight.nbytes for weight in weights] != self._sizes or not weights[0].is_cpu:
@@ -97,7 +69,7 @@ class DecoderStack:
             return linear_op(x, places[id(part.weight)], bias, out, _TOKENS, part.weight, _THREADS, add=out == _HIDDEN)
 
         def norm(part: Norm, x: Argument, out: Argument, heads: int = 1) -> Op:
-            return norm_op(x, places[id(part.weight)], out, _TOKENS, heads, part.weight, part.eps)
+            return norm_op(x, places[id(part.weight)], out, _TOKENS, heads, part)
 
         ops = []
         for index, layer in enumerate(self._layers):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pagedllm_kernels.contract import Linear
 from pagedllm_kernels.cpu.program import Argument, Op, launch
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
@@ -32,24 +33,33 @@ _PACKED = DOT_COLUMNS * _DEPTH
 # A task's columns: whole tiles, and whole cache lines of the output.
 _SPAN_UNIT = 48
 _WIDEST_SPAN = 40 * _SPAN_UNIT
+# From this many rows on, a BLAS that has instructions for the dtype is at least as fast.
+_BLAS_ROWS = 192
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` in fp32, for `x` of `[..., depth]` and a contiguous `weight` of `[columns, depth]`.
-
-    `depth` is a multiple of 16.
-    """
+def linear(x: Tensor, part: Linear, invariant: bool = False) -> Tensor:
+    weight, bias = part.weight.data, None if part.bias is None else part.bias.data
     columns, depth = weight.shape
     if x.shape[-1] != depth or not (x.is_cpu and weight.is_cpu):
         raise ValueError(f"Cannot multiply {list(x.shape)} on {x.device} by {list(weight.shape)} on {weight.device}.")
-    x = x.float().contiguous()
-    out = x.new_empty((*x.shape[:-1], columns))
-    launch(
-        linear_op(
-            x.data_ptr(), weight.data_ptr(), 0, out.data_ptr(), x.numel() // depth, weight, torch.get_num_threads()
-        )
-    )
-    return out
+    # One fp32 row is bound by memory either way, and torch gets there with less Python.
+    lone = x.dtype == torch.float32 and x.numel() == depth
+    if not invariant and x.dtype == weight.dtype and (lone or blas_is_faster(x)):
+        return torch.nn.functional.linear(x, weight, bias)
+    wide = x.float().contiguous()
+    out = wide.new_empty((*x.shape[:-1], columns))
+    places = (wide.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr())
+    launch(linear_op(*places, x.numel() // depth, weight, torch.get_num_threads()))
+    return out.to(x.dtype)
+
+
+def blas_is_faster(x: Tensor) -> bool:
+    return x.numel() >= _BLAS_ROWS * x.shape[-1] and x.dtype in _blas_dtypes()
+
+
+@functools.cache
+def _blas_dtypes() -> tuple[torch.dtype, ...]:
+    return (torch.float32, torch.bfloat16) if torch.cpu._is_amx_tile_supported() else (torch.float32,)
 
 
 def linear_op(

@@ -7,14 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagedllm_kernels.cpu.program import Argument, Op
+from pagedllm_kernels.contract import Norm
+from pagedllm_kernels.cpu.program import Argument, Op, launch
 from pagedllm_kernels.cpu.simd import ELEMENTS, FP32, LANES, advance, exp, lane, load, pointer, splat, store, total
 from pagedllm_kernels.cpu.threads import as_float, claim, compile_kernel, float_bits
 
 
-def norm_op(x: Argument, weight: Argument, out: Argument, tokens: Argument, heads: int, like: Tensor, eps: float) -> Op:
-    """RMSNorm of `[tokens, heads, width]`, where `like` has the weight's shape and dtype. `out` may be `x`."""
-    return Op(_norm(like.dtype), (x, weight, out, tokens, heads, len(like), float_bits(eps)))
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    out, weight = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True), norm.weight.data
+    if x.shape[-1] != len(weight) or not (x.is_cpu and weight.is_cpu):
+        raise ValueError(f"Cannot normalise {list(x.shape)} on {x.device} by {len(weight)} on {weight.device}.")
+    place = out.data_ptr()
+    launch(norm_op(place, weight.data_ptr(), place, x.numel() // len(weight), 1, norm._replace(weight=weight)))
+    return out.to(x.dtype)
+
+
+def norm_op(x: Argument, weight: Argument, out: Argument, tokens: Argument, heads: int, like: Norm) -> Op:
+    """RMSNorm of `[tokens, heads, width]`. `out` may be `x`."""
+    settings = (len(like.weight), float_bits(like.eps), float_bits(like.offset))
+    return Op(_norm(like.weight.dtype), (x, weight, out, tokens, heads, *settings))
 
 
 def rope_op(x: Argument, cos: Argument, sin: Argument, tokens: Argument, heads: int, head_dim: int) -> Op:
@@ -42,7 +53,11 @@ def _norm(dtype: torch.dtype) -> Any:
                     squares = squares + load(x, index) * load(x, index)
                 scale = splat(1 / math.sqrt(lane(total(squares), 0) / width + eps))
                 for index in range(0, width, LANES):
-                    store(out, start + index, load(x, start + index) * scale * load(weight, index))
+                    store(
+                        out,
+                        start + index,
+                        load(x, start + index) * scale * (load(weight, index) + splat(as_float(args[8]))),
+                    )
             token = claim(args)
 
     return compile_kernel(norm, dtype)

@@ -2,8 +2,9 @@
 
 from pagedllm_kernels.gpu.attention import paged_attention
 from pagedllm_kernels.gpu.cache import write_kv
+from pagedllm_kernels.reference import Decoder, linear, nucleus_edge, rms_norm
 
 # The reference's layout suits: contiguous, so one head's part of a page is one run of memory.
 from pagedllm_kernels.reference.cache import new_cache
 
-__all__ = ["new_cache", "paged_attention", "write_kv"]
+__all__ = ["Decoder", "linear", "new_cache", "nucleus_edge", "paged_attention", "rms_norm", "write_kv"]

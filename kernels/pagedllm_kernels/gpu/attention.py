@@ -32,7 +32,7 @@ def paged_attention(
 ) -> Tensor:
     tokens, heads, key_dim = query.shape
     _, kv_heads, page_size, value_dim = value_cache.shape
-    requests, table_width = batch.page_table.shape
+    requests, table_width = len(batch.table_rows), batch.page_table.shape[1]
     group = heads // kv_heads
     key_width, value_width = padded(key_dim), padded(value_dim)
     output = query.new_empty(tokens, heads, value_dim)
@@ -51,6 +51,7 @@ def paged_attention(
             output,
             batch.query_starts,
             batch.context_lengths,
+            batch.table_rows,
             batch.page_table,
             requests,
             table_width,
@@ -80,6 +81,7 @@ def paged_attention(
         "head_stride",
         "query_starts",
         "context_lengths",
+        "table_rows",
         "page_table",
         "requests",
         "table_width",
@@ -97,6 +99,7 @@ def _attention_kernel(
     output: tl.tensor,
     query_starts: tl.tensor,
     context_lengths: tl.tensor,
+    table_rows: tl.tensor,
     page_table: tl.tensor,
     requests: tl.tensor,
     table_width: tl.tensor,
@@ -140,7 +143,7 @@ def _attention_kernel(
                 past_length + (first_row + row_count - 1) // GROUP,
                 key_cache + kv_head * PAGE_SIZE * KEY_DIM,
                 value_cache + kv_head * PAGE_SIZE * VALUE_DIM,
-                page_table + request * table_width,
+                page_table + tl.load(table_rows + request) * table_width,
                 window,
                 scale,
                 softcap,

@@ -73,10 +73,10 @@ def _write_kv_kernel(
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     tokens, heads = rows // KV_HEADS, rows % KV_HEADS
     dims = tl.arange(0, WIDTH)[None, :]
-    live = tokens < token_count
+    slot = tl.load(slots + tokens, mask=tokens < token_count, other=-1)
+    live = slot >= 0
     key_mask, value_mask = live & (dims < KEY_DIM), live & (dims < VALUE_DIM)
 
-    slot = tl.load(slots + tokens, mask=live, other=0)
     key += head_offsets(tokens, heads, key_token_stride, key_head_stride, KEY_UNIT)
     value += head_offsets(tokens, heads, value_token_stride, value_head_stride, VALUE_UNIT)
     keys = tl.load(key + dims * key_dim_stride, mask=key_mask)

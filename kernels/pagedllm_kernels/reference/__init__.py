@@ -2,5 +2,7 @@
 
 from pagedllm_kernels.reference.attention import paged_attention
 from pagedllm_kernels.reference.cache import new_cache, write_kv
+from pagedllm_kernels.reference.decoder import Decoder, linear, rms_norm
+from pagedllm_kernels.reference.nucleus import nucleus_edge
 
-__all__ = ["new_cache", "paged_attention", "write_kv"]
+__all__ = ["Decoder", "linear", "new_cache", "nucleus_edge", "paged_attention", "rms_norm", "write_kv"]

@@ -16,12 +16,14 @@ def paged_attention(
     softcap: float | None = None,
 ) -> Tensor:
     _, kv_heads, page_size, value_dim = value_cache.shape
-    output = query.new_empty(*query.shape[:2], value_dim)
+    output = query.new_full((*query.shape[:2], value_dim), torch.nan)
     starts = batch.query_starts.tolist()
     for request, length in enumerate(batch.context_lengths.tolist()):
         rows = slice(starts[request], starts[request + 1])
+        if rows.start == rows.stop:
+            continue
         positions = torch.arange(length, device=query.device)
-        pages = batch.page_table[request, positions // page_size].long()
+        pages = batch.page_table[batch.table_rows[request], positions // page_size].long()
         keys = key_cache[pages, :, positions % page_size].float()
         values = value_cache[pages, :, positions % page_size].float()
         queries = query[rows].float().unflatten(1, (kv_heads, -1))

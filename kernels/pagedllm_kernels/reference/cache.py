@@ -15,6 +15,7 @@ def new_cache(
 
 def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
     page_size = key_cache.shape[2]
+    key, value, slots = (tensor[slots >= 0] for tensor in (key, value, slots))
     pages, offsets = slots.long() // page_size, slots.long() % page_size
     broken = ~value.isfinite().all(-1, keepdim=True)
     key_cache[pages, :, offsets] = key.masked_fill(broken, torch.nan)

@@ -19,6 +19,7 @@ from pagedllm.engine import registry
 from pagedllm.errors import LimitError, UnsupportedError
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.user_code import from_library
+from pagedllm.runner.graphs import no_recording
 
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
 # With a model's own version of any of these, or with any of these arguments, the engine cannot run rows by itself.
@@ -92,7 +93,8 @@ def _lockstep(loop: Callable[..., Any]) -> Callable[..., Any]:
         cache = session.open_cache()
         more.update({CACHE_ARGUMENT: cache, "use_cache": True, "logits_to_keep": 1})
 
-        output = loop(self, input_ids, logits_processor, stopping_criteria, generation_config, **more)
+        with no_recording():
+            output = loop(self, input_ids, logits_processor, stopping_criteria, generation_config, **more)
         if isinstance(output, Tensor):
             return output
         assert cache.history is not None

@@ -38,7 +38,6 @@ def direct(model: Any, tokenizer: Any, length: int) -> Ask:
 def langchain(model: Any, tokenizer: Any, length: int) -> Iterator[Shape]:
     from langchain_core.prompts import PromptTemplate
     from langchain_huggingface import HuggingFacePipeline
-
     from langchain_pagedllm import PagedLLM
 
     def through(template: str, llm: Any) -> Ask:

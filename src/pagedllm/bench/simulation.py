@@ -4,8 +4,8 @@ import random
 import statistics
 import time
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +15,8 @@ from pagedllm.engine.request import Request
 from pagedllm.engine.scheduler import Counters, Scheduler
 from pagedllm.options import Options
 from pagedllm.runner.batch import pack
+from pagedllm.runner.seats import Seats
+from pagedllm.runner.sharing import GroupFinder
 from pagedllm.step import StepPlan, StepResult
 
 SHORTEST, LONGEST = 100, 1024
@@ -30,42 +32,52 @@ class Occupancy:
     contiguous_exact: float  # each request knows its final length, and reserves that
 
 
+class HostCost(NamedTuple):
+    prepare: float  # seconds to schedule a step and pack it
+    record: float
+
+
 def occupancy() -> Occupancy:
     rng = random.Random(0)
     totals = [rng.randint(SHORTEST + 1, LONGEST) for _ in range(256)]
     prompts = [rng.randint(SHORTEST, total - 1) for total in totals]
-    scheduler = _scheduler([(prompt, total - prompt) for prompt, total in zip(prompts, totals, strict=True)])
+    scheduler = _scheduler([(prompt, total - prompt) for prompt, total in zip(prompts, totals, strict=True)], 256, 8192)
     filled = paged = longest = exact = 0
-    for _ in _steps(scheduler):
+    while (plan := scheduler.plan({})) is not None:
         filled += sum(request.planned for request in scheduler.running)
         paged += scheduler.tables.allocator.in_use * _OPTIONS.block_size
         longest += len(scheduler.running) * LONGEST
         exact += sum(request.prompt_length + request.max_tokens for request in scheduler.running)
+        scheduler.record(_result(plan))
     return Occupancy(filled / paged, filled / longest, filled / exact)
 
 
-def host_step_seconds(requests: int = 256, context: int = 512) -> float:
-    """The median time to schedule, pack and record a step in which all `requests` decode."""
-    times = []
-    start = time.perf_counter()
-    for plan in _steps(_scheduler([(context, 64)] * requests)):
-        pack(plan.chunks, _OPTIONS.block_size, torch.device("cpu"))
-        if sum(len(chunk.tokens) == 1 for chunk in plan.chunks) == requests:
-            times.append(time.perf_counter() - start)
+def host_step_seconds(requests: int = 256, context: int = 512, queued: int = 0) -> HostCost:
+    """The means over steps in which all `requests` decode, some of them at the end of a page."""
+    scheduler = _scheduler([(context + index % 16, 96) for index in range(requests)] + [(1, 1)] * queued, requests)
+    seats, finder = Seats(torch.device("cpu")), GroupFinder(_OPTIONS.block_size)
+    times: list[tuple[float, float]] = []
+    while len(times) < 64:
         start = time.perf_counter()
-    return statistics.median(times)
+        plan = scheduler.plan({})
+        assert plan is not None
+        seats.apply(plan.changes)
+        packed = pack(plan.decodes, plan.chunks, seats, _OPTIONS.block_size, finder)
+        packed.buffer(packed.shape)
+        prepared = time.perf_counter()
+        scheduler.record(_result(plan))
+        if len(plan.decodes.seats) == requests and not plan.changes.seatings:
+            times.append((prepared - start, time.perf_counter() - prepared))
+    return HostCost(*map(statistics.fmean, zip(*times[16:], strict=True)))
 
 
-def _scheduler(lengths: list[tuple[int, int]]) -> Scheduler:
+def _scheduler(lengths: list[tuple[int, int]], seats: int, step_tokens: int = 2**30) -> Scheduler:
     tables = PageTables(PageAllocator(2**24), _OPTIONS.block_size, prefix_caching=True)
-    scheduler = Scheduler(tables, _OPTIONS.max_num_seqs, 8192, Counters())
+    scheduler = Scheduler(tables, seats, step_tokens, Counters())
     for index, (prompt, answer) in enumerate(lengths):
-        scheduler.add(Request(array("i", [index] * prompt), answer))
+        scheduler.add(Request(array("i", [index]) * prompt, answer))
     return scheduler
 
 
-def _steps(scheduler: Scheduler) -> Iterator[StepPlan]:
-    while scheduler.has_work:
-        plan = scheduler.plan()
-        yield plan
-        scheduler.record(plan, StepResult(dict.fromkeys(range(len(plan.chunks)), 0)))
+def _result(plan: StepPlan) -> StepResult:
+    return StepResult([0] * len(plan.decodes.seats), {index: [0] for index in range(len(plan.chunks))})

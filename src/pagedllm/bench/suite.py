@@ -75,7 +75,9 @@ def _without_a_model() -> None:
         f"paged {full.paged:.1%}, contiguous {full.contiguous:.1%} "
         f"({full.contiguous_exact:.1%} if each final length were known)"
     )
-    _say(f"Host time for a step of 256 decoding requests: {simulation.host_step_seconds() * 1e6:,.0f} microseconds")
+    _say(
+        f"Host time for a step of 256 decoding requests: {simulation.host_step_seconds().prepare * 1e6:,.0f} microseconds"
+    )
 
 
 def _compare(model: Any, half: Any, job: Workload, hardware: floor.Hardware, repeats: int) -> None:

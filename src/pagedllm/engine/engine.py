@@ -10,12 +10,14 @@ from pagedllm.engine.limits import Limits
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
 from pagedllm.engine.scheduler import Counters, Scheduler
+from pagedllm.engine.speculation import make_proposer
 from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
 from pagedllm.runner import memory
-from pagedllm.runner.runner import Runner
+from pagedllm.runner.runner import Pending, Runner
+from pagedllm.step import StepPlan
 
 _UNBOUNDED = 2**31 - 1
 _LAST_STEP_SECONDS = 1.0  # for an idle thread to end, unless another caller has just given it work
@@ -28,12 +30,15 @@ class Engine:
     Its thread lives only while there is work, so an idle engine is plain data that goes with its last reference.
     """
 
-    def __init__(self, model: PagedModel, options: Options, counters: Counters, preallocate: bool) -> None:
+    def __init__(
+        self, model: PagedModel, draft: PagedModel | None, options: Options, counters: Counters, preallocate: bool
+    ) -> None:
         self.model = model
         self.options = options
         self._counters = counters
         self._step_tokens = options.max_num_batched_tokens or memory.default_step_tokens(model.device)
-        self._page_limit, pool_setting = memory.page_limit(model, options, self._step_tokens)
+        self._page_limit, pool_setting = memory.page_limit(model, draft, options, self._step_tokens)
+        self._proposer = make_proposer(model, draft, options, self._page_limit, self._step_tokens)
         self.limits = Limits(
             model.vocab_size,
             _max_model_len(model, options),
@@ -121,17 +126,28 @@ class Engine:
             pages_total=allocator.total,
             pages_in_use=allocator.in_use,
             pages_cached=len(allocator.cache.idle),
-            kv_bytes=self._runner.pool.bytes,
+            kv_bytes=self._runner.pool.bytes + (0 if self._proposer is None else self._proposer.kv_bytes),
             **self._counters.for_stats(),
         )
 
     def _step(self) -> None:
-        plan = self._scheduler.plan()
-        result = self._runner.run(plan)
-        for request in self._scheduler.record(plan, result):
+        """Start a step while the device works on the one before, and then take in that one's result."""
+        if (plan := self._plan()) is not None:
+            self._in_flight.append(self._runner.run(plan))
+            if len(self._in_flight) < self._runner.depth:
+                return
+        for request in self._scheduler.record(self._in_flight.popleft()()) if self._in_flight else ():
             request.publish()
             if request.finish_reason is not None:
                 self._live.discard(request)
+
+    def _plan(self) -> StepPlan | None:
+        scheduler, proposer = self._scheduler, self._proposer
+        if not self._in_flight:
+            return scheduler.plan({} if proposer is None else proposer.propose(scheduler.running))
+        if scheduler.can_plan_ahead and not (proposer is not None and proposer.would_propose(scheduler.running)):
+            return scheduler.plan({})
+        return None
 
     def _loop(self) -> None:
         while self._keep_going():
@@ -178,14 +194,17 @@ class Engine:
             request.publish()
 
     def _free(self) -> None:
-        self._runner.pool.free()  # at once, since a traceback may keep the runner alive
+        self._runner.free()  # at once, since a traceback may keep the runner alive
+        if self._proposer is not None:
+            self._proposer.free()
         self._reset(0)
 
     def _reset(self, pages: int) -> None:
         options = self.options
         tables = PageTables(PageAllocator(self._page_limit, pages), options.block_size, options.enable_prefix_caching)
         self._scheduler = Scheduler(tables, options.max_num_seqs, self._step_tokens, self._counters)
-        self._runner = Runner(self.model, options.block_size, pages)
+        self._runner = Runner(self.model, options, pages)
+        self._in_flight: deque[Pending] = deque()
 
 
 def _max_model_len(model: PagedModel, options: Options) -> int:

@@ -1,24 +1,29 @@
-"""Which pages each request holds.
+"""Which seat and pages each request holds.
 
 The scheduler speaks only of tokens, so layers that keep their past in another way belong behind this class.
 """
 
+from array import array
+
 from pagedllm.engine.allocator import PageAllocator
 from pagedllm.engine.prefix_cache import extend_keys
 from pagedllm.engine.request import Request
+from pagedllm.step import Changes, NewPages, Seating
 
 
 class PageTables:
     def __init__(self, allocator: PageAllocator, page_size: int, prefix_caching: bool) -> None:
         self.allocator = allocator
-        self._page_size = page_size
+        self.page_size = page_size
         self._prefix_caching = prefix_caching
-        self._copies: list[tuple[int, int]] = []
+        self._changes = Changes(0)
+        self._seats = 0
+        self._free_seats: list[int] = []
 
     def find_prefix(self, request: Request) -> tuple[list[int], bytes | None]:
         """The cached pages that `request` can start from, and the key of the next that it could use."""
         pages: list[int] = []
-        for key in self._keys(request)[: request.reusable_tokens // self._page_size]:
+        for key in self._keys(request)[: request.reusable_tokens // self.page_size]:
             page = self.allocator.cache.find(key)
             if page is None:
                 return pages, key
@@ -27,7 +32,7 @@ class PageTables:
 
     def key_in_progress(self, request: Request) -> bytes | None:
         """The key of the next full page that `request` will publish, if its tokens are known."""
-        index = request.computed // self._page_size
+        index = request.computed // self.page_size
         return request.page_keys[index] if index < len(request.page_keys) else None
 
     def open(self, request: Request, prefix: list[int]) -> bool:
@@ -36,31 +41,30 @@ class PageTables:
         if self._pages_for(len(request.tokens)) - len(prefix) + revived > self.allocator.available:
             return False
         self.allocator.share(prefix)
-        request.pages.extend(prefix)
-        request.computed = request.planned = len(prefix) * self._page_size
+        self._seat(request, array("i", prefix), len(prefix) * self.page_size)
         return True
 
     def fork(self, request: Request, parent: Request, tokens: int, last_heir: bool) -> bool:
         """Start `request` on the first `tokens` of `parent`, if all its own fit. The last heir closes `parent`."""
         pages = parent.pages[: self._pages_for(tokens)]
         # A page that is part full is about to be written to, so nobody else may read it.
-        copies = bool(tokens % self._page_size) and not (last_heir and self.allocator.is_private(pages[-1]))
+        copies = bool(tokens % self.page_size) and not (last_heir and self.allocator.is_private(pages[-1]))
         if self._pages_for(len(request.tokens)) - len(pages) + copies > self.allocator.available:
             return False
         self.allocator.share(pages[:-1] if copies else pages)
         if copies:
             source, pages[-1] = pages[-1], self.allocator.take()
-            self._copies.append((source, pages[-1]))
+            self._changes.copies.append((source, pages[-1]))
         if last_heir:
             self.close(parent)
-        request.pages = pages
-        request.computed = request.planned = tokens
+        self._seat(request, pages, tokens)
         return True
 
-    def take_copies(self) -> list[tuple[int, int]]:
-        """The copies that forks since the last call need, before any page is written."""
-        copies, self._copies = self._copies, []
-        return copies
+    def take_changes(self) -> Changes:
+        """What the runner has yet to hear."""
+        changes, self._changes = self._changes, Changes(0)
+        changes.pool_pages = self.allocator.total
+        return changes
 
     def reserve(self, request: Request, tokens: int) -> bool:
         """Give `request` room for its first `tokens`, if the pool has it."""
@@ -68,12 +72,14 @@ class PageTables:
         if missing > 0:
             if missing > self.allocator.available:
                 return False
-            request.pages.extend(self.allocator.take() for _ in range(missing))
+            new = array("i", [self.allocator.take() for _ in range(missing)])
+            self._changes.pages.append(NewPages(request.seat, len(request.pages), new))
+            request.pages += new
         return True
 
     def publish(self, request: Request, start: int) -> None:
         """Offer the pages that the tokens computed from `start` on have filled."""
-        first, end = start // self._page_size, request.computed // self._page_size
+        first, end = start // self.page_size, request.computed // self.page_size
         if first < end:
             for key, page in zip(self._keys(request)[first:end], request.pages[first:end], strict=False):
                 self.allocator.cache.add(key, page)
@@ -82,12 +88,24 @@ class PageTables:
         # Last page first, so that it is evicted first: a page is of no use without those before it.
         self.allocator.release(reversed(request.pages))
         del request.pages[:]
-        request.computed = request.planned = 0
+        if request.seat >= 0:
+            self._free_seats.append(request.seat)
+        request.seat = -1
+        request.computed = request.planned = request.coasts_until = 0
+
+    def _seat(self, request: Request, pages: "array[int]", tokens: int) -> None:
+        if not self._free_seats:
+            self._free_seats.append(self._seats)
+            self._seats += 1
+        request.seat, request.pages = self._free_seats.pop(), pages
+        request.computed = request.planned = tokens
+        self._changes.seatings.append(Seating(request.seat, request.sampling, request.seed, request.prompt_length))
+        self._changes.pages.append(NewPages(request.seat, 0, pages[:]))
 
     def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._page_size)
+        return -(-tokens // self.page_size)
 
     def _keys(self, request: Request) -> list[bytes]:
         if self._prefix_caching:
-            extend_keys(request.page_keys, request.tokens, request.salt, self._page_size)
+            extend_keys(request.page_keys, request.tokens, request.salt, self.page_size)
         return request.page_keys

@@ -11,8 +11,8 @@ from torch import nn
 
 from pagedllm.engine.engine import Engine
 from pagedllm.engine.scheduler import Counters
-from pagedllm.errors import UnsupportedError
-from pagedllm.models import changes
+from pagedllm.errors import InvalidRequestError, UnsupportedError
+from pagedllm.models import changes, loading
 from pagedllm.models.attach import attach
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import Probe
@@ -39,6 +39,8 @@ class Attachment:
         self._engine: Engine | None = None
         self._model: PagedModel | None = None
         self._refusal = ""
+        self._invariant = False
+        self._drafts: dict[object, nn.Module] = {}  # the draft model that was last loaded, by name
         self._structure: object = None
         self._weights: object = None
         self._inspected: tuple[int, object] = (-1, None)  # when the engine's model was last looked at, and how
@@ -61,11 +63,12 @@ class Attachment:
                 return engine
             self._inspected = (-1, None)
             structure, weights = changes.inspect(model)
-            if structure != self._structure:
+            if structure != self._structure or self.options.batch_invariant != self._invariant:
+                self._invariant = self.options.batch_invariant
                 self._retire_engine()
                 self._model = self._structure = None
                 try:
-                    self._model = attach(model)
+                    self._model = attach(model, self._invariant)
                 except UnsupportedError as error:
                     if has_user_code(model):
                         raise  # the code's state may be the cause, so the next call tries again
@@ -83,7 +86,7 @@ class Attachment:
                 self._retire_engine()  # first, so that its pool does not count against the next one
             if self._engine is None:
                 preallocate = self.preallocate and self._model.device.type == "cuda"
-                self._engine = Engine(self._model, self.options, self.counters, preallocate)
+                self._engine = Engine(self._model, self._draft(model), self.options, self.counters, preallocate)
                 self._weights = weights
             self._inspected = (began, setting)
             return self._engine
@@ -102,10 +105,23 @@ class Attachment:
             engine = self._engine
             self._retire_engine()
             self._model = self._structure = None
+            self._drafts = {}
         if engine is not None and reason is not None:
             engine.stop(reason)
         if engine is not None and engine.model.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def _draft(self, model: Any) -> PagedModel | None:
+        speculation = self.options.speculation
+        if speculation is None or (draft := speculation.model) is None:
+            return None
+        if isinstance(draft, str | os.PathLike):
+            if draft not in self._drafts:
+                self._drafts = {draft: loading.load_model(draft, model.dtype, model_kwargs={"device_map": None})}
+            draft = self._drafts[draft].to(model.device)
+        if loading.unwrap(draft) is model:
+            raise InvalidRequestError("The draft model is the model itself. Give a smaller one.")
+        return attach(loading.unwrap(draft))
 
     def _retire_engine(self) -> None:
         engine, self._engine = self._engine, None

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Protocol
 from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.step import NO_TOKEN, Chunk, Draw, Sampling, Scoring, StepResult, TokenLogprobs
 
+_NO_DRAFT = array("i")
+
 
 class Update(NamedTuple):
     """News of a request. A caller reads no further than `generated`, since the engine has moved on."""
@@ -72,11 +74,16 @@ class Request:
     finish_reason: str | None = field(default=None, init=False)
     error: BaseException | None = field(default=None, init=False)
 
-    # computed <= planned <= len(tokens), and the two are equal unless a step of this request is in flight.
+    # The two are equal unless a step of this request is in flight. `planned` passes the tokens that are known
+    # only by a draft, or by a token that is still on the device.
     computed: int = field(default=0, init=False)
     planned: int = field(default=0, init=False)
     pages: array[int] = field(default_factory=lambda: array("i"), init=False)
     page_keys: list[bytes] = field(default_factory=list, init=False)
+    seat: int = field(default=-1, init=False)
+    # While `planned` and `computed` are below these, a step is planned and recorded with no further checks.
+    coasts_until: int = field(default=0, init=False)
+    quiet_until: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -88,6 +95,30 @@ class Request:
     @property
     def in_flight(self) -> bool:
         return self.planned > self.computed
+
+    @property
+    def last_position(self) -> int:
+        """That of the answer's last token, which is drawn but never computed."""
+        return self.prompt_length + self.max_tokens - 1
+
+    @property
+    def draws_plainly(self) -> bool:
+        """Whether its next draws need nothing but its seat's settings, not even the token before."""
+        sampling = self.sampling
+        return (
+            self.extension is None
+            and self.constraint is None
+            and sampling.logprobs is None
+            and not sampling.penalises
+            and not (self.stop_tokens and self.generated < self.min_tokens)
+        )
+
+    @property
+    def draft_room(self) -> int:
+        """How many tokens may be guessed after its last."""
+        decoding = self.generated and self.planned >= len(self.tokens) - 1 and self.finish_reason is None
+        guessable = decoding and self.constraint is None and self.sampling.logprobs is None
+        return self.last_position - len(self.tokens) if guessable else 0
 
     @property
     def scores_prompt(self) -> bool:
@@ -104,18 +135,18 @@ class Request:
     def next_chunk_limit(self) -> int:
         """The most tokens that the next chunk can have. One is all embeddings or all tokens."""
         embedded = 0 if self.embeddings is None else len(self.embeddings)
-        return (embedded if self.planned < embedded else len(self.tokens)) - self.planned
+        return max(0, (embedded if self.planned < embedded else len(self.tokens)) - self.planned)
 
-    def plan_chunk(self, count: int) -> Chunk:
+    def plan_chunk(self, count: int, draft: array[int] = _NO_DRAFT) -> Chunk:
         start, end = self.planned, self.planned + count
-        self.planned = end
+        self.planned = end + len(draft)
         draws = end == len(self.tokens) and self.extension is None
         embedded = self.embeddings is not None and start < len(self.embeddings)
         return Chunk(
+            self.seat,
             start,
-            self.tokens[start:end],
-            self.pages[:],
-            self._draw() if draws else None,
+            self.tokens[start:end] + draft,
+            tuple(self._draw(draft[:guessed]) for guessed in range(len(draft) + 1)) if draws else (),
             self._scoring(start, end),
             0 if self.extension is None else max(0, min(count, end - self.reusable_tokens)),
             None if self.positions is None else self.positions[start:end],
@@ -124,6 +155,9 @@ class Request:
 
     def record(self, chunk: Chunk, index: int, result: StepResult) -> bool:
         """Take this request's part of `result`. Returns whether there is news for its caller."""
+        self.computed += len(chunk.tokens)
+        if self.finish_reason is not None:
+            return False
         if chunk.scoring is not None:
             # After a preemption, positions that were scored before come round again.
             self.prompt_logprobs[chunk.start :] = result.prompt_logprobs[index]
@@ -134,36 +168,20 @@ class Request:
             if self.computed == len(self.tokens):
                 self.finish_reason = "parked"
                 return True
-        if chunk.draw is None:
+        if not chunk.draws:
             return False
         if index in result.logprobs:
             self.logprobs.append(result.logprobs[index])
-        self._append(result.tokens[index])
+        draft = chunk.tokens[len(chunk.tokens) - len(chunk.draws) + 1 :]
+        for guessed, token in enumerate(result.tokens[index]):
+            self.append(token)
+            # The next draw followed the guess, so it counts only if the guess was this very token.
+            if guessed < len(draft) and (token != draft[guessed] or self.finish_reason is not None):
+                self.planned = self.computed = self.computed - len(draft) + guessed
+                break
         return True
 
-    def fail(self, error: BaseException) -> None:
-        self.error, self.finish_reason = error, "error"
-
-    def publish(self) -> None:
-        ended = self.finish_reason is not None
-        if ended or self.streams:
-            self.listener(Update(self, self.generated, ended))
-
-    def _draw(self) -> Draw:
-        number = self.generated
-        banned = self.stop_tokens if number < self.min_tokens else None
-        allowed = None if self.constraint is None else self.constraint.allowed()
-        if not self.sampling.penalises:
-            return Draw(self.sampling, self.seed, number, banned, None, None, allowed)
-        prompt = self.tokens[: self.prompt_length] if self.penalised_prompt is None else self.penalised_prompt
-        return Draw(self.sampling, self.seed, number, banned, prompt, self.tokens[self.prompt_length :], allowed)
-
-    def _scoring(self, start: int, end: int) -> Scoring | None:
-        if not self.scores_prompt:
-            return None
-        return Scoring(self.tokens[start + 1 : end + 1], self.prompt_alternatives or 0)
-
-    def _append(self, token: int) -> None:
+    def append(self, token: int) -> None:
         if token == NO_TOKEN:
             self.fail(
                 EngineError(
@@ -182,3 +200,24 @@ class Request:
             self.finish_reason = "stop"
         elif self.generated >= self.max_tokens:
             self.finish_reason = "length"
+
+    def fail(self, error: BaseException) -> None:
+        self.error, self.finish_reason = error, "error"
+
+    def publish(self) -> None:
+        ended = self.finish_reason is not None
+        if ended or self.streams:
+            self.listener(Update(self, self.generated, ended))
+
+    def _draw(self, guessed: array[int]) -> Draw:
+        banned = self.stop_tokens if self.generated + len(guessed) < self.min_tokens else None
+        allowed = None if self.constraint is None else self.constraint.allowed()
+        if not self.sampling.penalises:
+            return Draw(banned, allowed)
+        prompt = self.tokens[: self.prompt_length] if self.penalised_prompt is None else self.penalised_prompt
+        return Draw(banned, allowed, prompt, self.tokens[self.prompt_length :] + guessed)
+
+    def _scoring(self, start: int, end: int) -> Scoring | None:
+        if not self.scores_prompt:
+            return None
+        return Scoring(self.tokens[start + 1 : end + 1], self.prompt_alternatives or 0)

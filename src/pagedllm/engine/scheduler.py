@@ -2,14 +2,21 @@
 
 There are no phases: a step hands its token budget to requests that have tokens left to compute, oldest
 first. Several plans may be outstanding; their results are recorded in order.
+
+Most requests of a large batch are *coasting*: they decode plainly within a page that they hold. The loops over
+those are kept to a few operations each, since on a GPU they bound a small model's speed.
 """
 
+from __future__ import annotations
+
+from array import array
 from collections import OrderedDict, deque
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
-from pagedllm.step import MOST_SCORED_TOKENS, Chunk, StepPlan, StepResult
+from pagedllm.step import LAST_DRAWN, MOST_SCORED_TOKENS, NO_TOKEN, Chunk, Decodes, StepPlan, StepResult
 
 
 @dataclass(slots=True)
@@ -22,29 +29,35 @@ class Counters:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     chunks: int = 0  # not in Stats; over steps, it is the mean batch size
 
     def for_stats(self) -> dict[str, int]:
         return {name: value for name, value in asdict(self).items() if name != "chunks"}
 
 
-class _Draft:
+class _Step:
     """A plan in the making."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.requests: list[Request] = []
         self.chunks: list[Chunk] = []
+        self.coasting: list[Request] = []
+        self.blocks = False  # the next plan has to wait for this one's result
         self._scoring_budget = MOST_SCORED_TOKENS
 
     def room_for(self, request: Request) -> int:
         count = min(request.next_chunk_limit, self.budget)
         return min(count, self._scoring_budget) if request.scores_prompt else count
 
-    def add(self, request: Request, count: int) -> None:
+    def add(self, request: Request, count: int, *draft: array[int]) -> None:
+        chunk = request.plan_chunk(count, *draft)
         self.requests.append(request)
-        self.chunks.append(request.plan_chunk(count))
-        self.budget -= count
+        self.chunks.append(chunk)
+        self.budget -= len(chunk.tokens)
+        self.blocks |= bool(draft) or bool(chunk.draws and not request.draws_plainly)
         if request.scores_prompt:
             self._scoring_budget -= count
 
@@ -58,11 +71,16 @@ class Scheduler:
         self._max_requests = max_requests
         self._max_tokens = max_tokens
         self._counters = counters
-        self._outstanding: deque[list[Request]] = deque()
+        self._outstanding: deque[_Step] = deque()
+        self._ending: set[Request] = set()  # their callers hear of it once no step of theirs is in flight
 
     @property
     def has_work(self) -> bool:
         return bool(self.running or self.waiting)
+
+    @property
+    def can_plan_ahead(self) -> bool:
+        return not any(step.blocks for step in self._outstanding)
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -71,44 +89,92 @@ class Scheduler:
 
     def cancel(self, request: Request) -> None:
         request.finish_reason = request.finish_reason or "cancelled"
+        request.coasts_until = request.quiet_until = 0
         self.waiting.pop(request, None)
         if request in self.running and not request.in_flight:
             self._retire(request)
         elif request in self.parked:
             self._unpark(request)
 
-    def plan(self) -> StepPlan:
-        draft = _Draft(self._max_tokens)
-        if self._continue_running(draft):
-            self._admit_waiting(draft)
+    def plan(self, drafts: Mapping[Request, array[int]]) -> StepPlan | None:
+        """`None` if nothing can run until a result is recorded. `drafts` are guesses of requests' next tokens."""
+        others = [request for request in self.running if request.planned >= request.coasts_until]
+        step = _Step(self._max_tokens - len(self.running) + len(others))
+        if self._continue(others, step):
+            self._add_drafts(drafts, step)
+            self._admit_waiting(step)
+        else:
+            step.blocks = True  # a request can be preempted only when it is not in flight
+        coasting = step.coasting = [request for request in self.running if request.planned < request.coasts_until]
+        if not (coasting or step.chunks):
+            return None
+
+        positions = [request.planned for request in coasting]
+        tokens = [LAST_DRAWN if request.planned > request.computed else request.tokens[-1] for request in coasting]
+        for request in coasting:
+            request.planned += 1
+        decodes = Decodes(array("i", [request.seat for request in coasting]), array("i", positions), array("i", tokens))
         self._counters.peak_running = max(self._counters.peak_running, len(self.running))
-        self._outstanding.append(draft.requests)
-        return StepPlan(draft.chunks, self.tables.allocator.total, self.tables.take_copies())
+        self._outstanding.append(step)
+        return StepPlan(self.tables.take_changes(), decodes, step.chunks)
 
-    def record(self, plan: StepPlan, result: StepResult) -> list[Request]:
+    def record(self, result: StepResult) -> list[Request]:
         """Take in the oldest outstanding plan's result. Returns the requests that have news."""
-        self._counters.steps += 1
-        self._counters.chunks += len(plan.chunks)
-        advanced = []
-        for index, (request, chunk) in enumerate(zip(self._outstanding.popleft(), plan.chunks, strict=True)):
-            request.computed += len(chunk.tokens)
-            self.tables.publish(request, chunk.start)
-            if request.finish_reason is None and request.record(chunk, index, result):
-                self._counters.generated_tokens += 1
-                advanced.append(request)
-            if request.finish_reason == "parked":
-                self.parked[request] = self.running.pop(request)
-            elif request.finish_reason is not None and not request.in_flight:
-                self._retire(request)
-        return advanced
+        step, counters, page_size = self._outstanding.popleft(), self._counters, self.tables.page_size
+        counters.steps += 1
+        counters.chunks += len(step.chunks) + len(step.coasting)
+        counters.generated_tokens += len(step.coasting)
+        news: list[Request] = []
+        sound = NO_TOKEN not in result.decoded
+        for request, token in zip(step.coasting, result.decoded, strict=True):
+            request.computed = computed = request.computed + 1
+            if computed < request.quiet_until and sound and token not in request.stop_tokens:
+                request.tokens.append(token)
+            elif request.finish_reason is None:
+                request.append(token)
+                self._settle(request, computed - 1, True, news)
+                continue
+            else:
+                counters.generated_tokens -= 1
+                self._settle(request, computed - 1, False, news)
+                continue
+            if not computed % page_size:
+                self.tables.publish(request, computed - 1)
 
-    def _continue_running(self, draft: _Draft) -> bool:
+        for index, (request, chunk) in enumerate(zip(step.requests, step.chunks, strict=True)):
+            before = len(request.tokens)
+            if advanced := request.record(chunk, index, result):
+                new = max(1, len(request.tokens) - before)
+                counters.generated_tokens += new
+                counters.draft_tokens += max(0, len(chunk.draws) - 1)
+                counters.accepted_tokens += new - 1
+            self._settle(request, chunk.start, advanced, news)
+        return news
+
+    def _settle(self, request: Request, start: int, advanced: bool, news: list[Request]) -> None:
+        self.tables.publish(request, start)
+        if request.finish_reason == "parked":
+            self.parked[request] = self.running.pop(request)
+        elif request.finish_reason is not None:
+            request.coasts_until = request.quiet_until = 0
+            if advanced:
+                self._ending.add(request)
+            if request.in_flight:
+                return
+            self._retire(request)
+            advanced = request in self._ending
+            self._ending.discard(request)
+        if advanced:
+            news.append(request)
+
+    def _continue(self, requests: list[Request], step: _Step) -> bool:
         """Returns whether the pool had room for all of them."""
         roomy = True
-        for request in list(self.running):
+        for request in requests:
             if request not in self.running:
                 break
-            count = draft.room_for(request)
+            coasts = self._can_coast(request)
+            count = min(1, step.budget) if coasts else step.room_for(request)
             if not count or request.finish_reason is not None:
                 continue
             while not self.tables.reserve(request, request.planned + count):
@@ -121,17 +187,43 @@ class Scheduler:
                 self._preempt(newest)
                 if newest is request:
                     return False
-            draft.add(request, count)
+            if coasts:
+                step.budget -= 1
+                last = request.last_position
+                request.coasts_until = min(len(request.pages) * self.tables.page_size, last)
+                request.quiet_until = 0 if request.streams or request.stop_check is not None else last
+            else:
+                step.add(request, count)
         return roomy
 
-    def _admit_waiting(self, draft: _Draft) -> None:
+    def _can_coast(self, request: Request) -> bool:
+        # Either its last token is next, or the one that is being drawn.
+        known = len(request.tokens)
+        decoding = request.planned >= (known if request.in_flight else max(known - 1, request.prompt_length))
+        return decoding and request.planned < request.last_position and request.draws_plainly
+
+    def _add_drafts(self, drafts: Mapping[Request, array[int]], step: _Step) -> None:
+        """A draft gets only the tokens and pages that are left over."""
+        for request, draft in drafts.items():
+            planned = request in step.requests
+            end = len(request.tokens) + len(draft)
+            if (planned or request.coasts_until) and len(draft) <= step.budget and self.tables.reserve(request, end):
+                if planned:
+                    del step.chunks[step.requests.index(request)]
+                    step.requests.remove(request)
+                    request.planned -= 1
+                request.coasts_until = 0
+                step.budget += 1
+                step.add(request, 1, draft)
+
+    def _admit_waiting(self, step: _Step) -> None:
         seats = self._max_requests - len(self.running)
-        if not (self.waiting and seats and draft.budget):
+        if not (self.waiting and seats and step.budget):
             return
         in_progress = {self.tables.key_in_progress(request) for request in self.running}
         admitted: list[Request] = []
         for _, request in zip(range(seats), self.waiting, strict=False):
-            if not draft.room_for(request):
+            if not step.room_for(request):
                 break
             if not self._fork(request):
                 prefix, next_key = self.tables.find_prefix(request)
@@ -140,9 +232,9 @@ class Scheduler:
                 if not self._open(request, prefix, alone=not (self.running or admitted)):
                     break
             self._count_admission(request)
-            count = draft.room_for(request)
+            count = step.room_for(request)
             self.tables.reserve(request, request.planned + count)
-            draft.add(request, count)
+            step.add(request, count)
             in_progress.add(self.tables.key_in_progress(request))
             admitted.append(request)
         for request in admitted:

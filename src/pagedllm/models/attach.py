@@ -7,7 +7,7 @@ from typing import Any
 
 import pagedllm_kernels
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import attention
+from pagedllm.models import attention, fusion, linears
 from pagedllm.models.changes import autocast_dtype
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import Probe
@@ -16,7 +16,7 @@ from pagedllm.models.support import check_model, rope_settings
 from pagedllm.models.user_code import has_user_code
 
 
-def attach(model: Any) -> PagedModel:
+def attach(model: Any, invariant: bool = False) -> PagedModel:
     """Build and probe the shadow of `model`, for this thread's autocast setting."""
     check_model(model)
     attention.register()
@@ -34,18 +34,29 @@ def attach(model: Any) -> PagedModel:
         keeps_logits="logits_to_keep" in inspect.signature(type(model).forward).parameters,
         runs_user_code=has_user_code(model),
     )
-    return _attach_to_cpu(model, paged) if hasattr(paged.kernels, "linear") else Probe(model, paged).discover(paged)
+    fast = paged.kernels is not pagedllm_kernels.reference
+    # On a GPU, a launch from Python costs more than our linear kernel gains.
+    if fast and model.device.type == "cpu":
+        linears.install(paged.shadow, paged.kernels, False)
+    probe = Probe(model, paged)
+    paged = probe.discover(paged)
+    if fast:
+        paged = _fuse(model, paged, probe, invariant)
+    if invariant and not paged.invariant:
+        raise UnsupportedError(
+            "batch_invariant=True needs every layer to be fused, and this model's are not: it must be a Llama, "
+            "Mistral, Qwen2, Qwen3 or Gemma on a GPU or CPU, with no hook, unmerged adapter or quantised weight."
+        )
+    return paged
 
 
-def _attach_to_cpu(model: Any, plain: PagedModel) -> PagedModel:
-    from pagedllm.models import cpu_decoder, cpu_linear  # these bring in Numba
-
-    cpu_linear.install(plain.shadow)
-    probe = Probe(model, plain)
-    plain = probe.discover(plain)
-    fused = replace(plain, shadow=make_shadow(model, attention.NAME), fused=True)
-    if cpu_decoder.install(fused.shadow, fused.layers):
-        cpu_linear.install(fused.shadow)
+def _fuse(model: Any, plain: PagedModel, probe: Probe, invariant: bool) -> PagedModel:
+    shadow = make_shadow(model, attention.NAME)
+    count, whole = fusion.install(shadow, plain.kernels, plain.layers, invariant)
+    if count:
+        if whole or model.device.type == "cpu":
+            linears.install(shadow, plain.kernels, invariant)
+        fused = replace(plain, shadow=shadow, fused=True, invariant=invariant and whole and not plain.runs_user_code)
         # A layer can have the shape that we know and yet compute something else.
         with contextlib.suppress(UnsupportedError):
             probe.check(fused)

@@ -58,6 +58,7 @@ class Step:
         self._layers = layers
         self._caches = caches
         self._taken = 0
+        self.waiting: list[dict[str, Any]] = []  # the arguments of fused layers that have yet to run
 
     def take(self, count: int) -> Sequence[LayerCache]:
         self._taken += count

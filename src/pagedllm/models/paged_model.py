@@ -26,6 +26,7 @@ class PagedModel:
     keeps_logits: bool  # its forward takes logits_to_keep
     runs_user_code: bool  # it has hooks or patched forwards, whose state nobody can watch
     fused: bool = False
+    invariant: bool = False  # a request's logits have the same bits in any batch
 
     def forward(self, row: PackedRow, caches: Sequence[LayerCache]) -> Tensor:
         """Write the row's keys and values to `caches`, and return the logits, `[logit rows, vocab]`."""

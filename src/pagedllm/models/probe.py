@@ -103,5 +103,5 @@ def _row(tokens: Tensor, spans: tuple[tuple[int, int], ...]) -> PackedRow:
     counts = [end - start for start, end in spans]
     starts, lengths = tensor([0, counts[0], sum(counts)]), tensor([end for _, end in spans])
     everywhere = torch.arange(sum(counts), device=tokens.device)
-    batch = AttentionBatch(starts, lengths, tensor([[0], [1]]), max(counts))
+    batch = AttentionBatch(starts, lengths, tensor([0, 1]), tensor([[0], [1]]), max(counts))
     return PackedRow(tokens[owners, positions], positions.long(), everywhere, owners * _PAGE_SIZE + positions, batch)

@@ -1,50 +1,112 @@
-"""Turning a plan into the tensors of one packed row."""
+"""Turning a plan into one packed row: first as one buffer on the host, then as views of it on the device."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pagedllm.models.attention import PackedRow
-from pagedllm.runner.transfer import to_device
-from pagedllm.step import Chunk
-from pagedllm_kernels import AttentionBatch
+from pagedllm.runner.seats import Seats
+from pagedllm.runner.sharing import MOST_GROUPS, GroupFinder
+from pagedllm.step import LAST_DRAWN, Chunk, Decodes
+from pagedllm_kernels import AttentionBatch, SharedPrefixes
 
 
-def pack(chunks: Sequence[Chunk], page_size: int, device: torch.device) -> PackedRow:
-    """The row's logits are those of each draw, then each chunk's scored or kept ones.
+class Shape(NamedTuple):
+    tokens: int
+    requests: int
+    logit_rows: int
+    longest: int  # the most tokens of one request
+    shares: bool
 
-    Either all chunks have embeddings, or none.
-    """
-    counts = np.array([len(chunk.tokens) for chunk in chunks])
-    starts = np.array([chunk.start for chunk in chunks])
-    widths = np.array([len(chunk.pages) for chunk in chunks])
-    row_starts = np.concatenate(([0], counts.cumsum()))
+    @property
+    def sizes(self) -> list[int]:
+        """Of the buffer's parts."""
+        shared = [self.requests, self.requests, MOST_GROUPS + 1] if self.shares else []
+        return [*[self.tokens] * 3, self.logit_rows, self.requests + 1, self.requests, self.requests, *shared]
 
-    table = np.zeros((len(chunks), widths.max()), np.int32)
-    table[np.arange(table.shape[1]) < widths[:, None]] = np.frombuffer(b"".join([c.pages for c in chunks]), np.int32)
-    tokens = np.frombuffer(b"".join([chunk.tokens for chunk in chunks]), np.int32)
-    owners = np.repeat(np.arange(len(chunks)), counts)
-    positions = np.arange(len(tokens)) + (starts - row_starts[:-1])[owners]
-    slots = table[owners, positions // page_size] * page_size + positions % page_size
 
-    logit_rows = [row_starts[1:][[chunk.draw is not None for chunk in chunks]] - 1]
-    for index, chunk in enumerate(chunks):
-        if chunk.scoring is not None:
-            logit_rows.append(row_starts[index] + np.arange(len(chunk.scoring.targets)))
-        if chunk.keep:
-            logit_rows.append(row_starts[index + 1] + np.arange(-chunk.keep, 0))
+class Packed(NamedTuple):
+    shape: Shape
+    parts: list[np.ndarray]
+    draw_seats: np.ndarray  # of the first logit rows, which are drawn from
+    draw_positions: np.ndarray
+
+    def buffer(self, shape: Shape) -> np.ndarray:
+        """The parts end to end, padded to `shape` with empty requests and with rows that write to no slot."""
+        if shape == self.shape:
+            return np.concatenate(self.parts, dtype=np.int32)
+        padded = np.zeros(sum(shape.sizes), np.int32)
+        start = 0
+        for part, size, filler in zip(
+            self.parts, shape.sizes, (0, 0, -1, 0, self.shape.tokens, 0, 0, 0, 0, 0), strict=False
+        ):
+            padded[start : start + len(part)] = part
+            padded[start + len(part) : start + size] = filler
+            start += size
+        return padded
+
+
+def pack(decodes: Decodes, chunks: Sequence[Chunk], seats: Seats, page_size: int, finder: GroupFinder | None) -> Packed:
+    """The row's logits are those of each draw, then each chunk's scored or kept ones."""
+    positions: np.ndarray
+    rows, positions, tokens = (np.frombuffer(part, np.int32) for part in decodes)
+    row_starts = np.arange(len(rows) + 1)
+    owners, past, lengths, logit_rows, longest = rows, positions, positions + 1, row_starts[:-1], 1
+    draws = logit_rows
+    if chunks:
+        counts = np.array([1] * len(rows) + [len(chunk.tokens) for chunk in chunks])
+        rows = np.concatenate((rows, [chunk.seat for chunk in chunks]))
+        starts = np.concatenate((positions, [chunk.start for chunk in chunks]))
+        row_starts = np.concatenate(([0], counts.cumsum()))
+        tokens = np.frombuffer(b"".join([decodes.tokens, *[chunk.tokens for chunk in chunks]]), np.int32)
+        owners = np.repeat(rows, counts)
+        positions = np.arange(len(tokens)) + np.repeat(starts - row_starts[:-1], counts)
+        past, lengths, longest = np.where(counts == 1, starts, 0), starts + counts, int(counts.max())
+        drawn, others = _logit_rows(chunks, row_starts[len(draws) :].tolist())
+        draws = np.concatenate((draws, np.array(drawn, int)))
+        logit_rows = np.concatenate((draws, np.array(others, int)))
+
+    slots = seats.pages[owners, positions // page_size] * page_size + positions % page_size
+    draw_seats, draw_positions = owners[draws], positions[draws]
+    for chunk, start in zip(chunks, row_starts[len(decodes.seats) :], strict=False):
         if chunk.positions is not None:
-            positions[row_starts[index] : row_starts[index + 1]] = chunk.positions
+            positions[start : start + len(chunk.tokens)] = chunk.positions
+    # A token that is still on the device is named by its seat.
+    tokens = np.where(tokens == LAST_DRAWN, -1 - owners, tokens)
+    parts = [tokens, positions, slots, logit_rows, row_starts, lengths, rows]
 
-    # One buffer, so one copy to the device.
-    parts = [tokens, positions, np.concatenate(logit_rows), slots, row_starts, starts + counts, table.ravel()]
-    sent = to_device(np.concatenate(parts, dtype=np.int32), device).split([len(part) for part in parts])
-    return PackedRow(
-        tokens=sent[0].long(),
-        positions=sent[1].long(),
-        logit_rows=sent[2].long(),
-        slots=sent[3],
-        attention=AttentionBatch(sent[4], sent[5], sent[6].view(table.shape), int(counts.max())),
-        embeddings=None if chunks[0].embeddings is None else torch.cat([chunk.embeddings for chunk in chunks]),
-    )
+    groups = [] if finder is None or len(rows) < 2 else finder.find(seats.pages, rows, past)
+    if groups:
+        shared, members = np.zeros((2, len(rows)), np.int32)
+        ends = np.full(MOST_GROUPS + 1, 0)
+        for index, group in enumerate(groups):
+            shared[group.members] = group.pages * page_size
+            ends[index + 1 :] = ends[index] + len(group.members)
+            members[ends[index] : ends[index + 1]] = group.members
+        parts += [shared, members, ends]
+    shape = Shape(len(tokens), len(rows), len(logit_rows), longest, bool(groups))
+    return Packed(shape, parts, draw_seats, draw_positions)
+
+
+def unpack(buffer: Tensor, shape: Shape, seats: Seats, embeddings: Tensor | None = None) -> PackedRow:
+    """It never waits for the device, so it can be part of a graph."""
+    tokens, positions, slots, logit_rows, starts, lengths, rows, *shared = buffer.split(shape.sizes)
+    tokens = tokens.long()
+    # What was drawn may be NO_TOKEN. That request has failed, but the host does not know yet.
+    tokens = torch.where(tokens < 0, seats.last_drawn[(-1 - tokens).clamp_(min=0)].clamp_(min=0), tokens)
+    prefixes = SharedPrefixes(*shared) if shared else None
+    batch = AttentionBatch(starts, lengths, rows, seats.device_pages, shape.longest, prefixes)
+    return PackedRow(tokens, positions.long(), logit_rows.long(), slots, batch, embeddings)
+
+
+def _logit_rows(chunks: Sequence[Chunk], starts: list[int]) -> tuple[list[int], list[int]]:
+    drawn: list[int] = []
+    others: list[int] = []
+    for chunk, start, end in zip(chunks, starts, starts[1:], strict=False):
+        drawn += range(end - len(chunk.draws), end)
+        others += range(start, start + (0 if chunk.scoring is None else len(chunk.scoring.targets)))
+        others += range(end - chunk.keep, end)
+    return drawn, others

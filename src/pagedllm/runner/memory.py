@@ -20,7 +20,7 @@ def default_step_tokens(device: torch.device) -> int:
     return 8192 if device.type == "cuda" else 512
 
 
-def page_limit(model: PagedModel, options: Options, step_tokens: int) -> tuple[int, str]:
+def page_limit(model: PagedModel, draft: PagedModel | None, options: Options, step_tokens: int) -> tuple[int, str]:
     """The most pages that the pool may have, and the option that would allow more."""
     setting = "kv_cache_memory_bytes"
     if options.kv_cache_memory_bytes is not None:
@@ -29,7 +29,7 @@ def page_limit(model: PagedModel, options: Options, step_tokens: int) -> tuple[i
         budget, setting = _gpu_budget(model, options, step_tokens), "gpu_memory_utilization"
     else:
         budget = psutil.virtual_memory().available // 2
-    size = page_bytes(model, options.block_size)
+    size = sum(page_bytes(each, options.block_size) for each in (model, draft) if each is not None)
     if budget < size:
         raise LimitError(
             f"The KV pool may take {max(budget, 0):,} bytes, but one page of this model takes {size:,}. "

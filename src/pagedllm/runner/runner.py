@@ -1,24 +1,46 @@
 """Running a plan on a model that is on one device."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from pagedllm.models.paged_model import PagedModel
-from pagedllm.runner.batch import pack
-from pagedllm.runner.logprobs import token_logprobs
+from pagedllm.options import Options
+from pagedllm.runner import graphs
+from pagedllm.runner.batch import Shape, pack, unpack
 from pagedllm.runner.pool import Pool
+from pagedllm.runner.results import read_result
 from pagedllm.runner.sampler import sample
-from pagedllm.step import NO_TOKEN, Chunk, StepPlan, StepResult
+from pagedllm.runner.seats import Seats
+from pagedllm.runner.sharing import GroupFinder
+from pagedllm.runner.transfer import to_device, to_host
+from pagedllm.step import Changes, Chunk, Decodes, StepPlan, StepResult
+
+Pending = Callable[[], StepResult]  # waits for a step's result
+
+
+def steps_ahead(device: torch.device) -> int:
+    """How many steps may be started at once. A CPU does the work in `run`, so it has nothing to overlap."""
+    return 2 if device.type == "cuda" else 1
 
 
 class Runner:
-    def __init__(self, model: PagedModel, page_size: int, pages: int) -> None:
+    def __init__(self, model: PagedModel, options: Options, pages: int) -> None:
         self._model = model
-        self._page_size = page_size
-        self.pool = Pool(model, page_size)
+        self._page_size = options.block_size
+        self.depth = steps_ahead(model.device)
+        self.pool = Pool(model, options.block_size)
         self.pool.grow(pages)
+        self._seats = Seats(model.device)
+        self._finder = None if model.invariant else GroupFinder(options.block_size)
+        self._forward = functools.partial(_forward, model, self.pool, self._seats)
+        # A graph would replay a hook's first effect for ever.
+        recorder = None if options.enforce_eager or model.runs_user_code else graphs.recorder_for(model.device)
+        self._graphs = None if recorder is None else graphs.Graphs(model.device, self._forward, recorder)
 
     def fence(self) -> Callable[[], None]:
         """Call this on a caller's thread, and its result on the engine's: steps then follow the caller's work."""
@@ -28,48 +50,71 @@ class Runner:
         event = torch.cuda.current_stream(device).record_event()
         return lambda: torch.cuda.current_stream(device).wait_event(event)
 
-    @torch.inference_mode()
-    def run(self, plan: StepPlan) -> StepResult:
-        device = self._model.device
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            self.pool.grow(plan.pool_pages)
-            self.pool.copy(plan.copies)
+    def run(self, plan: StepPlan) -> Pending:
+        """Start a step. On a GPU this does not wait for it, nor for the one before."""
+        with self._on_device():
+            self._apply(plan.changes)
             result = StepResult()
+            readers = []
             # Embeddings get a pass of their own: some models treat them differently from tokens.
-            for embedded in (False, True):
-                if chunks := {
-                    n: chunk for n, chunk in enumerate(plan.chunks) if (chunk.embeddings is not None) == embedded
-                }:
-                    row = pack(list(chunks.values()), self._page_size, device)
-                    _read(chunks, self._model.forward(row, self.pool.caches), result)
-            if result.logits and device.type == "cuda":
-                torch.cuda.current_stream().synchronize()  # callers read them from streams of their own
+            for decodes, embedded in ((plan.decodes, False), (Decodes.none(), True)):
+                chunks = {n: chunk for n, chunk in enumerate(plan.chunks) if (chunk.embeddings is not None) == embedded}
+                if chunks or decodes.seats:
+                    readers.append(self._start(decodes, chunks, embedded, result))
+
+        def finish() -> StepResult:
+            with self._on_device():
+                for read in readers:
+                    read()
             return result
 
+        return finish
 
-def _read(chunks: dict[int, Chunk], logits: torch.Tensor, result: StepResult) -> None:
-    """Draw, score and keep from `logits`, `[rows, vocab]` in the order that `pack` gives."""
-    draws = {index: chunk.draw for index, chunk in chunks.items() if chunk.draw is not None}
-    if draws:
-        result.tokens.update(zip(draws, sample(logits[: len(draws)], list(draws.values())).tolist(), strict=True))
+    def free(self) -> None:
+        if self._graphs is not None:
+            self._graphs.drop()
+        self.pool.free()
 
-    asking = [
-        (row, index, draw.sampling.logprobs)
-        for row, (index, draw) in enumerate(draws.items())
-        if draw.sampling.logprobs is not None and result.tokens[index] != NO_TOKEN
-    ]
-    if asking:
-        rows, indices, alternatives = zip(*asking, strict=True)
-        found = token_logprobs(logits[list(rows)], [result.tokens[index] for index in indices], alternatives)
-        result.logprobs.update(zip(indices, found, strict=True))
+    def _on_device(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        stack.enter_context(torch.inference_mode())
+        if self._model.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(self._model.device))
+        return stack
 
-    row = len(draws)
-    for index, chunk in chunks.items():
-        if chunk.scoring is not None:
-            targets, count = chunk.scoring.targets, len(chunk.scoring.targets)
-            wanted = [chunk.scoring.alternatives] * count
-            result.prompt_logprobs[index] = token_logprobs(logits[row : row + count], targets, wanted)
-            row += count
-        if chunk.keep:
-            result.logits[index] = logits[row : row + chunk.keep]
-            row += chunk.keep
+    def _apply(self, changes: Changes) -> None:
+        if self._graphs is not None and (changes.pool_pages > self.pool.pages or self._seats.must_grow(changes)):
+            self._graphs.drop()
+        self.pool.grow(changes.pool_pages)
+        self.pool.copy(changes.copies)
+        self._seats.apply(changes)
+        if changes.seatings and self._finder is not None:
+            self._finder.forget()
+
+    def _start(
+        self, decodes: Decodes, chunks: dict[int, Chunk], embedded: bool, result: StepResult
+    ) -> Callable[[], None]:
+        seats, device = self._seats, self._model.device
+        packed = pack(decodes, list(chunks.values()), seats, self._page_size, self._finder)
+        logits = None if embedded or self._graphs is None else self._graphs.run(packed)
+        settings = seats.settings[packed.draw_seats]
+        if logits is None:
+            embeddings = torch.cat([chunk.embeddings for chunk in chunks.values()]) if embedded else None
+            logits = self._forward(to_device(packed.buffer(packed.shape), device), packed.shape, embeddings)
+        elif len(logits) > len(settings) or (settings["logprobs"] >= 0).any():
+            logits = logits.clone()  # they are read after the next replay has started
+
+        tokens = logits.new_empty(0, dtype=torch.long)
+        if len(settings):
+            draws = dict(enumerate((draw for chunk in chunks.values() for draw in chunk.draws), len(decodes.seats)))
+            tokens = sample(logits[: len(settings)], settings, packed.draw_positions, draws, self._model.kernels)
+            if self.depth > 1:
+                seats.last_drawn.index_copy_(0, to_device(packed.draw_seats.astype(np.int64), device), tokens.int())
+        arrived = to_host(tokens)
+        return lambda: read_result(chunks, logits, arrived(), settings["logprobs"], result)
+
+
+def _forward(
+    model: PagedModel, pool: Pool, seats: Seats, buffer: Tensor, shape: Shape, embeddings: Tensor | None = None
+) -> Tensor:
+    return model.forward(unpack(buffer, shape, seats, embeddings), pool.caches)

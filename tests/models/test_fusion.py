@@ -6,9 +6,10 @@ import torch
 
 import tiny
 from gate import gate
-from pagedllm import LLM, EngineError
-from pagedllm.models import cpu_linear
-from pagedllm_kernels.cpu.decoder import DecoderStack
+from pagedllm import LLM, EngineError, UnsupportedError
+from pagedllm_kernels.cpu import Decoder, matmul
+
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 ROWS = tiny.prompts(1, 30, 150)
 
@@ -25,7 +26,7 @@ def trained(family="llama", **changes):
 def fused_runs(model):
     """The lengths of the runs of layers that went to the kernels, in a call that matched stock."""
     llm = LLM(model)
-    with mock.patch.object(DecoderStack, "run", autospec=True, side_effect=DecoderStack.run) as run:
+    with mock.patch.object(Decoder, "run", autospec=True, side_effect=Decoder.run) as run:
         tiny.assert_logits_are_stocks(llm, model, ROWS, 8)
     return [len(call.args[-1]) for call in run.call_args_list[: run.call_count // llm.stats().steps]]
 
@@ -37,6 +38,9 @@ def fused_runs(model):
         ("mistral", {}),
         ("qwen2", {}),
         ("qwen3", {"head_dim": 48}),
+        ("gemma", {"head_dim": 32}),
+        ("gemma2", {}),
+        ("gemma3_text", {}),
     ],
 )
 def test_recognised_layers_run_as_one_call(family, changes):
@@ -60,11 +64,11 @@ def test_a_layer_that_only_looks_familiar_is_not_fused(monkeypatch):
 
 
 def test_long_bf16_steps_go_to_torch_where_the_cpu_has_instructions_for_them(monkeypatch):
-    monkeypatch.setattr(cpu_linear, "_blas_dtypes", lambda: (torch.float32, torch.bfloat16))
+    monkeypatch.setattr(matmul, "_blas_dtypes", lambda: (torch.float32, torch.bfloat16))
     model = trained().bfloat16()
     (row,) = tiny.prompts(200)
     llm = LLM(model)
-    with mock.patch.object(DecoderStack, "run", autospec=True, side_effect=DecoderStack.run) as run:
+    with mock.patch.object(Decoder, "run", autospec=True, side_effect=Decoder.run) as run:
         (output,) = llm.generate(tiny.as_prompts([row]), tiny.greedy(2, logprobs=tiny.VOCAB))
     assert run.call_count == 1
     expected = tiny.stock_logprobs(model.float(), row + output.outputs[0].token_ids)[199:-1]
@@ -81,3 +85,24 @@ def test_converting_the_model_under_a_request_fails_it_cleanly():
         held.opened.set()
         with pytest.raises(EngineError, match="converted"):
             call.result()
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_batch_invariant_logits_have_the_same_bits_alone_batched_chunked_and_cached(family, dtype, device):
+    def scores(rows, **options):
+        model = trained(family, intermediate_size=720, final_logit_softcapping=30.0).to(device, dtype)
+        outputs = LLM(model, batch_invariant=True, **options).generate(tiny.as_prompts(rows), params)
+        return tiny.table(outputs[-1].outputs[0].logprobs), outputs[-1].num_cached_tokens
+
+    params, rows = tiny.greedy(6, logprobs=tiny.VOCAB), tiny.prompts(*range(1, 20), 45, shared=290)
+    alone, _ = scores(rows[-1:])
+    crowded, cached = scores(rows, max_num_batched_tokens=100)
+    assert cached > 0
+    assert torch.equal(crowded, alone)
+
+
+def test_batch_invariant_is_refused_where_a_layer_is_not_fused():
+    with pytest.raises(UnsupportedError, match="batch_invariant"):
+        LLM(tiny.model("gpt2"), batch_invariant=True)

@@ -1,0 +1,44 @@
+"""Choosing what drafts tokens for the scheduler. A draft changes how soon tokens come, never which."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Collection
+from typing import Protocol
+
+from pagedllm.engine.draft_model import DraftModel
+from pagedllm.engine.prompt_lookup import PromptLookup
+from pagedllm.engine.request import Request
+from pagedllm.models.paged_model import PagedModel
+from pagedllm.options import Options
+
+# While a step waits for its weights, this many rows cost little more than one.
+_GPU_ROWS, _CPU_ROWS = 64, 12
+_LEAST_CHANCE = 0.3
+
+
+class Proposer(Protocol):
+    @property
+    def kv_bytes(self) -> int: ...
+
+    def would_propose(self, running: Collection[Request]) -> bool:
+        """Asked while a step is in flight: whether to wait for its tokens, and not plan ahead."""
+
+    def propose(self, running: Collection[Request]) -> dict[Request, array[int]]:
+        """Asked while no step is in flight."""
+
+    def free(self) -> None: ...
+
+
+def make_proposer(
+    model: PagedModel, draft: PagedModel | None, options: Options, pages: int, step_tokens: int
+) -> Proposer | None:
+    settings = options.speculation
+    # A hook would see the drafts, and may keep count.
+    if settings is None or (model.runs_user_code and draft is None):
+        return None
+    rows = _GPU_ROWS if model.device.type == "cuda" else _CPU_ROWS
+    most = settings.num_speculative_tokens
+    if draft is not None:
+        return DraftModel(draft, options, pages, step_tokens, rows, most or 3, model.vocab_size)
+    return PromptLookup(rows, _LEAST_CHANCE, most or 7, settings.prompt_lookup_min, settings.prompt_lookup_max)

@@ -1,0 +1,148 @@
+"""What a GPU needs of a step. Without one, a trace stands in for a CUDA graph."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import pagedllm
+import pagedllm_kernels
+import tiny
+from pagedllm import LLM, SamplingParams
+from pagedllm.runner import graphs, runner
+from pagedllm_kernels import AttentionBatch, reference
+
+
+# Opaque to the tracer, as a kernel launch is to a CUDA graph.
+@torch.library.custom_op("pagedllm_tests::write_kv", mutates_args=("keys", "values"))
+def write_kv(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    reference.write_kv(key, value, keys, values, slots)
+
+
+@torch.library.custom_op("pagedllm_tests::attend", mutates_args=())
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: list[Tensor],
+    longest: int,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    assert batch[0].diff().max() <= longest
+    return reference.paged_attention(query, keys, values, AttentionBatch(*batch, longest), scale, window, softcap)
+
+
+def paged_attention(query, keys, values, batch, *rest):
+    tensors = [batch.query_starts, batch.context_lengths, batch.table_rows, batch.page_table]
+    return attend(query, keys, values, tensors, batch.max_query_length, *rest)
+
+
+class Tracer:
+    """It raises on a host synchronisation, bakes in what came from Python, and reuses its output's memory."""
+
+    def __init__(self, seen):
+        self.seen = seen
+
+    def record(self, work):
+        graph, output = make_fx(work)(), work()
+        self.seen.recorded += 1
+
+        def replay():
+            self.seen.replayed += 1
+            return output.copy_(graph())
+
+        return replay
+
+
+@pytest.fixture(params=tiny.DEVICES)
+def seen(request, monkeypatch):
+    """Counts graphs and replays. Steps overlap, as on a GPU."""
+    seen = SimpleNamespace(device=request.param, recorded=0, replayed=0)
+    if seen.device == "cpu":
+        opaque = SimpleNamespace(**{**vars(reference), "write_kv": write_kv, "paged_attention": paged_attention})
+        monkeypatch.setattr(pagedllm_kernels, "reference", opaque)
+        monkeypatch.setattr(pagedllm_kernels, "for_device", lambda device: opaque)
+        monkeypatch.setattr(graphs, "recorder_for", lambda device: lambda: Tracer(seen))
+        monkeypatch.setattr(runner, "steps_ahead", lambda device: 2)
+    else:
+        record = graphs.CudaRecorder.record
+
+        def counted(self, work):
+            replay = record(self, work)
+            seen.recorded += 1
+            return lambda: (setattr(seen, "replayed", seen.replayed + 1), replay())[1]
+
+        monkeypatch.setattr(graphs.CudaRecorder, "record", counted)
+    return seen
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_replayed_steps_give_stocks_logits(family, seen):
+    model = tiny.model(family, seen.device)
+    llm = LLM(model, speculative_config=None)
+    tiny.assert_logits_are_stocks(llm, model, tiny.prompts(33, 35, 37), 10)
+    assert (seen.recorded, seen.replayed) == (1, 9)
+
+
+def test_overlapped_steps_give_stocks_tokens_as_requests_end_and_the_pool_grows(seen):
+    model, rows = tiny.model(device=seen.device), tiny.prompts(3, 14, 30, 7, 9, 1)
+    full = [tiny.solo(model, row, 40) for row in rows]
+    stops = [answer[place] for answer, place in zip(full, (0, 5, 17, 39, 25, 11), strict=True)]
+    llm = LLM(model, max_num_seqs=5, speculative_config=None)
+
+    outputs = llm.generate(tiny.as_prompts(rows), [tiny.greedy(40, stop_token_ids=[stop]) for stop in stops])
+
+    expected = [answer[: answer.index(stop) + 1] for answer, stop in zip(full, stops, strict=True)]
+    assert [output.outputs[0].token_ids for output in outputs] == expected
+    assert seen.replayed > 2 * seen.recorded > 0
+    assert (llm.stats().pages_in_use, llm.stats().generated_tokens) == (0, sum(map(len, expected)))
+
+
+def test_seeded_draws_with_drafts_and_preemption_are_those_of_eager_steps(seen):
+    rows = [row * 4 for row in tiny.prompts(5, 6, 4)]
+    params = SamplingParams(temperature=0.2, top_p=0.9, seed=3, max_tokens=40)
+    plain = LLM(tiny.model(device=seen.device), enforce_eager=True, speculative_config=None)
+    expected = [output.outputs[0].token_ids for output in plain.generate(tiny.as_prompts(rows), params)]
+    assert seen.recorded == 0
+
+    draft = {"model": tiny.model(device=seen.device)}
+    llm = LLM(tiny.model(device=seen.device), kv_cache_memory_bytes=16 * tiny.PAGE_BYTES, speculative_config=draft)
+    assert [output.outputs[0].token_ids for output in llm.generate(tiny.as_prompts(rows), params)] == expected
+    assert min(seen.replayed, llm.stats().accepted_tokens, llm.stats().preemptions) > 0
+
+
+def test_a_callers_own_loop_replays_graphs_but_records_none(seen):
+    model = tiny.model(device=seen.device)
+    inputs = tiny.padded(tiny.prompts(20), seen.device) | {"max_new_tokens": 6}
+    scored = {"output_logits": True, "return_dict_in_generate": True}
+    pagedllm.enable(model, speculative_config=None)
+    tiny.assert_paged_is_stock(model, **inputs, **scored)
+    assert seen.recorded == 0
+    tiny.assert_paged_is_stock(model, **inputs)
+    before = seen.replayed
+    tiny.assert_paged_is_stock(model, **inputs, **scored)
+    assert seen.replayed > before
+
+
+def test_a_model_that_waits_for_the_device_runs_eagerly_with_one_warning(seen, monkeypatch):
+    model = tiny.model("gpt2", seen.device)
+    activation = type(model.transformer.h[0].mlp.act)
+    forward = activation.forward
+    monkeypatch.setattr("pagedllm.models.attach.has_user_code", lambda model: False)
+    monkeypatch.setattr(activation, "forward", lambda self, x: forward(self, x) + 0 * float(x[0, 0, 0]))
+    with pytest.warns(UserWarning, match="could not record") as caught:
+        tiny.assert_logits_are_stocks(LLM(model), model, tiny.prompts(25, 18), 5)
+    assert (len(caught), seen.replayed) == (1, 0)
+
+
+def test_a_hook_runs_at_every_step(seen):
+    model, calls = tiny.model(device=seen.device), []
+    model.model.norm.register_forward_hook(lambda *_: calls.append(1))
+    llm = LLM(model)
+    llm.generate({"prompt_token_ids": [5]}, tiny.greedy(30))
+    assert seen.recorded == 0
+    assert len(calls) >= 30
