@@ -43,14 +43,6 @@ class Seating(NamedTuple):
     prompt_length: int
 
 
-class NewPages(NamedTuple):
-    """Entries of a seat's page table, from `first` on."""
-
-    seat: int
-    first: int
-    pages: array[int]
-
-
 class Draw(NamedTuple):
     """The choice of one token, with what it needs beside its seat's settings."""
 
@@ -99,7 +91,7 @@ class Changes:
     pool_pages: int  # the pool grows to this
     copies: list[tuple[int, int]] = field(default_factory=list)  # of pages, each (from, to)
     seatings: list[Seating] = field(default_factory=list)
-    pages: list[NewPages] = field(default_factory=list)
+    pages: array[int] = field(default_factory=lambda: array("i"))  # seat, place in its table, page; and so on
 
 
 @dataclass(slots=True)

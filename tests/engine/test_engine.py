@@ -74,7 +74,7 @@ def test_the_whole_engine_runs_on_the_other_kernels(name):
     if name == "triton" and torch.cuda.is_available():
         pytest.skip("with a GPU, Triton is not interpreted")
     kernels = reference if name == "reference" else pytest.importorskip("pagedllm_kernels.gpu")
-    model = tiny.model("gemma2")
+    model = tiny.model("gemma2", hidden_activation="relu")  # which is not fused
     with (
         mock.patch.object(pagedllm_kernels, "for_device", return_value=kernels),
         mock.patch.object(kernels, "paged_attention", wraps=kernels.paged_attention) as attention,

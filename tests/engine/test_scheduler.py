@@ -35,8 +35,8 @@ class Simulation:
     def run(self, plan):
         changes, result = plan.changes, StepResult()
         self.slots |= {(to, n): self.slots.get((source, n)) for source, to in changes.copies for n in range(PAGE)}
-        for seat, first, pages in changes.pages:
-            self.pages.setdefault(seat, [])[first:] = pages
+        for seat, place, page in zip(*(changes.pages[n::3] for n in range(3)), strict=True):
+            self.pages.setdefault(seat, [])[place:] = [page]
         decodes = [(s, p, [self.drawn[s] if t == LAST_DRAWN else t]) for s, p, t in zip(*plan.decodes, strict=True)]
         work = [*decodes, *(chunk[:3] for chunk in plan.chunks)]
         for seat, start, tokens in work:
@@ -199,7 +199,9 @@ def guess(request, rng):
 @pytest.mark.parametrize("seed", range(25))
 def test_any_load_gives_right_answers_and_leaks_nothing(seed, outstanding):
     rng = random.Random(seed)
-    sim = Simulation(rng.randint(16, 30), rng.randint(2, 8), rng.choice([3, 16, 64]), caching=seed % 5 > 0)
+    sim = Simulation(
+        rng.randint(16, 30) + 30 * (seed % 2), rng.randint(2, 8), rng.choice([3, 16, 64]), caching=seed % 5 > 0
+    )
     stems = [rng.choices(range(50), k=30) for _ in range(3)]
     requests, results, ended = [], deque(), []
     for _ in range(20_000):

@@ -21,6 +21,11 @@ def looping(device="cpu", **changes):
     return model
 
 
+def nearly(model):
+    model.lm_head.weight.data += 0.05 * torch.randn_like(model.lm_head.weight)
+    return model
+
+
 def answers(llm, rows, params):
     return [answer for output in llm.generate(tiny.as_prompts(rows), params) for answer in output.outputs]
 
@@ -47,9 +52,9 @@ def test_prompt_lookup_is_on_by_default_and_gives_stocks_tokens_in_fewer_steps(d
 def test_answers_are_the_same_with_it_on_or_off(drafter, params):
     rows, params = [[5, 6, 7] * 6], replace(params, max_tokens=100, min_tokens=4 * params.min_tokens)
     off = LLM(looping(), speculative_config=None)
-    on = LLM(looping(), speculative_config={"model": looping(num_hidden_layers=1)} if drafter == "model" else {})
+    on = LLM(looping(), speculative_config={"model": nearly(looping())} if drafter == "model" else {})
     assert answers(on, rows, params) == answers(off, rows, params)
-    assert on.stats().accepted_tokens > 0 == off.stats().draft_tokens
+    assert on.stats().draft_tokens > on.stats().accepted_tokens > 0 == off.stats().draft_tokens
     assert on.stats().pages_in_use == 0
 
 
@@ -72,7 +77,9 @@ def test_rejected_drafts_leave_the_cache_sound():
     assert tiny.assert_logits_are_stocks(llm, model, [ROWS[0] + first], 4)[0].num_cached_tokens == 48
 
 
-@pytest.mark.parametrize("changes", [{"vocab_size": 100}, {"vocab_size": 400}, {"family": "gpt2", "max_position_embeddings": 40}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{"vocab_size": 100}, {"vocab_size": 400}, {"family": "gpt2", "max_position_embeddings": 40}], ids=str
+)
 def test_a_draft_model_with_other_limits_changes_nothing(changes):
     model, rows = tiny.model(), [[5, 6, 7], *ROWS]
     llm = LLM(model, speculative_config={"model": tiny.model(**changes)})

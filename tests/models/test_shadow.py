@@ -59,7 +59,7 @@ def test_no_second_copy_of_the_weights_is_kept(dtype):
     before = live_storages()
     model.generate(**INPUTS, max_new_tokens=3, backend="paged")
     added = sum(storage.nbytes() for address, storage in live_storages().items() if address not in before)
-    assert added == pagedllm.stats(model).kv_bytes > 0
+    assert 0 < added - pagedllm.stats(model).kv_bytes < 64 < pagedllm.stats(model).kv_bytes  # the rest is page tables
 
 
 def test_a_greedy_call_leaves_process_wide_state_alone():

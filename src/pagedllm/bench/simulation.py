@@ -71,7 +71,7 @@ def host_step_seconds(requests: int = 256, context: int = 512, queued: int = 0) 
     return HostCost(*map(statistics.fmean, zip(*times[16:], strict=True)))
 
 
-def _scheduler(lengths: list[tuple[int, int]], seats: int, step_tokens: int = 2**30) -> Scheduler:
+def _scheduler(lengths: list[tuple[int, int]], seats: int, step_tokens: int = 2**24) -> Scheduler:
     tables = PageTables(PageAllocator(2**24), _OPTIONS.block_size, prefix_caching=True)
     scheduler = Scheduler(tables, seats, step_tokens, Counters())
     for index, (prompt, answer) in enumerate(lengths):

@@ -8,7 +8,7 @@ from array import array
 from pagedllm.engine.allocator import PageAllocator
 from pagedllm.engine.prefix_cache import extend_keys
 from pagedllm.engine.request import Request
-from pagedllm.step import Changes, NewPages, Seating
+from pagedllm.step import Changes, Seating
 
 
 class PageTables:
@@ -72,17 +72,23 @@ class PageTables:
         if missing > 0:
             if missing > self.allocator.available:
                 return False
-            new = array("i", [self.allocator.take() for _ in range(missing)])
-            self._changes.pages.append(NewPages(request.seat, len(request.pages), new))
-            request.pages += new
+            for _ in range(missing):
+                self.add_page(request)
         return True
+
+    def add_page(self, request: Request) -> None:
+        """The pool must have one."""
+        page = self.allocator.take()
+        self._changes.pages.extend((request.seat, len(request.pages), page))
+        request.pages.append(page)
 
     def publish(self, request: Request, start: int) -> None:
         """Offer the pages that the tokens computed from `start` on have filled."""
         first, end = start // self.page_size, request.computed // self.page_size
         if first < end:
-            for key, page in zip(self._keys(request)[first:end], request.pages[first:end], strict=False):
-                self.allocator.cache.add(key, page)
+            keys = self._keys(request)
+            for index in range(first, min(end, len(keys))):
+                self.allocator.cache.add(keys[index], request.pages[index])
 
     def close(self, request: Request) -> None:
         # Last page first, so that it is evicted first: a page is of no use without those before it.
@@ -100,7 +106,8 @@ class PageTables:
         request.seat, request.pages = self._free_seats.pop(), pages
         request.computed = request.planned = tokens
         self._changes.seatings.append(Seating(request.seat, request.sampling, request.seed, request.prompt_length))
-        self._changes.pages.append(NewPages(request.seat, 0, pages[:]))
+        for place, page in enumerate(pages):
+            self._changes.pages.extend((request.seat, place, page))
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

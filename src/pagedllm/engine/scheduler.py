@@ -100,7 +100,7 @@ class Scheduler:
         """`None` if nothing can run until a result is recorded. `drafts` are guesses of requests' next tokens."""
         others = [request for request in self.running if request.planned >= request.coasts_until]
         step = _Step(self._max_tokens - len(self.running) + len(others))
-        if self._continue(others, step):
+        if self._continue(self._turn_pages(others, step), step):
             self._add_drafts(drafts, step)
             self._admit_waiting(step)
         else:
@@ -109,11 +109,11 @@ class Scheduler:
         if not (coasting or step.chunks):
             return None
 
-        positions = [request.planned for request in coasting]
+        positions = array("i", [request.planned for request in coasting])
         tokens = [LAST_DRAWN if request.planned > request.computed else request.tokens[-1] for request in coasting]
         for request in coasting:
             request.planned += 1
-        decodes = Decodes(array("i", [request.seat for request in coasting]), array("i", positions), array("i", tokens))
+        decodes = Decodes(array("i", [request.seat for request in coasting]), positions, array("i", tokens))
         self._counters.peak_running = max(self._counters.peak_running, len(self.running))
         self._outstanding.append(step)
         return StepPlan(self.tables.take_changes(), decodes, step.chunks)
@@ -130,16 +130,13 @@ class Scheduler:
             request.computed = computed = request.computed + 1
             if computed < request.quiet_until and sound and token not in request.stop_tokens:
                 request.tokens.append(token)
-            elif request.finish_reason is None:
+                if not computed % page_size:
+                    self.tables.publish(request, computed - 1)
+                continue
+            if wanted := request.finish_reason is None:
                 request.append(token)
-                self._settle(request, computed - 1, True, news)
-                continue
-            else:
-                counters.generated_tokens -= 1
-                self._settle(request, computed - 1, False, news)
-                continue
-            if not computed % page_size:
-                self.tables.publish(request, computed - 1)
+            counters.generated_tokens -= not wanted
+            self._settle(request, computed - 1, wanted, news)
 
         for index, (request, chunk) in enumerate(zip(step.requests, step.chunks, strict=True)):
             before = len(request.tokens)
@@ -166,6 +163,20 @@ class Scheduler:
             self._ending.discard(request)
         if advanced:
             news.append(request)
+
+    def _turn_pages(self, requests: list[Request], step: _Step) -> list[Request]:
+        """Where pages are plenty, let those coast on that have only come to the end of one. Returns the others."""
+        tables, others = self.tables, []
+        if tables.allocator.available < self._max_tokens // tables.page_size + len(requests):
+            return requests
+        for request in requests:
+            if request.coasts_until and step.budget and request.planned < (last := request.last_position):
+                tables.add_page(request)
+                request.coasts_until = min(request.planned + tables.page_size, last)
+                step.budget -= 1
+            else:
+                others.append(request)
+        return others
 
     def _continue(self, requests: list[Request], step: _Step) -> bool:
         """Returns whether the pool had room for all of them."""

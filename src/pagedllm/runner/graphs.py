@@ -73,21 +73,23 @@ def no_recording() -> Iterator[None]:
 
 
 class Graphs:
-    """One graph for each bucket of shapes, recorded when it is first needed."""
+    """One graph for each bucket of shapes, recorded when it is first needed. Without a recorder there are none."""
 
     def __init__(
-        self, device: torch.device, forward: Callable[[Tensor, Shape], Tensor], new_recorder: Callable[[], Recorder]
+        self,
+        device: torch.device,
+        forward: Callable[[Tensor, Shape], Tensor],
+        new_recorder: Callable[[], Recorder] | None,
     ) -> None:
         self._new_recorder = new_recorder
         self._device = device
         self._forward = forward
         self._recorder: Recorder | None = None
         self._graphs: dict[Shape, tuple[Tensor, Replay]] = {}
-        self._failed = False
 
     def run(self, packed: Packed) -> Tensor | None:
         """The step's logits, which the next step overwrites. `None` if it has to run eagerly."""
-        if self._failed or (shape := bucket(packed.shape)) is None:
+        if self._new_recorder is None or (shape := bucket(packed.shape)) is None:
             return None
         sent = to_device(packed.buffer(shape), self._device)
         if shape not in self._graphs and not self._record(shape, sent.clone()):
@@ -105,19 +107,19 @@ class Graphs:
 
     def _record(self, shape: Shape, buffer: Tensor) -> bool:
         with _turn:
-            if _callers:
+            if _callers or self._new_recorder is None:
                 return False
             self._recorder = self._recorder or self._new_recorder()
             try:
                 self._graphs[shape] = buffer, self._recorder.record(lambda: self._forward(buffer, shape))
             except RuntimeError as error:
-                self._failed = True
+                self._new_recorder = None
                 warnings.warn(
                     f"pagedllm could not record a CUDA graph of this model, and runs it eagerly: {error} "
                     "enforce_eager=True spares the attempt.",
                     stacklevel=1,
                 )
-        return not self._failed
+        return shape in self._graphs
 
 
 def bucket(shape: Shape) -> Shape | None:

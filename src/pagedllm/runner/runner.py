@@ -35,12 +35,12 @@ class Runner:
         self.depth = steps_ahead(model.device)
         self.pool = Pool(model, options.block_size)
         self.pool.grow(pages)
-        self._seats = Seats(model.device)
         self._finder = None if model.invariant else GroupFinder(options.block_size)
-        self._forward = functools.partial(_forward, model, self.pool, self._seats)
         # A graph would replay a hook's first effect for ever.
         recorder = None if options.enforce_eager or model.runs_user_code else graphs.recorder_for(model.device)
-        self._graphs = None if recorder is None else graphs.Graphs(model.device, self._forward, recorder)
+        self._seats = Seats(model.device, ample=recorder is not None)
+        self._forward = functools.partial(_forward, model, self.pool, self._seats)
+        self._graphs = graphs.Graphs(model.device, self._forward, recorder)
 
     def fence(self) -> Callable[[], None]:
         """Call this on a caller's thread, and its result on the engine's: steps then follow the caller's work."""
@@ -71,8 +71,7 @@ class Runner:
         return finish
 
     def free(self) -> None:
-        if self._graphs is not None:
-            self._graphs.drop()
+        self._graphs.drop()
         self.pool.free()
 
     def _on_device(self) -> contextlib.ExitStack:
@@ -83,11 +82,11 @@ class Runner:
         return stack
 
     def _apply(self, changes: Changes) -> None:
-        if self._graphs is not None and (changes.pool_pages > self.pool.pages or self._seats.must_grow(changes)):
+        if changes.pool_pages > self.pool.pages:
             self._graphs.drop()
         self.pool.grow(changes.pool_pages)
         self.pool.copy(changes.copies)
-        self._seats.apply(changes)
+        self._seats.apply(changes, self._graphs.drop)
         if changes.seatings and self._finder is not None:
             self._finder.forget()
 
@@ -96,7 +95,7 @@ class Runner:
     ) -> Callable[[], None]:
         seats, device = self._seats, self._model.device
         packed = pack(decodes, list(chunks.values()), seats, self._page_size, self._finder)
-        logits = None if embedded or self._graphs is None else self._graphs.run(packed)
+        logits = None if embedded else self._graphs.run(packed)
         settings = seats.settings[packed.draw_seats]
         if logits is None:
             embeddings = torch.cat([chunk.embeddings for chunk in chunks.values()]) if embedded else None

@@ -1,5 +1,7 @@
 """What a runner keeps for each running request, from step to step."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -7,44 +9,34 @@ from pagedllm.runner.sampler import SETTINGS, settings_row
 from pagedllm.runner.transfer import to_device
 from pagedllm.step import Changes
 
-# A GPU's graphs hold these tensors' addresses, so growing them is costly, and they start large enough for most.
-_SEATS, _PAGES = 256, 512
-
 
 class Seats:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, ample: bool = False) -> None:
+        """`ample` starts them large enough for most loads, where growing would cost the graphs that use them."""
         self._device = device
         self.settings = np.zeros(0, SETTINGS)
         self.pages = np.zeros((0, 0), np.int32)  # the page table, `[seats, pages]`
         self.device_pages = torch.zeros(0)
         self.last_drawn = torch.zeros(0, dtype=torch.int32, device=device)
-        self._grow(_SEATS, _PAGES)
+        self._grow(*((256, 512) if ample else (1, 1)))
 
-    def must_grow(self, changes: Changes) -> bool:
-        return self._size_for(changes) != self.pages.shape
-
-    def apply(self, changes: Changes) -> None:
-        pages = changes.pages
-        if self.must_grow(changes):
-            self._grow(*self._size_for(changes))
+    def apply(self, changes: Changes, before_growing: Callable[[], None] = lambda: None) -> None:
+        seats, places, pages = np.frombuffer(changes.pages, np.int32).reshape(-1, 3).T
+        height = max([seating.seat for seating in changes.seatings], default=0)
+        width = int(places.max(initial=0))
+        if height >= len(self.pages) or width >= self.pages.shape[1]:
+            before_growing()
+            self._grow(
+                *(max(had, 1 << last.bit_length()) for had, last in zip(self.pages.shape, (height, width), strict=True))
+            )
         for seating in changes.seatings:
             self.settings[seating.seat] = settings_row(seating)
-        if pages:
-            stride = self.pages.shape[1]
-            places = [seat * stride + first + n for seat, first, new in pages for n in range(len(new))]
-            self.pages.put(places, np.frombuffer(b"".join([new for _, _, new in pages]), np.int32))
-            if self._device.type != "cpu":
-                # Read back, since a seat may have changed hands twice, and equal indices must carry equal values.
-                index, values = to_device(np.array([places, self.pages.take(places)]), self._device)
-                self.device_pages.view(-1).index_copy_(0, index, values.int())
-
-    def _size_for(self, changes: Changes) -> tuple[int, int]:
-        seats, width = self.pages.shape
-        while any(seating.seat >= seats for seating in changes.seatings):
-            seats *= 2
-        while any(first + len(new) > width for _, first, new in changes.pages):
-            width *= 2
-        return seats, width
+        self.pages[seats, places] = pages
+        if len(pages) and self._device.type != "cpu":
+            # Read back, since a seat may have changed hands twice, and equal indices must carry equal values.
+            sent = np.array([seats.astype(np.int64) * self.pages.shape[1] + places, self.pages[seats, places]])
+            index, values = to_device(sent, self._device)
+            self.device_pages.view(-1).index_copy_(0, index, values.int())
 
     def _grow(self, seats: int, width: int) -> None:
         more = seats - len(self.pages)
