@@ -5,7 +5,9 @@ import sys
 import pytest
 import torch
 
-from pagedllm_kernels import DTYPES, cpu
+from pagedllm_kernels import DTYPES, Linear, cpu
+
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -15,9 +17,9 @@ def test_linear_equals_torch(dtype, columns, depth):
     # One element in, as a weight that is mapped from a file may lie.
     weight = torch.randn(columns * depth + 1).to(dtype)[1:].view(columns, depth)
     for rows in (*range(15), 19, 33, 64, 120, 121, 300):
-        x = torch.randn(1, depth, rows).to(dtype).transpose(1, 2)
+        x = torch.randn(1, depth, rows).transpose(1, 2)
         expected = (x.double() @ weight.double().T).float()
-        torch.testing.assert_close(cpu.linear(x, weight), expected, atol=3e-4, rtol=1e-5)
+        torch.testing.assert_close(cpu.linear(x, Linear(weight, None), True), expected, atol=3e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize("threads", [1, 5])
@@ -26,7 +28,7 @@ def test_any_number_of_threads(threads):
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        torch.testing.assert_close(cpu.linear(x, weight), x @ weight.T)
+        torch.testing.assert_close(cpu.linear(x, Linear(weight, None)), x @ weight.T)
     finally:
         torch.set_num_threads(before)
 

@@ -14,9 +14,9 @@ from pagedllm_kernels.cpu.program import Argument, Op, Program, Variable
 from pagedllm_kernels.cpu.rowwise import gate_op, norm_op, rope_op
 
 # What a step gives, in this order. The caches and then the weights follow.
-_TOKENS, _THREADS, _HIDDEN, _COS, _SIN, _SLOTS, *_REST = map(Variable, range(16))
+_TOKENS, _THREADS, _HIDDEN, _SLOTS, *_REST = map(Variable, range(14))
 _BATCH, (_NORMED, _WIDE, _OTHER_WIDE, _VALUES) = _REST[:6], _REST[6:]
-_FIXED = 16
+_FIXED = 14
 
 
 class Decoder:
@@ -42,26 +42,29 @@ class Decoder:
         batch: AttentionBatch,
         caches: Sequence[tuple[Tensor, Tensor]],
     ) -> Tensor:
-        cos, sin = rotations[0]
+        wide = {
+            id(pair): [part.float().contiguous() for part in pair] for pair in {id(r): r for r in rotations}.values()
+        }
+        states = [(*cache, *wide[id(pair)]) for cache, pair in zip(caches, rotations, strict=True)]
         # These aliases keep the memory alive if another thread converts or replaces a weight meanwhile.
         weights = [weight.data for weight in self._weights]
         if [weight.nbytes for weight in weights] != self._sizes or not weights[0].is_cpu:
             raise RuntimeError("The model was converted or moved while requests were running.")
         hidden = hidden.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        inputs = (hidden, cos.float().contiguous(), sin.float().contiguous(), slots)
+        inputs = (hidden, slots)
         work = hidden.new_empty(4, len(hidden), self._widest).unbind()
 
         layout = (caches[0][0].shape[2], caches[0][0].dtype)
         if layout not in self._programs:
             self._programs[layout] = self._record(*layout)
-        addresses = map(Tensor.data_ptr, itertools.chain(work, *caches, weights))
+        addresses = map(Tensor.data_ptr, itertools.chain(work, *states, weights))
         self._programs[layout].run(
             [len(hidden), torch.get_num_threads(), *map(Tensor.data_ptr, inputs), *batch_arguments(batch), *addresses]
         )
         return hidden
 
     def _record(self, page_size: int, dtype: torch.dtype) -> Program:
-        first_weight = _FIXED + 2 * len(self._layers)
+        first_weight = _FIXED + 4 * len(self._layers)
         places = {id(weight): Variable(first_weight + index) for index, weight in enumerate(self._weights)}
 
         def linear(part: Linear, x: Argument, out: Argument) -> Op:
@@ -69,13 +72,20 @@ class Decoder:
             return linear_op(x, places[id(part.weight)], bias, out, _TOKENS, part.weight, _THREADS, add=out == _HIDDEN)
 
         def norm(part: Norm, x: Argument, out: Argument, heads: int = 1) -> Op:
-            return norm_op(x, places[id(part.weight)], out, _TOKENS, heads, part)
+            return norm_op(x, places[id(part.weight)], out, _TOKENS, heads, part, add=out == _HIDDEN)
+
+        def residual(part: Linear, x: Argument, after: Norm | None) -> list[Op]:
+            return (
+                [linear(part, x, _HIDDEN)]
+                if after is None
+                else [linear(part, x, _NORMED), norm(after, _NORMED, _HIDDEN)]
+            )
 
         ops = []
         for index, layer in enumerate(self._layers):
             dim, queries, keys = layer.head_dim, _WIDE, _OTHER_WIDE
             shape = Shape(len(layer.query.weight) // dim, dim, len(layer.key.weight) // dim, page_size, dim, dtype)
-            key_cache, value_cache = Variable(_FIXED + 2 * index), Variable(_FIXED + 2 * index + 1)
+            key_cache, value_cache, cos, sin = (Variable(_FIXED + 4 * index + part) for part in range(4))
             ops += [norm(layer.attention_norm, _HIDDEN, _NORMED), linear(layer.value, _NORMED, _VALUES)]
             for projection, head_norm, out, heads in (
                 (layer.query, layer.query_norm, queries, shape.heads),
@@ -84,15 +94,17 @@ class Decoder:
                 ops.append(linear(projection, _NORMED, out))
                 if head_norm is not None:
                     ops.append(norm(head_norm, out, out, heads))
-                ops.append(rope_op(out, _COS, _SIN, _TOKENS, heads, dim))
+                ops.append(rope_op(out, cos, sin, _TOKENS, heads, dim))
             ops += [
                 write_kv_op([keys, _VALUES, key_cache, value_cache, _SLOTS], _TOKENS, shape),
-                attention_op(queries, key_cache, value_cache, _VALUES, _BATCH, shape, layer.scale, layer.window, None),
-                linear(layer.output, _VALUES, _HIDDEN),
+                attention_op(
+                    queries, key_cache, value_cache, _VALUES, _BATCH, shape, layer.scale, layer.window, layer.softcap
+                ),
+                *residual(layer.output, _VALUES, layer.attention_output_norm),
                 norm(layer.mlp_norm, _HIDDEN, _NORMED),
                 linear(layer.gate, _NORMED, _WIDE),
                 linear(layer.up, _NORMED, _OTHER_WIDE),
-                gate_op(_WIDE, _OTHER_WIDE, _TOKENS, len(layer.gate.weight)),
-                linear(layer.down, _WIDE, _HIDDEN),
+                gate_op(_WIDE, _OTHER_WIDE, _TOKENS, len(layer.gate.weight), layer.gelu),
+                *residual(layer.down, _WIDE, layer.mlp_output_norm),
             ]
         return Program(ops)

@@ -123,7 +123,7 @@ def _multiply(x: Any, weight: Any, out: Any, rows: int, columns: int, depth: int
 
     # Weights that several tiles of rows will use are first copied to aligned fp32.
     packs = rows > 2 * DOT_ROWS
-    piece = _parts(depth, _parts(depth, _DEPTH) * LANES) * LANES if packs else depth
+    piece = _parts(depth, _parts(depth, _DEPTH) * LANES) * LANES
     packed = scratch(_PACKED, FP32)
     for start in range(0, depth, piece):
         length = min(piece, depth - start)

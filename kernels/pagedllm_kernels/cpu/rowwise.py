@@ -22,9 +22,11 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return out.to(x.dtype)
 
 
-def norm_op(x: Argument, weight: Argument, out: Argument, tokens: Argument, heads: int, like: Norm) -> Op:
+def norm_op(
+    x: Argument, weight: Argument, out: Argument, tokens: Argument, heads: int, like: Norm, add: bool = False
+) -> Op:
     """RMSNorm of `[tokens, heads, width]`. `out` may be `x`."""
-    settings = (len(like.weight), float_bits(like.eps), float_bits(like.offset))
+    settings = (len(like.weight), float_bits(like.eps), float_bits(like.offset), add)
     return Op(_norm(like.weight.dtype), (x, weight, out, tokens, heads, *settings))
 
 
@@ -33,9 +35,9 @@ def rope_op(x: Argument, cos: Argument, sin: Argument, tokens: Argument, heads: 
     return Op(_rope(), (x, cos, sin, tokens, heads, head_dim))
 
 
-def gate_op(gate: Argument, up: Argument, tokens: Argument, width: int) -> Op:
+def gate_op(gate: Argument, up: Argument, tokens: Argument, width: int, gelu: bool) -> Op:
     """`gate = silu(gate) * up`."""
-    return Op(_gate(), (gate, up, tokens, width))
+    return Op(_gate(), (gate, up, tokens, width, gelu))
 
 
 @functools.cache
@@ -53,11 +55,8 @@ def _norm(dtype: torch.dtype) -> Any:
                     squares = squares + load(x, index) * load(x, index)
                 scale = splat(1 / math.sqrt(lane(total(squares), 0) / width + eps))
                 for index in range(0, width, LANES):
-                    store(
-                        out,
-                        start + index,
-                        load(x, start + index) * scale * (load(weight, index) + splat(as_float(args[8]))),
-                    )
+                    value = load(x, start + index) * scale * (load(weight, index) + splat(as_float(args[8])))
+                    store(out, start + index, value + load(out, start + index) if args[9] else value)
             token = claim(args)
 
     return compile_kernel(norm, dtype)
@@ -89,7 +88,8 @@ def _gate() -> Any:
         while token < tokens:
             for index in range(token * width, (token + 1) * width, LANES):
                 value = load(gates, index)
-                store(gates, index, value / (splat(1) + exp(splat(0) - value)) * load(ups, index))
+                slope = splat(1.5957691216) + splat(0.0713548163) * value * value if args[5] else splat(1)
+                store(gates, index, value / (splat(1) + exp(splat(0) - value * slope)) * load(ups, index))
             token = claim(args)
 
     return compile_kernel(gate)
