@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 from transformers import TextStreamer, pipeline
 
 from pagedllm.backend.control import disable, enable
-from pagedllm.bench.timing import Timed, timed
+from pagedllm.bench.report import Report
+from pagedllm.bench.timing import Timed, best_in_turns, timed
 
 _PROMPT, _ANSWER = 32, 32
 
@@ -58,3 +60,15 @@ def time_call(model: Any, make: Callable[[bool], Any], enabled: bool) -> Timed[A
         return timed(lambda: make(enabled))
     finally:
         disable(model)
+
+
+def compare(model: Any, tokenizer: Any, repeats: int, report: Report) -> None:
+    for label, make in shapes(model, tokenizer):
+        ours, theirs = best_in_turns([partial(time_call, model, make, enabled) for enabled in (True, False)], repeats)
+        equal = ours.result == theirs.result
+        agreement = f"; results {'equal' if equal else 'DIFFER'}" if model.dtype == torch.float32 else ""
+        report.put(("calls", label), {"pagedllm": ours.seconds, "stock": theirs.seconds, "equal": equal})
+        report.say(
+            f"  {label:<28}pagedllm {ours.seconds:6.2f} s, stock {theirs.seconds:6.2f} s: "
+            f"{theirs.seconds / ours.seconds:.2f}x as fast{agreement}"
+        )

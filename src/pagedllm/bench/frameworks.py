@@ -6,13 +6,15 @@ The frameworks are imported where they are used, since they are extras.
 import asyncio
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from transformers import pipeline
 
 from pagedllm.backend.control import disable
-from pagedllm.bench.texts import ASK, HANDBOOK
-from pagedllm.bench.timing import Timed, timed
+from pagedllm.bench.report import Report
+from pagedllm.bench.texts import ASK, HANDBOOK, QUESTIONS
+from pagedllm.bench.timing import Timed, best_in_turns, timed
 from pagedllm.llm import LLM
 from pagedllm.sampling_params import SamplingParams
 
@@ -38,6 +40,7 @@ def direct(model: Any, tokenizer: Any, length: int) -> Ask:
 def langchain(model: Any, tokenizer: Any, length: int) -> Iterator[Shape]:
     from langchain_core.prompts import PromptTemplate
     from langchain_huggingface import HuggingFacePipeline
+
     from langchain_pagedllm import PagedLLM
 
     def through(template: str, llm: Any) -> Ask:
@@ -88,6 +91,30 @@ def time_answers(model: Any, ask: Ask, questions: Sequence[str]) -> Timed[list[s
     disable(model)
     ask(["Why?"], "No.")
     return timed(lambda: [answer.strip() for answer in ask(questions, HANDBOOK)])
+
+
+def compare(model: Any, tokenizer: Any, repeats: int, report: Report) -> None:
+    def best(asks: list[Ask], times: int) -> list[Timed[list[str]]]:
+        return best_in_turns([partial(time_answers, model, ask, QUESTIONS) for ask in asks], times)
+
+    bare = direct(model, tokenizer, 32)
+    for framework in (langchain, llama_index):
+        try:
+            found = list(framework(model, tokenizer, 32))
+        except ImportError as error:
+            report.put(("frameworks", framework.__name__), {"absent": str(error)})
+            report.say(f"  skipped: {error}")
+            continue
+        for shape in found:
+            (plain, ours), (theirs,) = best([bare, shape.ours], repeats), best([shape.theirs], 1)
+            same = sum(a == b for a, b in zip(ours.result, theirs.result, strict=True))
+            figures = {"pagedllm": ours.seconds, "LLM": plain.seconds, "wrapper": theirs.seconds, "equal_answers": same}
+            report.put(("frameworks", shape.label), figures)
+            report.say(
+                f"  {shape.label:<28}pagedllm {ours.seconds:6.2f} s, {ours.seconds / plain.seconds:.2f}x LLM's time; "
+                f"Hugging Face wrapper {theirs.seconds:6.2f} s: {theirs.seconds / ours.seconds:.2f}x as fast; "
+                f"{same} of {len(ours.result)} answers equal"
+            )
 
 
 def _decoding(length: int) -> dict[str, Any]:

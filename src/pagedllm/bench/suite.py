@@ -1,179 +1,140 @@
-"""Running the contenders on each workload, and printing each result as it comes."""
+"""The benchmark from start to end."""
 
-import gc
-import math
+import importlib.util
 import platform
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 
-from pagedllm.bench import calls, contenders, floor, frameworks, shapes, simulation, texts, workloads
-from pagedllm.bench.contenders import Answers
-from pagedllm.bench.timing import Timed
+from pagedllm.bench import calls, contest, entries, floor, frameworks, overheads, shapes, text_workloads, workloads
+from pagedllm.bench.report import Report
+from pagedllm.bench.settings import Settings
+from pagedllm.bench.timing import tidy
 from pagedllm.bench.workloads import Workload
 from pagedllm.models.loading import find_tokenizer, load_model
 
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-# On a GPU, where the whole run should take minutes, no further batch size is tried after this long.
-_GPU_SEARCH_SECONDS = 30
+# A loss of a few percent shows only over several rounds.
+_UNMATCHED_ROUNDS = 6
+_NEED_TEXT = ("rag", "quotes", "unmatched", "chat", "calls", "frameworks")
 
 
-def run(name: str | None, only: Sequence[str], repeats: int) -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    hardware = floor.measure(device)
-    chip = (
-        torch.cuda.get_device_name()
-        if device.type == "cuda"
-        else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    )
-    _say(f"{chip}: {hardware.bytes_per_second / 1e9:,.1f} GB/s, {hardware.flops / 1e9:,.0f} GFLOP/s")
-    _say(f"torch {torch.__version__}, transformers {transformers.__version__}; best of {repeats}")
-    _without_a_model()
+class Suite:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._report = settings, Report(settings.output)
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._hardware = floor.measure(self._device)
 
-    for title, model, jobs in _subjects(name, device):
-        # On a CPU the checkpoint's own precision is shown beside fp32, in which the answers must be stock's.
-        half = load_model(title, "bfloat16") if device.type == "cpu" else None
-        for job in jobs:
-            if not only or job.name in only:
-                _say(
-                    f"\n{job.name}: {title}, {str(model.dtype).removeprefix('torch.')}, requests {len(job.prompts)}, "
-                    f"tokens in {sum(map(len, job.prompts)):,}, out {sum(job.answer_lengths):,}"
-                )
-                _compare(model, half, job, hardware, repeats)
-        # Models with random weights have no tokenizer.
+    def run(self) -> None:
+        settings = self._settings
+        self._describe_machine()
+        overheads.occupancy(self._report)
+        if settings.runs("host"):
+            overheads.host(max(3, settings.repeats), self._report)
+        if settings.model is None and self._device.type == "cuda":
+            self._on_shapes()
+        elif any(map(settings.runs, (*entries.BATCHES, "arrivals", "startup", *_NEED_TEXT))):
+            self._on_checkpoint(self._load(settings.model or SMALL_MODEL))
+        if settings.runs("draft"):
+            self._with_a_draft()
+
+    def _describe_machine(self) -> None:
+        hardware, threads = self._hardware, torch.get_num_threads()
+        gpu = self._device.type == "cuda"
+        chip = torch.cuda.get_device_name() if gpu else f"{platform.machine()} CPU, {threads} threads"
+        versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+        self._report.put(("machine",), {"chip": chip, **vars(hardware), **versions})
+        self._report.say(f"{chip}: {hardware.bytes_per_second / 1e9:,.1f} GB/s, {hardware.flops / 1e9:,.0f} GFLOP/s")
+        self._report.say(", ".join(map(" ".join, versions.items())) + f"; best of {self._settings.repeats}")
+
+    def _load(self, name: str) -> Any:
+        return load_model(name, "float32" if self._device.type == "cpu" else "bfloat16")
+
+    def _on_shapes(self) -> None:
+        for title, config, make, starts in (
+            ("Llama-3-8B shape", shapes.llama_3_8b(), workloads.gpu_large_model, False),
+            ("Qwen3-0.6B shape", shapes.qwen3_0_6b(), workloads.gpu_small_model, True),
+        ):
+            model = shapes.build(config, self._device)
+            self._on_token_ids(title, model, make(config.vocab_size))
+            if starts:
+                self._startup(title, model)
+            del model
+            tidy()
+        self._skip(_NEED_TEXT, "random weights have no tokenizer; pass --model")
+
+    def _on_checkpoint(self, model: Any) -> None:
+        settings, title = self._settings, model.name_or_path
+        self._on_token_ids(title, model, workloads.standard(model.config.get_text_config().vocab_size))
         tokenizer = find_tokenizer(None, model, False, None)
-        if (not only or "frameworks" in only) and tokenizer is not None and tokenizer.chat_template is not None:
-            _say(f"\nframeworks: {title}, {str(model.dtype).removeprefix('torch.')}")
-            _compare_frameworks(model, tokenizer, repeats)
-        if (not only or "calls" in only) and tokenizer is not None:
-            _say(f"\ncalls: {title}, {str(model.dtype).removeprefix('torch.')}")
-            _compare_calls(model, tokenizer, repeats)
-        del model
-
-
-def _subjects(name: str | None, device: torch.device) -> Iterator[tuple[str, Any, list[Workload]]]:
-    if name is not None or device.type == "cpu":
-        model = load_model(name or SMALL_MODEL, "float32" if device.type == "cpu" else "bfloat16")
-        yield name or SMALL_MODEL, model, workloads.standard(model.config.get_text_config().vocab_size)
-        return
-    for title, config, jobs in (
-        ("Llama-3-8B shape", shapes.llama_3_8b(), workloads.gpu_large_model),
-        ("Qwen3-0.6B shape", shapes.qwen3_0_6b(), workloads.gpu_small_model),
-    ):
-        yield title, shapes.build(config, device), jobs(config.vocab_size)
-
-
-def _without_a_model() -> None:
-    full = simulation.occupancy()
-    _say(
-        f"KV slots that hold a token, at lengths of {simulation.SHORTEST} to {simulation.LONGEST:,}: "
-        f"paged {full.paged:.1%}, contiguous {full.contiguous:.1%} "
-        f"({full.contiguous_exact:.1%} if each final length were known)"
-    )
-    _say(
-        f"Host time for a step of 256 decoding requests: {simulation.host_step_seconds().prepare * 1e6:,.0f} microseconds"
-    )
-
-
-def _compare(model: Any, half: Any, job: Workload, hardware: floor.Hardware, repeats: int) -> None:
-    def show(label: str, seconds: float, remark: str = "") -> None:
-        _say(f"  {label:<26}{seconds:8.2f} s{sum(job.answer_lengths) / seconds:10,.1f} tokens/s  {remark}".rstrip())
-
-    least = floor.floor_seconds(model, job, hardware)
-    show("floor", least)
-    ours = _best(lambda: contenders.paged(model, job), repeats)
-    show("pagedllm", ours.seconds, f"{ours.seconds / least:.2f}x the floor")
-    if half is not None:
-        seconds = _best(lambda: contenders.paged(half, job), repeats).seconds
-        show("pagedllm, bfloat16", seconds, f"{ours.seconds / seconds:.2f}x as fast as float32")
-
-    def versus(theirs: Timed[Answers]) -> str:
-        same = sum(a == b for a, b in zip(ours.result, theirs.result, strict=True))
-        agreement = f"; {same} of {len(ours.result)} answers equal" if model.dtype == torch.float32 else ""
-        return f"pagedllm is {theirs.seconds / ours.seconds:.2f}x as fast{agreement}"
-
-    size, theirs = _best_stock(model, job, repeats)
-    show(f"stock, batches of {size}", theirs.seconds, versus(theirs))
-    if model.device.type == "cuda":
-        try:
-            theirs = _best(lambda: contenders.continuous_batching(model, job), repeats)
-        except Exception as error:  # a peer's failure is a result too
-            _say(f"  transformers' batching failed: {type(error).__name__}: {error}")
+        if tokenizer.chat_template is None:
+            self._skip(tuple(name for name in _NEED_TEXT if name != "calls"), "the tokenizer has no chat template")
         else:
-            show("transformers' batching", theirs.seconds, versus(theirs))
+            texts = text_workloads.TextWorkloads(model, tokenizer)
+            for name in self._chosen(("rag", "quotes", "unmatched", "chat")):
+                self._compare(title, model, *texts.build(name))
+            if settings.runs("frameworks"):
+                self._report.say(f"\nframeworks: {_with_dtype(title, model)}")
+                frameworks.compare(model, tokenizer, settings.repeats, self._report)
+        if settings.runs("calls"):
+            self._report.say(f"\ncalls: {_with_dtype(title, model)}")
+            calls.compare(model, tokenizer, settings.repeats, self._report)
+        self._startup(title, model)
+
+    def _on_token_ids(self, title: str, model: Any, jobs: list[Workload]) -> None:
+        for job in jobs:
+            if self._settings.runs(job.name):
+                self._compare(title, model, job)
+
+    def _with_a_draft(self) -> None:
+        model, draft = self._load(LARGER_MODEL), self._load(SMALL_MODEL)
+        texts = text_workloads.TextWorkloads(model, find_tokenizer(None, model, False, None))
+        title = f"{SMALL_MODEL} drafting for {LARGER_MODEL}"
+        self._compare(title, model, *texts.build("draft"), speculative_config={"model": draft})
+
+    def _startup(self, title: str, model: Any) -> None:
+        if self._settings.runs("startup"):
+            self._report.say(f"\nstartup: {_with_dtype(title, model)}, in a new process")
+            overheads.startup(model, self._settings.repeats, self._report)
+
+    def _compare(self, title: str, model: Any, job: Workload, copied: float | None = None, **options: Any) -> None:
+        report, tokens_in, tokens_out = self._report, sum(map(len, job.prompts)), sum(job.answer_lengths)
+        title = _with_dtype(title, model)
+        facts = {"model": title, "requests": len(job.prompts), "tokens_in": tokens_in, "tokens_out": tokens_out}
+        heading = f"\n{job.name}: {title}, requests {len(job.prompts)}, tokens in {tokens_in:,}, out {tokens_out:,}"
+        report.say(heading if copied is None else f"{heading}, {copied:.0%} of them copied")
+        if copied is not None:
+            facts["copied"] = copied
+        if job.name in entries.BATCHES:  # the others wait for arrivals, or take several tokens a step
+            facts["floor"] = least = floor.floor_seconds(model, job, self._hardware)
+            report.say(f"  {'floor':<34}{least:8.2f} s{tokens_out / least:10,.1f} tokens/s")
+        report.put(("workloads", job.name), facts)
+        rounds = max(self._settings.repeats, _UNMATCHED_ROUNDS if job.name == "unmatched" else 1)
+        contest.hold(job, entries.line_up(model, job, self._settings, **options), rounds, report)
+        self._plot()
+
+    def _plot(self) -> None:
+        if self._settings.output is None:
+            return
+        if importlib.util.find_spec("matplotlib") is not None:
+            from pagedllm.bench import plots
+
+            plots.draw(self._report.results, self._settings.output)
+        elif "plots" not in self._report.results:
+            self._report.put(("plots",), "none")
+            self._report.say("\nNo plots: they need matplotlib, which the extra named bench brings.")
+
+    def _chosen(self, names: tuple[str, ...]) -> Iterator[str]:
+        return filter(self._settings.runs, names)
+
+    def _skip(self, names: tuple[str, ...], reason: str) -> None:
+        if skipped := list(self._chosen(names)):
+            self._report.put(("skipped",), dict.fromkeys(skipped, reason))
+            self._report.say(f"\nSkipped {', '.join(skipped)}: {reason}.")
 
 
-def _compare_calls(model: Any, tokenizer: Any, repeats: int) -> None:
-    for label, make in calls.shapes(model, tokenizer):
-        ours, theirs = (_best(partial(calls.time_call, model, make, enabled), repeats) for enabled in (True, False))
-        agreement = f"; results {'equal' if ours.result == theirs.result else 'DIFFER'}" * (
-            model.dtype == torch.float32
-        )
-        _say(
-            f"  {label:<28}pagedllm {ours.seconds:6.2f} s, stock {theirs.seconds:6.2f} s: "
-            f"{theirs.seconds / ours.seconds:.2f}x as fast{agreement}"
-        )
-
-
-def _compare_frameworks(model: Any, tokenizer: Any, repeats: int) -> None:
-    def best(ask: frameworks.Ask, times: int) -> Timed[list[str]]:
-        return _best(partial(frameworks.time_answers, model, ask, texts.QUESTIONS), times)
-
-    direct = frameworks.direct(model, tokenizer, 32)
-    for framework in (frameworks.langchain, frameworks.llama_index):
-        try:
-            found = list(framework(model, tokenizer, 32))
-        except ImportError as error:
-            _say(f"  skipped: {error}")
-            continue
-        for shape in found:
-            plain, ours, theirs = best(direct, repeats), best(shape.ours, repeats), best(shape.theirs, 1)
-            same = sum(a == b for a, b in zip(ours.result, theirs.result, strict=True))
-            _say(
-                f"  {shape.label:<28}pagedllm {ours.seconds:6.2f} s, {ours.seconds / plain.seconds:.2f}x LLM's time; "
-                f"Hugging Face wrapper {theirs.seconds:6.2f} s: {theirs.seconds / ours.seconds:.2f}x as fast; "
-                f"{same} of {len(ours.result)} answers equal"
-            )
-
-
-def _best_stock(model: Any, job: Workload, repeats: int) -> tuple[int, Timed[Answers]]:
-    """Try the whole workload as one batch, then half of it, and so on down to single requests."""
-    runs: list[tuple[int, Timed[Answers]]] = []
-    fastest = math.inf
-    deadline = time.perf_counter() + (_GPU_SEARCH_SECONDS if model.device.type == "cuda" else math.inf)
-    sizes: Iterable[int] = (len(job.prompts) >> shift for shift in range(len(job.prompts).bit_length()))
-    for size in sizes:
-        _tidy()
-        if (result := contenders.stock(model, job, size, fastest)) is not None:
-            runs.append((size, result))
-            fastest = result.seconds
-        if runs and time.perf_counter() > deadline:
-            break
-    if not runs:
-        raise torch.OutOfMemoryError("Stock generate ran out of memory at every batch size.")
-    size, best = runs[-1]
-    for _ in range(repeats - 1):
-        best = contenders.stock(model, job, size, best.seconds) or best
-    return size, best
-
-
-def _best(work: Callable[[], Timed[Any]], repeats: int) -> Timed[Any]:
-    results = []
-    for _ in range(repeats):
-        _tidy()
-        results.append(work())
-    return min(results, key=lambda result: result.seconds)
-
-
-def _tidy() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def _say(line: str) -> None:
-    print(line, flush=True)
+def _with_dtype(title: str, model: Any) -> str:
+    return f"{title}, {str(model.dtype).removeprefix('torch.')}"

@@ -50,3 +50,25 @@ QUESTIONS = (
 )
 
 ASK = "{context_str}\n\nAnswer from the text above. {query_str}"
+
+# Requests whose answers have nothing to copy.
+OPEN_REQUESTS = (
+    "Write a short poem about autumn.",
+    "Describe an imaginary city at dawn.",
+    "Begin a story about a lost dog.",
+    "Why do people enjoy music?",
+    "Give me advice for a job interview.",
+    "How does a rainbow form?",
+    "Suggest something to cook tonight.",
+    "What is the point of studying history?",
+)
+
+SYSTEM = "You are a patient assistant. Answer plainly, in a few sentences, and say so when you do not know."
+
+# What the user says in each conversation, turn by turn.
+CONVERSATIONS = (
+    ("I have three days in Lisbon. What should I see?", "Which of those is best in the rain?", "And what can I eat?"),
+    ("What is a hash table?", "When is a tree a better choice?", "Sum that up for a beginner."),
+    ("My tomato plants have yellow leaves. Why?", "How often should I water them?", "Would a larger pot help?"),
+    ("Help me plan my first week of running.", "My knee hurts afterwards. What now?", "How do I keep at it?"),
+)

@@ -1,7 +1,8 @@
-"""What the benchmark asks for. Prompts are random token ids, and every answer runs to a set length."""
+"""What the benchmark asks for, and the workloads of random token ids. Every answer runs to a set length."""
 
+import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,27 @@ class Workload:
     prompts: list[list[int]]
     answer_lengths: list[int]
     shared_tokens: int = 0  # all prompts start with the same so many
+    at_once: int | None = None  # so many are sent together, when those before them have ended; by default, all
+    arrivals: list[float] | None = None  # or each is sent so many seconds after the start
+    speculative: bool = False  # whether to guess tokens; random prompts give answers that loop, which flatters that
+
+    @property
+    def waves(self) -> list[range]:
+        """The indices of the requests that are sent together."""
+        count = len(self.prompts)
+        size = self.at_once or count
+        return [range(first, min(first + size, count)) for first in range(0, count, size)]
+
+    @property
+    def disguised(self) -> "Workload":
+        """The same shapes with other tokens, so that running it caches nothing of use."""
+        return replace(self, prompts=[[abs(token - 1) for token in prompt] for prompt in self.prompts], arrivals=None)
+
+    @property
+    def warm_up(self) -> "Workload":
+        """Enough to reach the kernels that the workload needs."""
+        prompts = self.disguised.prompts[:2]
+        return replace(self, prompts=prompts, answer_lengths=[4] * len(prompts), arrivals=None)
 
 
 def _build(name: str, vocab: int, prompt_lengths: list[int], answer_lengths: list[int], shared: int = 0) -> Workload:
@@ -26,6 +48,12 @@ def _uniform(rng: random.Random, count: int, least: int, most: int) -> list[int]
     return [rng.randint(least, most) for _ in range(count)]
 
 
+def _arriving(workload: Workload, per_second: float) -> Workload:
+    rng = random.Random(0)
+    gaps = [rng.expovariate(per_second) for _ in workload.prompts[1:]]
+    return replace(workload, arrivals=list(itertools.accumulate(gaps, initial=0.0)))
+
+
 def standard(vocab: int) -> list[Workload]:
     """The workloads for any model on any device."""
     rng = random.Random(0)
@@ -33,6 +61,7 @@ def standard(vocab: int) -> list[Workload]:
         _build("single", vocab, [32], [96]),
         _build("mixed", vocab, _long_tailed(rng, 32, 60, 512), _long_tailed(rng, 32, 28, 192)),
         _build("shared", vocab, _uniform(rng, 16, 8, 24), _uniform(rng, 16, 16, 48), shared=512),
+        _arriving(_build("arrivals", vocab, _long_tailed(rng, 20, 60, 256), _long_tailed(rng, 20, 20, 64)), 1),
     ]
 
 
@@ -46,4 +75,7 @@ def gpu_large_model(vocab: int) -> list[Workload]:
 
 def gpu_small_model(vocab: int) -> list[Workload]:
     rng = random.Random(0)
-    return [_build("mixed", vocab, _uniform(rng, 256, 100, 1024), _uniform(rng, 256, 100, 1024))]
+    return [
+        _build("mixed", vocab, _uniform(rng, 256, 100, 1024), _uniform(rng, 256, 100, 1024)),
+        _arriving(_build("arrivals", vocab, _uniform(rng, 128, 100, 1024), _uniform(rng, 128, 32, 128)), 25),
+    ]

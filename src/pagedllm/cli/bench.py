@@ -1,19 +1,12 @@
 """`pagedllm bench`."""
 
-from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pagedllm.bench import suite
-
-
-class WorkloadName(StrEnum):
-    SINGLE = "single"
-    MIXED = "mixed"
-    SHARED = "shared"
-    CALLS = "calls"
-    FRAMEWORKS = "frameworks"
+from pagedllm.bench.settings import PeerName, Settings, WorkloadName
+from pagedllm.bench.suite import Suite
 
 
 def bench(
@@ -23,8 +16,22 @@ def bench(
             help="A hub id or folder. By default SmolLM2-135M on a CPU, and random weights in real shapes on a GPU."
         ),
     ] = None,
-    workload: Annotated[list[WorkloadName] | None, typer.Option(help="Run only this one; may be repeated.")] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Take the best of this many runs.")] = 1,
+    workload: Annotated[
+        list[WorkloadName] | None,
+        typer.Option(help="Run only this one; may be repeated. By default, all but draft, calls and frameworks."),
+    ] = None,
+    peer: Annotated[
+        list[PeerName] | None,
+        typer.Option(help="Compare only with this; may be repeated. bfloat16 and invariant are modes of pagedllm."),
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Take the best of this many runs, made in turns.")] = 1,
+    limit: Annotated[
+        float | None, typer.Option(min=1, help="Seconds that a peer gets for a run: 600 on a CPU, and 30 on a GPU.")
+    ] = None,
+    openvino: Annotated[
+        Path | None, typer.Option(envvar="PAGEDLLM_OPENVINO", help="The environment that scripts/setup-openvino made.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(file_okay=False, help="A folder for results.json and plots.")] = None,
 ) -> None:
-    """Time pagedllm beside stock transformers and this machine's floor."""
-    suite.run(model, workload or [], repeats)
+    """Time pagedllm beside its peers and this machine's floor."""
+    Suite(Settings(model, workload or (), peer or (), repeats, limit, openvino, output)).run()

@@ -1,0 +1,104 @@
+"""Stock `generate`: padded batches of prompts of like length, each run to its longest answer."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from pagedllm.bench.runs import Answers, Run, TooSlowError
+from pagedllm.bench.timing import tidy, timed
+from pagedllm.bench.workloads import Workload
+from pagedllm.models.private_names import CACHE_ARGUMENT
+
+_GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": None}
+_LOOKUP_TOKENS = 7
+
+
+def run(model: Any, workload: Workload, limit: float) -> Run:
+    """At the size that is expected to be fastest, of those that fit in memory."""
+    for size in ranked_sizes(model, workload):
+        with suppress(torch.OutOfMemoryError):
+            return run_at(model, workload, size, limit)
+        tidy()
+    raise torch.OutOfMemoryError("it ran out of memory at every batch size")
+
+
+def run_at(model: Any, workload: Workload, size: int, limit: float) -> Run:
+    looks_up = workload.speculative and size == 1  # it cannot in a batch
+    settings = {**_GREEDY, "prompt_lookup_num_tokens": _LOOKUP_TOKENS} if looks_up else _GREEDY
+    answers: Answers = [[] for _ in workload.prompts]
+    padded_batch(model, [[1, 2, 3]], max_new_tokens=2, **_GREEDY)
+    start = time.perf_counter()
+    for batch in _batches(workload, size):
+        prompts, longest = [workload.prompts[i] for i in batch], max(workload.answer_lengths[i] for i in batch)
+        left = start + limit - time.perf_counter()
+        rows = padded_batch(model, prompts, max_new_tokens=longest, max_time=left, **settings)
+        if time.perf_counter() - start > limit:
+            raise TooSlowError(limit)
+        for index, row in zip(batch, rows, strict=True):
+            answers[index] = row[: workload.answer_lengths[index]]
+    return Run(time.perf_counter() - start, answers, setting="prompt lookup" if looks_up else f"batches of {size}")
+
+
+def padded_batch(model: Any, prompts: list[list[int]], **arguments: Any) -> Answers:
+    """What stock `generate` adds to `prompts`, as one left-padded batch."""
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
+    answers: Answers = model.generate(ids, attention_mask=mask, backend="transformers", **arguments)[:, width:].tolist()
+    return answers
+
+
+def ranked_sizes(model: Any, workload: Workload) -> list[int]:
+    """All the requests, half of them and so on down to one, with the size that should be fastest first."""
+    most = len(workload.waves[0])
+    sizes = [most >> shift for shift in range(most.bit_length())]
+    if len(sizes) == 1:
+        return sizes
+    token_seconds = _prompt_token_seconds(model)
+    expected = {}
+    for size in sizes:
+        with suppress(torch.OutOfMemoryError):
+            expected[size] = expected_seconds(model, workload, size, token_seconds)
+        tidy()
+    return sorted(expected, key=expected.__getitem__)
+
+
+def expected_seconds(model: Any, workload: Workload, size: int, token_seconds: float) -> float:
+    """The padded prompt tokens and the steps are counted, and a few steps at their mean context are timed."""
+    tokens = steps = contexts = 0
+    for batch in _batches(workload, size):
+        width, longest = max(len(workload.prompts[i]) for i in batch), max(workload.answer_lengths[i] for i in batch)
+        tokens += width * len(batch)
+        steps += longest
+        contexts += longest * (width + longest // 2)
+    return tokens * token_seconds + steps * _step_seconds(model, size, contexts // steps)
+
+
+def _batches(workload: Workload, size: int) -> list[list[int]]:
+    orders = [sorted(wave, key=lambda index: len(workload.prompts[index])) for wave in workload.waves]
+    return [order[first : first + size] for order in orders for first in range(0, len(order), size)]
+
+
+def _prompt_token_seconds(model: Any) -> float:
+    prompts = [[1] * 128] * (64 if model.device.type == "cuda" else 3)  # enough to be limited by arithmetic
+    seconds = min(timed(lambda: padded_batch(model, prompts, max_new_tokens=1, **_GREEDY)).seconds for _ in range(2))
+    return seconds / (128 * len(prompts))
+
+
+@torch.no_grad()
+def _step_seconds(model: Any, rows: int, context: int) -> float:
+    def ones(*shape: int) -> torch.Tensor:
+        return torch.ones(shape, dtype=torch.long, device=model.device)
+
+    # One row's cache is copied to the others, since computing them all is most of what a real run costs.
+    cache = model.base_model(ones(1, context), use_cache=True)[CACHE_ARGUMENT]
+    cache.batch_repeat_interleave(rows)
+
+    def step(length: int) -> float:
+        mask = ones(rows, length)
+        mask[1:, 0] = 0  # padding puts attention on a slower path
+        return timed(lambda: model(ones(rows, 1), attention_mask=mask, **{CACHE_ARGUMENT: cache})).seconds
+
+    return min(step(context + count) for count in range(1, 5))

@@ -1,0 +1,53 @@
+"""Who runs each workload."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from pagedllm.bench.contenders import batching, external, ours, stock
+from pagedllm.bench.runs import Run
+from pagedllm.bench.settings import PeerName, Settings
+from pagedllm.bench.workloads import Workload
+from pagedllm.models.loading import load_model
+
+OURS, STOCK, BATCHING, OPENVINO, VLLM = "pagedllm", "stock", "transformers' batching", "OpenVINO GenAI", "vLLM"
+PEERS = (OPENVINO, VLLM, BATCHING, STOCK)
+BATCHES = ("single", "mixed", "shared")
+
+# These only compare speculation on with speculation off.
+ON_AND_OFF = ("quotes", "unmatched", "draft")
+_LIMITS = {"cpu": 600, "cuda": 30}
+
+
+class Contender(NamedTuple):
+    name: str
+    run: Callable[[], Run]
+    once: bool = False  # it is too slow to repeat
+
+
+def line_up(model: Any, workload: Workload, settings: Settings, **options: Any) -> list[Contender]:
+    """pagedllm with `options` first, and then the others, with the fast ones nearest to it in time."""
+    found = [Contender(OURS, partial(ours.run, model, workload, **options))]
+    if workload.speculative:
+        off = replace(workload, speculative=False)
+        found.append(Contender("pagedllm, speculation off", partial(ours.run, model, off)))
+    if workload.name in ON_AND_OFF:
+        return found
+
+    cpu, plain, together = model.device.type == "cpu", workload.name in BATCHES, workload.arrivals is None
+    job = (model, workload, settings.limit or _LIMITS[model.device.type])
+    invariant = partial(ours.run, model, workload, batch_invariant=True)
+    others = (
+        (PeerName.OPENVINO, cpu, Contender(OPENVINO, partial(external.openvino, *job, settings.openvino))),
+        (PeerName.BFLOAT16, cpu and plain, Contender("pagedllm, bfloat16", partial(_in_bfloat16, model, workload))),
+        (PeerName.INVARIANT, plain, Contender("pagedllm, batch_invariant", invariant)),
+        (PeerName.VLLM, together, Contender(VLLM, partial(external.vllm, *job))),
+        (PeerName.TRANSFORMERS, True, Contender(BATCHING, partial(batching.run, *job), once=cpu)),
+        (PeerName.STOCK, together, Contender(STOCK, partial(stock.run, *job), once=True)),
+    )
+    return found + [contender for name, able, contender in others if able and settings.compares(name)]
+
+
+def _in_bfloat16(model: Any, workload: Workload) -> Run:
+    return ours.run(load_model(model.name_or_path, "bfloat16"), workload)

@@ -1,0 +1,99 @@
+"""Run a workload on OpenVINO GenAI, all in fp32. This runs in its environment, and imports nothing of pagedllm."""
+
+import hashlib
+import importlib
+import importlib.metadata
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+_PROPERTIES = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+_PAGE, _LOOKUP_TOKENS = 32, 7
+
+
+def exported(name: str, cache: Path) -> Path:
+    """The folder of the model's export, which is made once for each state of its files."""
+    source = Path(name)
+    if not source.is_dir():
+        source = Path(importlib.import_module("huggingface_hub").try_to_load_from_cache(name, "config.json")).parent
+    files = [file for file in sorted(source.iterdir()) if file.name == "config.json" or file.suffix == ".safetensors"]
+    state = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files]
+    versions = [importlib.metadata.version(package) for package in ("openvino", "optimum-intel")]
+    folder = cache / hashlib.sha256(repr((state, versions)).encode()).hexdigest()[:16]
+    if not folder.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        # Loaded here, since the exporter would keep a checkpoint's bf16 and compress large models.
+        model = importlib.import_module("transformers").AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+        export = importlib.import_module("optimum.exporters.openvino").export_from_model
+        config = importlib.import_module("optimum.intel").OVConfig(dtype="fp32")
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            export(model, Path(scratch) / "model", task="text-generation-with-past", ov_config=config)
+            (Path(scratch) / "model").rename(folder)
+    return folder
+
+
+class Engine:
+    def __init__(self, job: dict[str, Any]) -> None:
+        self._openvino, self._genai = map(importlib.import_module, ("openvino", "openvino_genai"))
+        self._looks_up, self._sent = job["speculative"], 0
+        folder = exported(job["model"], Path(job["cache"]))
+        scheduler = self._genai.SchedulerConfig()
+        scheduler.enable_prefix_caching = job["shared_tokens"] > 0
+        # Room for everything, so that it never stops to grow its cache.
+        lengths = zip(job["prompts"], job["answer_lengths"], strict=True)
+        scheduler.num_kv_blocks = sum((len(prompt) + answer) // _PAGE + 2 for prompt, answer in lengths)
+        properties = {**_PROPERTIES, "INFERENCE_NUM_THREADS": job["threads"]}
+        if self._looks_up:
+            properties["prompt_lookup"] = True
+        self.pipeline = self._genai.ContinuousBatchingPipeline(str(folder), scheduler, "CPU", properties)
+
+    def send(self, prompt: list[int], length: int) -> Any:
+        config = self._genai.GenerationConfig(max_new_tokens=length, ignore_eos=True, do_sample=False)
+        if self._looks_up:
+            config.num_assistant_tokens, config.max_ngram_size = _LOOKUP_TOKENS, 3
+        ids = importlib.import_module("numpy").array([prompt], dtype="int64")
+        self._sent += 1
+        return self.pipeline.add_request(self._sent, self._openvino.Tensor(ids), config)
+
+
+def serve(engine: Engine, job: dict[str, Any]) -> dict[str, Any] | None:
+    """`None` if it takes longer than the job's limit."""
+    prompts, lengths = job["prompts"], job["answer_lengths"]
+    due = job["arrivals"] or [0] * len(prompts)
+    answers: list[list[int]] = [[] for _ in prompts]
+    times: list[list[float]] = [[] for _ in prompts]
+    start = time.perf_counter()
+    for wave in job["waves"]:
+        waiting, handles = list(wave), {}
+        while waiting or engine.pipeline.has_non_finished_requests():
+            if not engine.pipeline.has_non_finished_requests():
+                time.sleep(max(0, start + due[waiting[0]] - time.perf_counter()))
+            while waiting and start + due[waiting[0]] <= time.perf_counter():
+                index = waiting.pop(0)
+                handles[index] = engine.send(prompts[index], lengths[index])
+            engine.pipeline.step()
+            if (now := time.perf_counter() - start) > job["limit"]:
+                return None
+            for index, handle in handles.items():
+                while handle.can_read():
+                    for output in handle.read().values():
+                        answers[index] += output.generated_ids
+                        times[index] += [now] * len(output.generated_ids)
+    return {"seconds": time.perf_counter() - start, "answers": answers, "token_times": job["arrivals"] and times}
+
+
+def main(job: dict[str, Any]) -> dict[str, Any] | None:
+    # If the package is installed after all, this makes its import fail, and OpenVINO's tools then send nothing.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    engine = Engine(job)
+    if serve(engine, {**job, **job["warm_up"]}) is None:
+        return None
+    result = serve(engine, job)
+    return result and {**result, "setting": "prompt lookup" if job["speculative"] else ""}
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(main(json.loads(Path(sys.argv[1]).read_text()))))
