@@ -2,6 +2,9 @@
 
 A request's queries for one KV head form rows, one for each token and head of the group. A task takes a
 block of rows through the context a chunk at a time, so the chunk stays in cache for all of them.
+
+A first pass may take the rows of a group of requests through a segment of their common prefix, and leave
+partial results. The second starts from those.
 """
 
 import functools
@@ -9,11 +12,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from numpy import float32, uint32
 from torch import Tensor
 
 from pagedllm_kernels.contract import MAX_HEAD_DIM, AttentionBatch
 from pagedllm_kernels.cpu.cache import Shape
-from pagedllm_kernels.cpu.program import Argument, Op, launch
+from pagedllm_kernels.cpu.packing import store_packed
+from pagedllm_kernels.cpu.prefixes import PARTIAL_EXTRA, Plan
+from pagedllm_kernels.cpu.program import PACK, STORE, Argument, Op, launch
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
     FP32,
@@ -28,6 +34,7 @@ from pagedllm_kernels.cpu.simd import (
     largest,
     load,
     maximum,
+    parts,
     pointer,
     scratch,
     splat,
@@ -46,15 +53,29 @@ _NO_WINDOW = 2**31
 
 
 class _Layer(NamedTuple):
+    queries: Any
+    keys: Any
+    values: Any
     heads: int
     key_dim: int
     kv_heads: int
     page_size: int
     value_dim: int
     value_row: int
-    window: int
+    sums_row: int
     scale: float
     softcap: float
+
+
+class _Block(NamedTuple):
+    """For each row: its place among all heads of all tokens, the positions that it sees, and its softmax so far."""
+
+    places: Any
+    firsts: Any
+    ends: Any
+    peaks: Any
+    masses: Any
+    sums: Any
 
 
 def paged_attention(
@@ -70,32 +91,32 @@ def paged_attention(
     out = queries.new_empty((*query.shape[:2], value_cache.shape[3]))
     places = (queries.data_ptr(), key_cache.data_ptr(), value_cache.data_ptr(), out.data_ptr())
     shape = Shape.of(query, value_cache)
-    launch(attention_op(*places, batch_arguments(batch), shape, scale, window, softcap))
+    plan = Plan(batch, len(query), shape.heads, shape.kv_heads, shape.value_row, invariant=False)
+    first, second = attention_ops(*places, plan.arguments, shape, scale, window, softcap)
+    if plan.has_prefixes:
+        launch(first)
+    launch(second)
     return out.to(query.dtype)
 
 
-def batch_arguments(batch: AttentionBatch) -> tuple[int, ...]:
-    tensors = (batch.query_starts, batch.context_lengths, batch.page_table)
-    sizes = len(batch.table_rows), batch.page_table.shape[1]
-    return *(tensor.data_ptr() for tensor in tensors), *sizes, batch.table_rows.data_ptr()
-
-
-def attention_op(
+def attention_ops(
     queries: Argument,
     key_cache: Argument,
     value_cache: Argument,
     out: Argument,
-    batch: Sequence[Argument],
+    plan: Sequence[Argument],
     shape: Shape,
     scale: float,
     window: int | None,
     softcap: float | None,
-) -> Op:
-    """`queries` and `out` are contiguous fp32."""
-    settings = (window or _NO_WINDOW, float_bits(scale), float_bits(softcap or 0.0))
-    return Op(
-        _kernel(shape.dtype), (queries, key_cache, value_cache, out, *batch, *shape[:5], shape.value_row, *settings)
-    )
+    ending: int = STORE,
+) -> list[Op]:
+    """The two passes. `queries` and `out` are contiguous fp32."""
+    *batch, groups, groups_under_a_window = plan
+    tensors = (queries, key_cache, value_cache, out)
+    settings = (min(window or _NO_WINDOW, _NO_WINDOW), float_bits(scale), float_bits(softcap or 0.0), ending)
+    arguments = (*tensors, *batch, groups_under_a_window if window else groups, *shape[:5], shape.value_row, *settings)
+    return [Op(_kernel(shape.dtype), (*arguments, is_first)) for is_first in (True, False)]
 
 
 @functools.cache
@@ -103,144 +124,168 @@ def _kernel(dtype: torch.dtype) -> Any:
     element = ELEMENTS[dtype]
 
     def paged_attention(args: Any) -> None:
-        queries, out = pointer(args[1], FP32), pointer(args[4], FP32)
-        keys, values = pointer(args[2], element), pointer(args[3], element)
-        starts, lengths, table = pointer(args[5], INT32), pointer(args[6], INT32), pointer(args[7], INT32)
-        requests, table_width, table_rows = args[8], args[9], pointer(args[10], INT32)
+        out, starts, lengths = pointer(args[4], FP32), pointer(args[5], INT32), pointer(args[6], INT32)
+        table, table_rows, requests, table_width = pointer(args[7], INT32), pointer(args[8], INT32), args[9], args[10]
+        prefixes, members, group_starts = pointer(args[11], INT32), pointer(args[12], INT32), pointer(args[13], INT32)
+        partials, segments, groups = pointer(args[14], FP32), args[15], args[16]
+        heads, kv_heads, window, ending, is_first = args[17], args[19], args[23], args[26], args[27]
         layer = _Layer(
-            args[11], args[12], args[13], args[14], args[15], args[16], args[17], as_float(args[18]), as_float(args[19])
-        )
-        task, mine = 0, claim(args)
-        for request in range(requests):
-            tokens = starts[request + 1] - starts[request]
-            rows = tokens * (layer.heads // layer.kv_heads)
-            for kv_head in range(layer.kv_heads):
-                for first_row in range(0, rows, _BLOCK):
-                    if task == mine:
-                        _attend(
-                            layer,
-                            advance(queries, starts[request] * layer.heads * layer.key_dim),
-                            advance(keys, kv_head * layer.page_size * layer.key_dim),
-                            advance(values, kv_head * layer.page_size * layer.value_row),
-                            advance(out, starts[request] * layer.heads * layer.value_dim),
-                            advance(table, table_rows[request] * table_width),
-                            kv_head,
-                            lengths[request] - tokens,
-                            first_row,
-                            min(_BLOCK, rows - first_row),
-                        )
-                        mine = claim(args)
-                    task += 1
+            pointer(args[1], FP32), pointer(args[2], element), pointer(args[3], element),
+            heads, args[18], kv_heads, args[20], args[21], args[22], parts(args[21], _WIDTH) * _WIDTH,
+            as_float(args[24]), as_float(args[25]),
+        )  # fmt: skip
+        block = _Block(
+            scratch(_BLOCK, INT64), scratch(_BLOCK, INT64), scratch(_BLOCK, INT64),
+            scratch(_BLOCK, FP32), scratch(_BLOCK, FP32), scratch(_BLOCK_VALUES, FP32),
+        )  # fmt: skip
+        sharing, splits = heads // kv_heads, segments if is_first else 1
+
+        passed, task = 0, claim(args)
+        # A unit is a group in the first pass, and a request in the second.
+        for unit in range(groups if is_first else requests):
+            size = group_starts[unit + 1] - group_starts[unit] if is_first else 1
+            if not size:
+                continue
+            leader = members[group_starts[unit]] if is_first else unit
+            tokens, prefix = starts[leader + 1] - starts[leader], prefixes[leader] if groups else 0
+            blocks = parts(size * tokens * sharing, _BLOCK)
+            while task < passed + blocks * splits * kv_heads:
+                rest, kv_head = divmod(task - passed, kv_heads)
+                # A prompt's last block takes longest, so it goes first.
+                top, segment = (blocks - 1 - rest // splits) * _BLOCK, rest % splits
+                rows = min(_BLOCK, size * tokens * sharing - top)
+                first, end = prefix, lengths[leader]
+                if is_first:
+                    origin = max(0, prefix - window) // _WIDTH * _WIDTH
+                    length = parts(prefix - origin, segments * _WIDTH) * _WIDTH
+                    first, end = origin + segment * length, min(origin + (segment + 1) * length, prefix)
+                number, head = divmod(top, sharing)
+                for row in range(rows):
+                    request, token = (members[group_starts[unit] + number], 0) if size > 1 else (leader, number)
+                    seen = lengths[request] - tokens + token + 1
+                    block.places[row] = (starts[request] + token) * heads + kv_head * sharing + head
+                    block.firsts[row], block.ends[row] = max(first, seen - window), min(end, seen)
+                    number, head = (number, head + 1) if head + 1 < sharing else (number + 1, 0)
+
+                _begin(layer, block, rows, partials, segments if prefix and not is_first else 0)
+                _attend(layer, block, rows, advance(table, table_rows[leader] * table_width), kv_head)
+                if is_first:
+                    _leave(layer, block, rows, partials, segments, segment)
+                else:
+                    _finish(layer, block, rows, out, ending)
+                task = claim(args)
+            passed += blocks * splits * kv_heads
 
     return compile_kernel(paged_attention, dtype)
 
 
 @compiled
-def _attend(
-    layer: _Layer,
-    queries: Any,
-    keys: Any,
-    values: Any,
-    out: Any,
-    pages: Any,
-    kv_head: int,
-    past: int,
-    first_row: int,
-    rows: int,
-) -> None:
-    """One block of rows of a request that had `past` tokens before this step."""
-    group = layer.heads // layer.kv_heads
-    sums_row = (layer.value_dim + _WIDTH - 1) // _WIDTH * _WIDTH
-    scaled, sums = scratch(_BLOCK_VALUES, FP32), scratch(_BLOCK_VALUES, FP32)
-    peaks, masses = scratch(_BLOCK, FP32), scratch(_BLOCK, FP32)
-    places, ends = scratch(_BLOCK, INT64), scratch(_BLOCK, INT64)
-    scores = scratch(_TILE_SCORES, FP32)
-
+def _begin(layer: _Layer, block: _Block, rows: int, partials: Any, segments: int) -> None:
+    """Start each row's softmax from the partial results of so many segments."""
     for row in range(rows):
-        token = (first_row + row) // group
-        places[row] = token * layer.heads + kv_head * group + (first_row + row) % group
-        ends[row] = past + token + 1
-        # A finite start, so that a chunk wholly outside the row's window rescales by exp(0).
-        peaks[row], masses[row] = -1e38, 0
-        for index in range(layer.key_dim):
-            scaled[row * layer.key_dim + index] = queries[places[row] * layer.key_dim + index] * layer.scale
-        for index in range(0, sums_row, LANES):
-            store(sums, row * sums_row + index, splat(0))
+        # A finite start, so that a chunk of which the row sees nothing rescales by exp(0).
+        peak, mass, sums = splat(-1e38), splat(0), advance(block.sums, row * layer.sums_row)
+        for index in range(0, layer.sums_row, LANES):
+            store(sums, index, splat(0))
+        for segment in range(segments):
+            partial = advance(partials, (block.places[row] * segments + segment) * (layer.value_row + PARTIAL_EXTRA))
+            higher = maximum(splat(partial[layer.value_row]), peak)
+            shrink, share = exp(peak - higher), exp(splat(partial[layer.value_row]) - higher)
+            peak, mass = higher, mass * shrink + splat(partial[layer.value_row + 1]) * share
+            for index in range(0, layer.value_row, LANES):
+                store(sums, index, load(sums, index) * shrink + load(partial, index) * share)
+        block.peaks[row], block.masses[row] = lane(peak, 0), lane(mass, 0)
 
-    for chunk in range(max(0, ends[0] - layer.window) // _CHUNK * _CHUNK, ends[rows - 1], _CHUNK):
+
+@compiled
+def _leave(layer: _Layer, block: _Block, rows: int, partials: Any, segments: int, segment: int) -> None:
+    for row in range(rows):
+        partial = advance(partials, (block.places[row] * segments + segment) * (layer.value_row + PARTIAL_EXTRA))
+        for index in range(0, layer.value_row, LANES):
+            store(partial, index, load(block.sums, row * layer.sums_row + index))
+        partial[layer.value_row], partial[layer.value_row + 1] = block.peaks[row], block.masses[row]
+
+
+@compiled
+def _finish(layer: _Layer, block: _Block, rows: int, out: Any, ending: int) -> None:
+    for row in range(rows):
+        place, share = block.places[row], splat(1 / block.masses[row])
+        token, head = divmod(place, layer.heads)
+        for index in range(0, layer.value_dim, LANES):
+            value = load(block.sums, row * layer.sums_row + index) * share
+            if ending == PACK:
+                store_packed(out, token, layer.heads * layer.value_dim, head * layer.value_dim + index, value)
+            elif index + LANES <= layer.value_dim:
+                store(out, place * layer.value_dim + index, value)
+            else:
+                for which in range(layer.value_dim - index):
+                    out[place * layer.value_dim + index + which] = lane(value, which)
+
+
+@compiled
+def _attend(layer: _Layer, block: _Block, rows: int, pages: Any, kv_head: int) -> None:
+    """Take the rows, whose `firsts` and `ends` do not decrease, through their positions."""
+    queries, scores = scratch(_BLOCK_VALUES, FP32), scratch(_TILE_SCORES, FP32)
+    key_rows, key_columns = scratch(MAX_HEAD_DIM, INT64), scratch(_CHUNK, INT64)
+    value_rows, value_columns = scratch(_CHUNK, INT64), scratch(MAX_HEAD_DIM, INT64)
+    key_dim, page_size, firsts, ends = layer.key_dim, layer.page_size, block.firsts, block.ends
+    for row in range(rows):
+        for index in range(key_dim):
+            queries[row * key_dim + index] = layer.queries[block.places[row] * key_dim + index] * float32(layer.scale)
+    for index in range(key_dim):
+        key_rows[index] = index * page_size
+    for vector in range(layer.sums_row // LANES):
+        value_columns[vector] = min(vector * LANES, layer.value_row - LANES)
+
+    for chunk in range(firsts[0] // _CHUNK * _CHUNK, ends[rows - 1], _CHUNK):
+        # Past the end, the page table may hold anything: the last vector of keys stands in.
+        last = ends[rows - 1] - 1
+        for position in range(chunk, min(chunk + _CHUNK, last + _WIDTH), LANES):
+            held = min(position, last // LANES * LANES)
+            page, offset = pages[uint32(held) // uint32(page_size)] * layer.kv_heads + kv_head, held & (page_size - 1)
+            key_columns[(position - chunk) // LANES] = page * page_size * key_dim + offset
+            for index in range(LANES):
+                value_rows[position - chunk + index] = (page * page_size + offset + index) * layer.value_row
+
         for tile in range(0, rows, OUTER_ROWS):
             count = min(OUTER_ROWS, rows - tile)
-            first, end = max(chunk, ends[tile] - layer.window), min(chunk + _CHUNK, ends[tile + count - 1])
+            first, end = max(firsts[tile] - chunk, 0), min(ends[tile + count - 1] - chunk, _CHUNK)
             if first >= end:
                 continue
-            origin = first // _WIDTH * _WIDTH
-            _score(layer, count, advance(scaled, tile * layer.key_dim), keys, pages, origin, end, scores)
+            # Scores come in whole tiles. Outside `first:end` they are junk, perhaps NaN.
+            origin, factors = first // _WIDTH * _WIDTH, advance(queries, tile * key_dim)
+            for start in range(origin, end, _WIDTH):
+                columns, target = advance(key_columns, start // LANES), advance(scores, start)
+                outer_tile(count, key_dim, factors, key_dim, layer.keys, key_rows, columns, target, _CHUNK, False)
             for row in range(tile, tile + count):
-                weights = advance(scores, (row - tile) * _CHUNK)
-                seen_first, seen_end = max(0, ends[row] - layer.window) - origin, ends[row] - origin
-                peak, mass = _weigh(weights, end - origin, seen_first, seen_end, peaks[row], layer.softcap)
-                shrink = exp(splat(peaks[row] - peak))
-                peaks[row], masses[row] = peak, masses[row] * lane(shrink, 0) + mass
-                for index in range(row * sums_row, (row + 1) * sums_row, LANES):
-                    store(sums, index, load(sums, index) * shrink)
-            weights = advance(scores, first - origin)
-            _mix(layer, count, weights, values, pages, first, end, advance(sums, tile * sums_row), sums_row)
-
-    for row in range(rows):
-        for index in range(layer.value_dim):
-            out[places[row] * layer.value_dim + index] = sums[row * sums_row + index] / masses[row]
+                weights, shift = advance(scores, (row - tile) * _CHUNK + origin), chunk + origin
+                _weigh(layer, block, row, weights, end - origin, firsts[row] - shift, ends[row] - shift)
+            weights, sources = advance(scores, first), advance(value_rows, first)
+            for start in range(0, layer.sums_row, _WIDTH):
+                columns = advance(value_columns, start // LANES)
+                target = advance(block.sums, tile * layer.sums_row + start)
+                outer_tile(
+                    count, end - first, weights, _CHUNK, layer.values, sources, columns, target, layer.sums_row, True
+                )
 
 
 @compiled
-def _score(layer: _Layer, rows: int, queries: Any, keys: Any, pages: Any, origin: int, end: int, scores: Any) -> None:
-    """Scores against positions `origin:end`, in whole tiles. What lies past `end` is junk, perhaps NaN."""
-    offsets = scratch(OUTER_VECTORS, INT64)
-    page_elements = layer.kv_heads * layer.page_size * layer.key_dim
-    for start in range(origin, end, _WIDTH):
-        target = advance(scores, start - origin)
-        for vector in range(OUTER_VECTORS):
-            position = start + vector * LANES
-            position = position if position < end else start
-            offsets[vector] = pages[position // layer.page_size] * page_elements + position % layer.page_size
-            for row in range(rows):
-                store(target, row * _CHUNK + vector * LANES, splat(0))
-        outer_tile(rows, layer.key_dim, queries, layer.key_dim, keys, offsets, layer.page_size, target, _CHUNK)
-
-
-@compiled
-def _weigh(scores: Any, length: int, first: int, end: int, peak: float, softcap: float) -> tuple[float, float]:
-    """Turn `scores[first:end]` into weights and the rest into zeros. Returns the new peak and their sum."""
-    peaks = splat(peak)
+def _weigh(layer: _Layer, block: _Block, row: int, scores: Any, length: int, first: int, end: int) -> None:
+    """Turn `scores[first:end]` into weights and the rest into zeros, and rescale what the row has so far."""
+    for index in range(0, length if layer.softcap else 0, LANES):
+        growth = exp(load(scores, index) * splat(2 / layer.softcap))
+        store(scores, index, splat(layer.softcap) - splat(2 * layer.softcap) / (growth + splat(1)))
+    before = peak = splat(block.peaks[row])
     for index in range(0, length, LANES):
-        score = load(scores, index)
-        if softcap:
-            score = splat(softcap) - splat(2 * softcap) / (exp(score * splat(2 / softcap)) + splat(1))
-        score = keep_lanes(score, first - index, end - index)
-        store(scores, index, score)
-        peaks = maximum(score, peaks)
-    peaks = largest(peaks)
-    masses = splat(0)
+        if index < first or index + LANES > end:
+            store(scores, index, keep_lanes(load(scores, index), first - index, end - index))
+        peak = maximum(load(scores, index), peak)
+    peak, mass = largest(peak), splat(0)
     for index in range(0, length, LANES):
-        weights = exp(load(scores, index) - peaks)
+        weights = exp(load(scores, index) - peak)
         store(scores, index, weights)
-        masses = masses + weights
-    return lane(peaks, 0), lane(total(masses), 0)
-
-
-@compiled
-def _mix(
-    layer: _Layer, rows: int, weights: Any, values: Any, pages: Any, first: int, end: int, sums: Any, sums_row: int
-) -> None:
-    """Add the weighted values of positions `first:end` to `sums`, reading no slot outside them."""
-    offsets = scratch(OUTER_VECTORS, INT64)
-    position = first
-    while position < end:
-        page, offset = position // layer.page_size, position % layer.page_size
-        count = min(layer.page_size - offset, end - position)
-        source = advance(values, (pages[page] * layer.kv_heads * layer.page_size + offset) * layer.value_row)
-        factors = advance(weights, position - first)
-        for column in range(0, layer.value_dim, _WIDTH):
-            for vector in range(OUTER_VECTORS):
-                offsets[vector] = min(column + vector * LANES, layer.value_row - LANES)
-            outer_tile(rows, count, factors, _CHUNK, source, offsets, layer.value_row, advance(sums, column), sums_row)
-        position += count
+        mass = mass + weights
+    shrink = exp(before - peak)
+    block.peaks[row], block.masses[row] = lane(peak, 0), block.masses[row] * lane(shrink, 0) + lane(total(mass), 0)
+    for index in range(row * layer.sums_row, (row + 1) * layer.sums_row, LANES):
+        store(block.sums, index, load(block.sums, index) * shrink)

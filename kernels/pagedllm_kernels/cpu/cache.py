@@ -8,14 +8,17 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pagedllm_kernels.cpu.program import Argument, Op, launch
-from pagedllm_kernels.cpu.simd import ELEMENTS, FP32, INT32, LANES, advance, pointer, read, write
+from pagedllm_kernels.cpu.simd import ELEMENTS, FP32, INT32, LANES, advance, parts, pointer, read, write
 from pagedllm_kernels.cpu.threads import claim, compile_kernel
 
+# A task takes one head of so many tokens, which in a prompt fill whole cache lines of keys.
 _TASK_TOKENS = 16
+_NAN = np.float32("nan")
 
 
 class Shape(NamedTuple):
@@ -71,24 +74,23 @@ def _kernel(dtype: torch.dtype) -> Any:
         key_cache, value_cache = pointer(args[3], element), pointer(args[4], element)
         slots, tokens = pointer(args[5], INT32), args[6]
         key_dim, kv_heads, page_size, value_dim, value_row = args[7], args[8], args[9], args[10], args[11]
-        first = claim(args) * _TASK_TOKENS
-        while first < tokens:
+        task = claim(args)
+        while task < parts(tokens, _TASK_TOKENS) * kv_heads:
+            first, head = task // kv_heads * _TASK_TOKENS, task % kv_heads
             for token in range(first, min(first + _TASK_TOKENS, tokens)):
                 if slots[token] < 0:
                     continue
-                page, offset = slots[token] // page_size, slots[token] % page_size
-                for head in range(kv_heads):
-                    row = token * kv_heads + head
-                    target = advance(value_cache, ((page * kv_heads + head) * page_size + offset) * value_row)
-                    finite = True
-                    for index in range(value_dim):
-                        write(target, index, value[row * value_dim + index])
-                        finite &= abs(read(target, index)) < math.inf
-                    for index in range(0 if finite else value_dim):
-                        write(target, index, 0)
-                    target = advance(key_cache, (page * kv_heads + head) * key_dim * page_size + offset)
-                    for index in range(key_dim):
-                        write(target, index * page_size, key[row * key_dim + index] if finite else math.nan)
-            first = claim(args) * _TASK_TOKENS
+                page, offset, row = slots[token] // page_size, slots[token] % page_size, token * kv_heads + head
+                target = advance(value_cache, ((page * kv_heads + head) * page_size + offset) * value_row)
+                finite = True
+                for index in range(value_dim):
+                    write(target, index, value[row * value_dim + index])
+                    finite &= abs(read(target, index)) < math.inf
+                for index in range(0 if finite else value_dim):
+                    write(target, index, 0)
+                target = advance(key_cache, (page * kv_heads + head) * key_dim * page_size + offset)
+                for index in range(key_dim):
+                    write(target, index * page_size, key[row * key_dim + index] if finite else _NAN)
+            task = claim(args)
 
     return compile_kernel(write_kv, dtype)

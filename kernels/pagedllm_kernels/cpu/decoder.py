@@ -7,16 +7,19 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels.contract import AttentionBatch, DecoderLayer, Linear, Norm, Rotation
-from pagedllm_kernels.cpu.attention import attention_op, batch_arguments
+from pagedllm_kernels.cpu.attention import attention_ops
 from pagedllm_kernels.cpu.cache import Shape, write_kv_op
 from pagedllm_kernels.cpu.matmul import blas_is_faster, linear_op
-from pagedllm_kernels.cpu.program import Argument, Op, Program, Variable
-from pagedllm_kernels.cpu.rowwise import gate_op, norm_op, rope_op
+from pagedllm_kernels.cpu.packing import whole_bands
+from pagedllm_kernels.cpu.prefixes import Plan
+from pagedllm_kernels.cpu.program import ADD, GELU, PACK, SILU, STORE, Argument, Op, Program, Variable
+from pagedllm_kernels.cpu.rowwise import norm_op, rope_op
 
-# What a step gives, in this order. The caches and then the weights follow.
-_TOKENS, _THREADS, _HIDDEN, _SLOTS, *_REST = map(Variable, range(14))
-_BATCH, (_NORMED, _WIDE, _OTHER_WIDE, _VALUES) = _REST[:6], _REST[6:]
-_FIXED = 14
+# What a step gives, in this order. Each layer's cache and rotation follow, and then the weights.
+_FIXED = 10 + Plan.SIZE
+_TOKENS, _THREADS, _HIDDEN, _SLOTS, *_REST = map(Variable, range(_FIXED))
+# The last two are packed.
+(_WIDE, _KEYS, _VALUES, _UNNORMED, _INPUTS, _GATED), _PLAN = _REST[:6], _REST[6:]
 
 
 class Decoder:
@@ -28,7 +31,10 @@ class Decoder:
         tensors = itertools.chain.from_iterable(part for layer in layers for part in layer if isinstance(part, tuple))
         self._weights = list({id(tensor): tensor for tensor in tensors if isinstance(tensor, Tensor)}.values())
         self._sizes = [weight.nbytes for weight in self._weights]
-        self._widest = max(size for layer in layers for size in (*layer.query.weight.shape, len(layer.gate.weight)))
+        self._heads = max(len(layer.query.weight) // layer.head_dim for layer in layers)
+        self._kv_heads = min(len(layer.key.weight) // layer.head_dim for layer in layers)
+        self._head_dim = max(layer.head_dim for layer in layers)
+        self._work_widths = [max(widths) for widths in zip(*map(_work_widths, layers), strict=True)]
         self._programs: dict[tuple[int, torch.dtype], Program] = {}
 
     def pays(self, hidden: Tensor) -> bool:
@@ -42,69 +48,72 @@ class Decoder:
         batch: AttentionBatch,
         caches: Sequence[tuple[Tensor, Tensor]],
     ) -> Tensor:
-        wide = {
-            id(pair): [part.float().contiguous() for part in pair] for pair in {id(r): r for r in rotations}.values()
-        }
-        states = [(*cache, *wide[id(pair)]) for cache, pair in zip(caches, rotations, strict=True)]
         # These aliases keep the memory alive if another thread converts or replaces a weight meanwhile.
         weights = [weight.data for weight in self._weights]
         if [weight.nbytes for weight in weights] != self._sizes or not weights[0].is_cpu:
             raise RuntimeError("The model was converted or moved while requests were running.")
         hidden = hidden.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        inputs = (hidden, slots)
-        work = hidden.new_empty(4, len(hidden), self._widest).unbind()
+        tokens = len(hidden)
+        rows = whole_bands(tokens)
+        work = [hidden.new_empty(rows, width) for width in self._work_widths]
+        for packed in work[-2:]:
+            packed.zero_()
+        distinct = {id(rotation): rotation for rotation in rotations}
+        factors = {key: [part.float().contiguous() for part in rotation] for key, rotation in distinct.items()}
+        states = [(*cache, *factors[id(rotation)]) for cache, rotation in zip(caches, rotations, strict=True)]
+        plan = Plan(batch, tokens, self._heads, self._kv_heads, self._head_dim, self._invariant)
 
         layout = (caches[0][0].shape[2], caches[0][0].dtype)
         if layout not in self._programs:
             self._programs[layout] = self._record(*layout)
-        addresses = map(Tensor.data_ptr, itertools.chain(work, *states, weights))
-        self._programs[layout].run(
-            [len(hidden), torch.get_num_threads(), *map(Tensor.data_ptr, inputs), *batch_arguments(batch), *addresses]
-        )
+        fixed = [tokens, torch.get_num_threads(), *map(Tensor.data_ptr, (hidden, slots, *work)), *plan.arguments]
+        self._programs[layout].run([*fixed, *map(Tensor.data_ptr, itertools.chain(*states, weights))])
         return hidden
 
     def _record(self, page_size: int, dtype: torch.dtype) -> Program:
         first_weight = _FIXED + 4 * len(self._layers)
         places = {id(weight): Variable(first_weight + index) for index, weight in enumerate(self._weights)}
 
-        def linear(part: Linear, x: Argument, out: Argument) -> Op:
-            bias = 0 if part.bias is None else places[id(part.bias)]
-            return linear_op(x, places[id(part.weight)], bias, out, _TOKENS, part.weight, _THREADS, add=out == _HIDDEN)
+        def linear(part: Linear, x: Argument, out: Argument, ending: int = STORE) -> Op:
+            weight, bias = places[id(part.weight)], 0 if part.bias is None else places[id(part.bias)]
+            return linear_op(x, weight, bias, out, _TOKENS, part.weight, _THREADS, self._invariant, ending, _WIDE)
 
-        def norm(part: Norm, x: Argument, out: Argument, heads: int = 1) -> Op:
-            return norm_op(x, places[id(part.weight)], out, _TOKENS, heads, part, add=out == _HIDDEN)
+        def norm(part: Norm | None, x: Argument, out: Argument, ending: int, heads: int = 1) -> list[Op]:
+            return [] if part is None else [norm_op(x, places[id(part.weight)], out, _TOKENS, heads, part, ending)]
 
-        def residual(part: Linear, x: Argument, after: Norm | None) -> list[Op]:
-            return (
-                [linear(part, x, _HIDDEN)]
-                if after is None
-                else [linear(part, x, _NORMED), norm(after, _NORMED, _HIDDEN)]
-            )
+        def residual(part: Linear, x: Argument, after: Norm | None) -> list[list[Op]]:
+            if after is None:
+                return [[linear(part, x, _HIDDEN, ADD)]]
+            return [[linear(part, x, _UNNORMED)], norm(after, _UNNORMED, _HIDDEN, ADD)]
 
-        ops = []
+        stages = []
         for index, layer in enumerate(self._layers):
-            dim, queries, keys = layer.head_dim, _WIDE, _OTHER_WIDE
-            shape = Shape(len(layer.query.weight) // dim, dim, len(layer.key.weight) // dim, page_size, dim, dtype)
+            dim = layer.head_dim
+            heads, kv_heads = len(layer.query.weight) // dim, len(layer.key.weight) // dim
+            shape = Shape(heads, dim, kv_heads, page_size, dim, dtype)
             key_cache, value_cache, cos, sin = (Variable(_FIXED + 4 * index + part) for part in range(4))
-            ops += [norm(layer.attention_norm, _HIDDEN, _NORMED), linear(layer.value, _NORMED, _VALUES)]
-            for projection, head_norm, out, heads in (
-                (layer.query, layer.query_norm, queries, shape.heads),
-                (layer.key, layer.key_norm, keys, shape.kv_heads),
-            ):
-                ops.append(linear(projection, _NORMED, out))
-                if head_norm is not None:
-                    ops.append(norm(head_norm, out, out, heads))
-                ops.append(rope_op(out, cos, sin, _TOKENS, heads, dim))
-            ops += [
-                write_kv_op([keys, _VALUES, key_cache, value_cache, _SLOTS], _TOKENS, shape),
-                attention_op(
-                    queries, key_cache, value_cache, _VALUES, _BATCH, shape, layer.scale, layer.window, layer.softcap
-                ),
-                *residual(layer.output, _VALUES, layer.attention_output_norm),
-                norm(layer.mlp_norm, _HIDDEN, _NORMED),
-                linear(layer.gate, _NORMED, _WIDE),
-                linear(layer.up, _NORMED, _OTHER_WIDE),
-                gate_op(_WIDE, _OTHER_WIDE, _TOKENS, len(layer.gate.weight), layer.gelu),
-                *residual(layer.down, _WIDE, layer.mlp_output_norm),
+            prefixes, attention = attention_ops(
+                _WIDE, key_cache, value_cache, _INPUTS, _PLAN, shape, layer.scale, layer.window, layer.softcap, PACK
+            )
+            projections = ((layer.query, _WIDE), (layer.key, _KEYS), (layer.value, _VALUES))
+            stages += [
+                norm(layer.attention_norm, _HIDDEN, _INPUTS, PACK),
+                [linear(part, _INPUTS, out) for part, out in projections],
+                norm(layer.query_norm, _WIDE, _WIDE, STORE, heads)
+                + norm(layer.key_norm, _KEYS, _KEYS, STORE, kv_heads),
+                [rope_op(_WIDE, cos, sin, _TOKENS, heads, dim), rope_op(_KEYS, cos, sin, _TOKENS, kv_heads, dim)],
+                [write_kv_op([_KEYS, _VALUES, key_cache, value_cache, _SLOTS], _TOKENS, shape)],
+                [prefixes],
+                [attention],
+                *residual(layer.output, _INPUTS, layer.attention_output_norm),
+                norm(layer.mlp_norm, _HIDDEN, _INPUTS, PACK),
+                [linear(layer.gate, _INPUTS, _WIDE)],
+                [linear(layer.up, _INPUTS, _GATED, GELU if layer.gelu else SILU)],
+                *residual(layer.down, _GATED, layer.mlp_output_norm),
             ]
-        return Program(ops)
+        return Program(stages)
+
+
+def _work_widths(layer: DecoderLayer) -> tuple[int, ...]:
+    (queries, width), keys, inner = layer.query.weight.shape, len(layer.key.weight), len(layer.gate.weight)
+    return max(queries, inner), keys, keys, width, max(queries, width), inner

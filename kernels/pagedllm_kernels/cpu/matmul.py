@@ -1,40 +1,57 @@
-"""A linear layer that reads the weights where they lie, in their own dtype."""
+"""A linear layer that reads the weights where they lie, in their own dtype.
+
+A task takes a panel of rows through a span of columns, a tile of weights at a time, and meanwhile prefetches the
+next tile. The depth is summed in pieces that depend on nothing else, so a row's bits are the same in any batch,
+except that a lone row may take a shortcut.
+"""
 
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pagedllm_kernels.contract import Linear
-from pagedllm_kernels.cpu.program import Argument, Op, launch
+from pagedllm_kernels.cpu.packing import BAND, load_packed, store_packed, whole_bands
+from pagedllm_kernels.cpu.program import ADD, GELU, SILU, STORE, Argument, Op, launch
+from pagedllm_kernels.cpu.rowwise import pack_op
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
     FP32,
     LANES,
     advance,
     compiled,
+    exp,
     lane,
     load,
+    parts,
     pointer,
     read,
     scratch,
     splat,
     store,
-    total,
 )
 from pagedllm_kernels.cpu.threads import claim, compile_kernel
-from pagedllm_kernels.cpu.tiles import DOT_COLUMNS, DOT_ROWS, dot_tile
+from pagedllm_kernels.cpu.tiles import DOT_BANDS, DOT_COLUMNS, STEP, dot_tile
 
-# A tile of weights this deep stays in L1 beside a tile of inputs, and a panel of inputs stays in L2.
-_DEPTH = 640
-_PANEL = 120
-_PACKED = DOT_COLUMNS * _DEPTH
-# A task's columns: whole tiles, and whole cache lines of the output.
-_SPAN_UNIT = 48
-_WIDEST_SPAN = 40 * _SPAN_UNIT
+_PANEL, _SPAN = 132, 128
+_SUMS = _PANEL * _SPAN
+_TASKS_PER_THREAD = 16
+# A span is whole tiles, and whole cache lines of the output.
+_SPAN_UNIT = 16
+# Pieces are as near to this depth as they can be, so less than half as deep again.
+_PIECE = 704
+_COPY_ROW = _PIECE * 3 // 2 + STEP
+_COPY = DOT_COLUMNS * _COPY_ROW
+# So many inputs stay in L2 while the weights pass through it.
+_CACHED_INPUTS = 96 * 1024 if LANES == 16 else 48 * 1024
 # From this many rows on, a BLAS that has instructions for the dtype is at least as fast.
 _BLAS_ROWS = 192
+# For one fp32 row and fewer weights than this, what counts is that torch runs less Python.
+_FEW_WEIGHTS = 2**22
+_GELU_LINEAR = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def linear(x: Tensor, part: Linear, invariant: bool = False) -> Tensor:
@@ -42,14 +59,15 @@ def linear(x: Tensor, part: Linear, invariant: bool = False) -> Tensor:
     columns, depth = weight.shape
     if x.shape[-1] != depth or not (x.is_cpu and weight.is_cpu):
         raise ValueError(f"Cannot multiply {list(x.shape)} on {x.device} by {list(weight.shape)} on {weight.device}.")
-    # One fp32 row is bound by memory either way, and torch gets there with less Python.
-    lone = x.dtype == torch.float32 and x.numel() == depth
-    if not invariant and x.dtype == weight.dtype and (lone or blas_is_faster(x)):
+    rows = x.numel() // depth
+    small = x.dtype == torch.float32 and rows == 1 and columns * depth < _FEW_WEIGHTS
+    if not invariant and x.dtype == weight.dtype and (small or blas_is_faster(x)):
         return torch.nn.functional.linear(x, weight, bias)
     wide = x.float().contiguous()
-    out = wide.new_empty((*x.shape[:-1], columns))
-    places = (wide.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr())
-    launch(linear_op(*places, x.numel() // depth, weight, torch.get_num_threads()))
+    packed, out = wide.new_empty(whole_bands(rows), depth), wide.new_empty((*x.shape[:-1], columns))
+    launch(pack_op(wide.data_ptr(), packed.data_ptr(), rows, depth))
+    places = (packed.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr())
+    launch(linear_op(*places, rows, weight, torch.get_num_threads(), invariant))
     return out.to(x.dtype)
 
 
@@ -70,78 +88,123 @@ def linear_op(
     rows: Argument,
     like: Tensor,
     threads: Argument,
-    add: bool = False,
+    invariant: bool,
+    ending: int = STORE,
+    gates: Argument = 0,
 ) -> Op:
-    """`like` has the weight's shape and dtype. `bias` is 0 for none. With `add`, the result is added to `out`."""
-    return Op(_kernel(like.dtype), (x, weight, bias, out, rows, *like.shape, threads, add))
+    """`x` is packed, and so is `out` after an activation. `like` has the weight's shape and dtype.
+
+    `bias` is 0 for none.
+    """
+    return Op(_kernel(like.dtype), (x, weight, bias, out, rows, *like.shape, threads, invariant, ending, gates))
 
 
 @functools.cache
 def _kernel(dtype: torch.dtype) -> Any:
-    element = ELEMENTS[dtype]
+    element, converts = ELEMENTS[dtype], dtype != torch.float32
 
     def linear(args: Any) -> None:
         x, weight, bias = pointer(args[1], FP32), pointer(args[2], element), pointer(args[3], element)
-        out, rows, columns, depth, threads, add = pointer(args[4], FP32), args[5], args[6], args[7], args[8], args[9]
-        spans = threads * _parts(columns, threads * _WIDEST_SPAN)
-        span = _parts(columns, spans * _SPAN_UNIT) * _SPAN_UNIT
-        panels = _parts(rows, _PANEL)
-        panel = _parts(rows, max(panels, 1) * DOT_ROWS) * DOT_ROWS
+        out, rows, columns, depth, threads = pointer(args[4], FP32), args[5], args[6], args[7], args[8]
+        lone, ending, gates = rows == 1 and not args[9], args[10], pointer(args[11], FP32)
+        sums, biases, copy = scratch(_SUMS, FP32), scratch(_SPAN, FP32), scratch(_COPY, FP32)
+
+        pieces = max(1, (depth + _PIECE // 2) // _PIECE)
+        piece = parts(depth, pieces * STEP) * STEP
+        pieces = parts(depth, piece)
+        panel = parts(rows, max(parts(rows, _PANEL), 1) * DOT_BANDS * BAND) * DOT_BANDS * BAND
+        panels = parts(rows, max(panel, 1))
+        # Weights stream best in the order in which they lie, but then all of a panel's depth must stay in cache.
+        in_order = pieces == 1 or min(panel, rows) * depth <= _CACHED_INPUTS or rows <= BAND
+        spans = parts(threads * (_TASKS_PER_THREAD if in_order else _TASKS_PER_THREAD // 4), max(panels, 1))
+        span = max(1, parts(columns, max(spans, parts(columns, _SPAN)) * _SPAN_UNIT)) * _SPAN_UNIT
+        spans = parts(columns, span)
+
         task = claim(args)
         while task < panels * spans:
             top, left = task // spans * panel, task % spans * span
-            height, width = min(panel, rows - top), max(0, min(span, columns - left))
-            target = advance(out, top * columns + left)
-            for row in range(height):
-                if not add:
-                    for column in range(width):
-                        target[row * columns + column] = 0
-                if args[3]:
-                    for column in range(width):
-                        target[row * columns + column] += read(bias, left + column)
-            _multiply(advance(x, top * depth), advance(weight, left * depth), target, height, width, depth, columns)
-            task = claim(args)
+            height, width = min(panel, rows - top), min(span, columns - left)
+            bands = parts(height, BAND)
+            passes = parts(bands, DOT_BANDS)
+            pace = parts(STEP, passes)
+            for index in range(0, bands * BAND * span, LANES):
+                store(sums, index, splat(0))
+
+            column, start = 0, 0
+            for remaining in range(parts(width, DOT_COLUMNS) * pieces - 1, -1, -1):
+                length, weights = min(piece, depth - start), advance(weight, (left + column) * depth + start)
+                next_column, next_start, following = column + DOT_COLUMNS, start, left + column + DOT_COLUMNS
+                if in_order:
+                    next_column, next_start = (column, start + piece) if start + piece < depth else (next_column, 0)
+                    if column + DOT_COLUMNS >= width and not start:
+                        task = claim(args)  # as late as prefetching allows, which keeps the threads level
+                    if column + DOT_COLUMNS >= width:
+                        following = task % spans * span
+                    ahead = advance(weight, following * depth + start * DOT_COLUMNS)
+                    stride, step = pace, pace * DOT_COLUMNS
+                else:
+                    if next_column >= width:
+                        next_column, next_start, following = 0, start + piece, left
+                    if not remaining:
+                        task = claim(args)
+                        next_start, following = 0, task % spans * span
+                    ahead, stride, step = advance(weight, following * depth + next_start), depth, pace
+                if task >= panels * spans:
+                    ahead, stride, step = weights, 0, 0
+
+                # A copy is converted only once, and its rows do not compete for the same sets of the cache.
+                copies = (passes > 2 and (converts or not in_order)) or column + DOT_COLUMNS > width
+                for offset in range(DOT_COLUMNS if copies else 0):
+                    source = advance(weights, min(offset, width - column - 1) * depth)
+                    for index in range(0, length, LANES):
+                        store(copy, offset * _COPY_ROW + index, load(source, index))
+                band = 0
+                while band < bands:
+                    # Four bands go as two and two, since one alone is bound by its loads.
+                    count = 2 if bands - band == 4 else min(DOT_BANDS, bands - band)
+                    inputs = advance(x, (top + band * BAND) * depth + start * BAND)
+                    target, case = advance(sums, (band * span + column) * BAND), 0 if lone else count
+                    if copies:
+                        dot_tile(case, length, inputs, depth, copy, _COPY_ROW, target, span, ahead, stride, step)
+                    else:
+                        dot_tile(case, length, inputs, depth, weights, depth, target, span, ahead, stride, step)
+                    band, ahead = band + count, advance(ahead, length // STEP * step)
+                column, start = next_column, next_start
+
+            for column in range(span):
+                biases[column] = read(bias, left + column) if args[3] and column < width else FP32
+            _finish(sums, biases, span, out, gates, columns, top, height, left, width, ending)
 
     return compile_kernel(linear, dtype)
 
 
 @compiled
-def _parts(amount: int, size: int) -> int:
-    return (amount + size - 1) // size
-
-
-@compiled
-def _multiply(x: Any, weight: Any, out: Any, rows: int, columns: int, depth: int, stride: int) -> None:
-    """`out[:rows, :columns] += x @ weight.T`, where the rows of `out` are `stride` apart."""
-    tiled = columns - columns % DOT_COLUMNS
-    for row in range(rows):
-        for column in range(tiled, columns):
-            sums = splat(0)
-            for index in range(0, depth, LANES):
-                sums = sums + load(x, row * depth + index) * load(weight, column * depth + index)
-            out[row * stride + column] += lane(total(sums), 0)
-
-    # Weights that several tiles of rows will use are first copied to aligned fp32.
-    packs = rows > 2 * DOT_ROWS
-    piece = _parts(depth, _parts(depth, _DEPTH) * LANES) * LANES
-    packed = scratch(_PACKED, FP32)
-    for start in range(0, depth, piece):
-        length = min(piece, depth - start)
-        for column in range(0, tiled, DOT_COLUMNS):
-            weights = advance(weight, column * depth + start)
-            if packs:
-                for offset in range(DOT_COLUMNS):
-                    for index in range(0, length, LANES):
-                        store(packed, offset * length + index, load(weights, offset * depth + index))
-            # The first tiles fetch the next weights, each line once, so that memory and arithmetic overlap.
-            ahead = advance(weights, DOT_COLUMNS * depth)
-            for row in range(0, rows, DOT_ROWS):
-                count, fetched = min(DOT_ROWS, rows - row), row // DOT_ROWS * 2
-                inputs, target = advance(x, row * depth + start), advance(out, row * stride + column)
-                if not packs:
-                    dot_tile(count, length, inputs, depth, weights, depth, target, stride, ahead, depth, DOT_COLUMNS)
-                elif fetched < DOT_COLUMNS:
-                    pair = advance(ahead, fetched * depth)
-                    dot_tile(count, length, inputs, depth, packed, length, target, stride, pair, depth, 2)
-                else:
-                    dot_tile(count, length, inputs, depth, packed, length, target, stride, ahead, depth, 0)
+def _finish(
+    sums: Any,
+    biases: Any,
+    span: int,
+    out: Any,
+    gates: Any,
+    columns: int,
+    top: int,
+    height: int,
+    left: int,
+    width: int,
+    ending: int,
+) -> None:
+    """Only `STORE` takes a width that is not whole vectors."""
+    for row in range(height):
+        for column in range(0, width, LANES):
+            place = (top + row) * columns + left + column
+            value = load_packed(sums, row, span, column) + load(biases, column)
+            if ending >= SILU:
+                gate = load(gates, place)
+                # Both are the gate times a sigmoid.
+                slope = splat(_GELU_LINEAR) + splat(_GELU_CUBIC) * gate * gate if ending == GELU else splat(1)
+                value = gate / (splat(1) + exp(splat(0) - gate * slope)) * value
+                store_packed(out, top + row, columns, left + column, value)
+            elif column + LANES <= width:
+                store(out, place, value + load(out, place) if ending == ADD else value)
+            else:
+                for index in range(width - column):
+                    out[place + index] = lane(value, index)

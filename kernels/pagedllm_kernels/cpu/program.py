@@ -22,10 +22,14 @@ from pagedllm_kernels.cpu.threads import (
     run_on_threads,
 )
 
-# A row of a program: the kernel's task counter and arguments, then its address and the threads that are done.
+# A row of a program: the kernel's task counter and arguments, then its address, whether a barrier follows, and
+# the threads that have reached it.
 _ROW = 32
-_KERNEL, _DONE = _ROW - 2, _ROW - 1
+_KERNEL, _BARRIER, _DONE = range(_ROW - 3, _ROW)
 _SPINS_BEFORE_YIELDING = 2000
+
+# An op's ending: its result is stored, added to the output, packed, or multiplied by an activation and packed.
+STORE, ADD, PACK, SILU, GELU = range(5)
 
 
 class Variable(NamedTuple):
@@ -51,9 +55,13 @@ def launch(op: Op) -> None:
 
 
 class Program:
-    def __init__(self, ops: Sequence[Op]) -> None:
+    """A sequence of stages. The ops of a stage are independent, so no thread waits between them."""
+
+    def __init__(self, stages: Sequence[Sequence[Op]]) -> None:
+        ops = [op for stage in stages for op in stage]
         self._table = np.zeros((1 + len(ops), _ROW), np.int64)
         self._table[0, :3] = len(ops), address_of("omp_get_num_threads"), address_of("sched_yield")
+        self._table[np.cumsum([len(stage) for stage in stages if stage]), _BARRIER] = True
         holes = []
         for row, op in enumerate(ops, 1):
             self._table[row, _KERNEL] = op.kernel.address
@@ -65,7 +73,7 @@ class Program:
         self._places, self._numbers = np.array(holes, np.int64).reshape(-1, 2).T
 
     def run(self, values: Sequence[int]) -> None:
-        """Run the ops in order, with `values[n]` for `Variable(n)`. Several threads may do so at once."""
+        """Run the stages in order, with `values[n]` for `Variable(n)`. Several threads may do so at once."""
         table = self._table.flatten()
         table[self._places] = np.array(values, np.int64)[self._numbers]
         run_on_threads(_kernel(), table.ctypes.data)
@@ -78,6 +86,8 @@ def _kernel() -> Any:
         for number in range(1, table[0] + 1):
             row = advance(table, number * _ROW)
             call_kernel(row[_KERNEL], row)
+            if not row[_BARRIER]:
+                continue
             # OpenMP's own barrier goes to sleep at once if the process has more threads than cores.
             claim(advance(row, _DONE))
             spins = 0

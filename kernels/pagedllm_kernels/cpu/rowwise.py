@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels.contract import Norm
-from pagedllm_kernels.cpu.program import Argument, Op, launch
-from pagedllm_kernels.cpu.simd import ELEMENTS, FP32, LANES, advance, exp, lane, load, pointer, splat, store, total
+from pagedllm_kernels.cpu.packing import BAND, store_packed
+from pagedllm_kernels.cpu.program import ADD, PACK, STORE, Argument, Op, launch
+from pagedllm_kernels.cpu.simd import ELEMENTS, FP32, LANES, advance, lane, load, pointer, splat, store, total
 from pagedllm_kernels.cpu.threads import as_float, claim, compile_kernel, float_bits
 
 
@@ -23,21 +24,20 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def norm_op(
-    x: Argument, weight: Argument, out: Argument, tokens: Argument, heads: int, like: Norm, add: bool = False
+    x: Argument, weight: Argument, out: Argument, tokens: Argument, heads: int, like: Norm, ending: int = STORE
 ) -> Op:
-    """RMSNorm of `[tokens, heads, width]`. `out` may be `x`."""
-    settings = (len(like.weight), float_bits(like.eps), float_bits(like.offset), add)
+    """RMSNorm of `[tokens, heads, width]`. `out` may be `x`, unless it is packed."""
+    settings = (len(like.weight), float_bits(like.eps), float_bits(like.offset), ending)
     return Op(_norm(like.weight.dtype), (x, weight, out, tokens, heads, *settings))
+
+
+def pack_op(x: Argument, out: Argument, tokens: Argument, width: int) -> Op:
+    return Op(_pack(), (x, out, tokens, width))
 
 
 def rope_op(x: Argument, cos: Argument, sin: Argument, tokens: Argument, heads: int, head_dim: int) -> Op:
     """Rotate the two halves of each head in place. `cos` and `sin` are `[tokens, head_dim]`."""
     return Op(_rope(), (x, cos, sin, tokens, heads, head_dim))
-
-
-def gate_op(gate: Argument, up: Argument, tokens: Argument, width: int, gelu: bool) -> Op:
-    """`gate = silu(gate) * up`."""
-    return Op(_gate(), (gate, up, tokens, width, gelu))
 
 
 @functools.cache
@@ -46,50 +46,60 @@ def _norm(dtype: torch.dtype) -> Any:
 
     def norm(args: Any) -> None:
         x, weight, out = pointer(args[1], FP32), pointer(args[2], element), pointer(args[3], FP32)
-        tokens, heads, width, eps = args[4], args[5], args[6], as_float(args[7])
-        token = claim(args)
-        while token < tokens:
-            for start in range(token * heads * width, (token + 1) * heads * width, width):
-                squares = splat(0)
-                for index in range(start, start + width, LANES):
-                    squares = squares + load(x, index) * load(x, index)
+        tokens, heads, width, ending = args[4], args[5], args[6], args[9]
+        eps, offset = as_float(args[7]), splat(as_float(args[8]))
+        first = claim(args) * BAND
+        while first < tokens:
+            for row in range(first * heads, min(first + BAND, tokens) * heads):
+                source, target, squares = advance(x, row * width), advance(out, row * width), splat(0)
+                for index in range(0, width, LANES):
+                    squares = squares + load(source, index) * load(source, index)
                 scale = splat(1 / math.sqrt(lane(total(squares), 0) / width + eps))
                 for index in range(0, width, LANES):
-                    value = load(x, start + index) * scale * (load(weight, index) + splat(as_float(args[8])))
-                    store(out, start + index, value + load(out, start + index) if args[9] else value)
-            token = claim(args)
+                    value = load(source, index) * scale * (load(weight, index) + offset)
+                    if ending == PACK:
+                        store_packed(out, row, width, index, value)
+                    else:
+                        store(target, index, value + load(target, index) if ending == ADD else value)
+            first = claim(args) * BAND
 
     return compile_kernel(norm, dtype)
+
+
+@functools.cache
+def _pack() -> Any:
+    def pack(args: Any) -> None:
+        x, out, tokens, width = pointer(args[1], FP32), pointer(args[2], FP32), args[3], args[4]
+        first = claim(args) * BAND
+        while first < tokens:
+            for row in range(first, first + BAND):
+                for index in range(0, width, LANES):
+                    store_packed(out, row, width, index, load(x, row * width + index) if row < tokens else splat(0))
+            first = claim(args) * BAND
+
+    return compile_kernel(pack)
 
 
 @functools.cache
 def _rope() -> Any:
     def rope(args: Any) -> None:
         tokens, heads, head_dim = args[4], args[5], args[6]
-        token = claim(args)
-        while token < tokens:
-            cos = advance(pointer(args[2], FP32), token * head_dim)
-            sin = advance(pointer(args[3], FP32), token * head_dim)
-            for head in range(heads):
-                x = advance(pointer(args[1], FP32), (token * heads + head) * head_dim)
-                for low in range(head_dim // 2):
-                    high = low + head_dim // 2
-                    x[low], x[high] = x[low] * cos[low] - x[high] * sin[low], x[high] * cos[high] + x[low] * sin[high]
-            token = claim(args)
+        half = head_dim // 2
+        whole = half // LANES * LANES
+        first = claim(args) * BAND
+        while first < tokens:
+            for token in range(first, min(first + BAND, tokens)):
+                cos = advance(pointer(args[2], FP32), token * head_dim)
+                sin = advance(pointer(args[3], FP32), token * head_dim)
+                for head in range(heads):
+                    x = advance(pointer(args[1], FP32), (token * heads + head) * head_dim)
+                    for low in range(0, whole, LANES):
+                        a, b = load(x, low), load(x, low + half)
+                        store(x, low, a * load(cos, low) - b * load(sin, low))
+                        store(x, low + half, b * load(cos, low + half) + a * load(sin, low + half))
+                    for low in range(whole, half):
+                        c, d = x[low], x[low + half]
+                        x[low], x[low + half] = c * cos[low] - d * sin[low], d * cos[low + half] + c * sin[low + half]
+            first = claim(args) * BAND
 
     return compile_kernel(rope)
-
-
-@functools.cache
-def _gate() -> Any:
-    def gate(args: Any) -> None:
-        gates, ups, tokens, width = pointer(args[1], FP32), pointer(args[2], FP32), args[3], args[4]
-        token = claim(args)
-        while token < tokens:
-            for index in range(token * width, (token + 1) * width, LANES):
-                value = load(gates, index)
-                slope = splat(1.5957691216) + splat(0.0713548163) * value * value if args[5] else splat(1)
-                store(gates, index, value / (splat(1) + exp(splat(0) - value * slope)) * load(ups, index))
-            token = claim(args)
-
-    return compile_kernel(gate)

@@ -7,7 +7,7 @@ called from compiled code.
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numba
@@ -22,6 +22,7 @@ from numba.extending import intrinsic, models, overload, register_model
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 _ENABLED = set(_FEATURES.split(","))
 
+IS_X86 = _TRIPLE.startswith("x86")
 SUPPORTED = _TRIPLE.startswith(("aarch64", "arm64")) or {"+avx2", "+fma", "+f16c"} <= _ENABLED
 LANES = 16 if "+avx512f" in _ENABLED else 8
 ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
@@ -31,7 +32,7 @@ I32, I64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 VECTOR = ir.VectorType(FLOAT, LANES)
 _INTEGERS = ir.VectorType(I32, LANES)
 
-compiled = numba.njit(error_model="numpy")
+compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 class _VectorType(types.Type):
@@ -45,7 +46,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, VECTOR)
 
 
-_vector = _VectorType()
+vector_type = _VectorType()
 
 
 def _constant(value: float, kind: Any = VECTOR) -> Any:
@@ -62,15 +63,23 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.fma.v{LANES}f32"), [a, b, c])
 
 
-def emit_load(builder: Any, address: Any, element: Any) -> Any:
-    def raw(kind: Any) -> Any:
-        return builder.load(builder.bitcast(address, ir.VectorType(kind, LANES).as_pointer()), align=1)
+def emit_pick(builder: Any, a: Any, b: Any, lanes: Iterable[int]) -> Any:
+    """Those lanes of `a` and `b`, laid end to end."""
+    picked = list(lanes)
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(picked)), picked))
 
+
+def emit_load(builder: Any, address: Any, element: Any, count: int = LANES) -> Any:
+    def raw(kind: Any) -> Any:
+        return builder.load(builder.bitcast(address, ir.VectorType(kind, count).as_pointer()), align=1)
+
+    floats, integers = ir.VectorType(FLOAT, count), ir.VectorType(I32, count)
     if element == types.float32:
         return raw(FLOAT)
     if element == types.int16:
-        return builder.fpext(raw(ir.HalfType()), VECTOR)
-    return builder.bitcast(builder.shl(builder.zext(raw(ir.IntType(16)), _INTEGERS), _constant(16, _INTEGERS)), VECTOR)
+        return builder.fpext(raw(ir.HalfType()), floats)
+    wide = builder.zext(raw(ir.IntType(16)), integers)
+    return builder.bitcast(builder.shl(wide, ir.Constant(integers, [16] * count)), floats)
 
 
 def emit_store(builder: Any, address: Any, value: Any) -> None:
@@ -106,7 +115,7 @@ def scratch(_: Any, count: Any, example: Any) -> Any:
 
 @intrinsic
 def load(_: Any, start: Any, index: Any) -> Any:
-    return _vector(start, types.int64), lambda _, builder, __, args: emit_load(
+    return vector_type(start, types.int64), lambda _, builder, __, args: emit_load(
         builder, builder.gep(args[0], [args[1]]), start.dtype
     )
 
@@ -116,7 +125,7 @@ def store(_: Any, start: Any, index: Any, value: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         emit_store(builder, builder.gep(args[0], [args[1]]), args[2])
 
-    return types.void(types.CPointer(types.float32), types.int64, _vector), emit
+    return types.void(types.CPointer(types.float32), types.int64, vector_type), emit
 
 
 @intrinsic
@@ -152,17 +161,17 @@ def write(_: Any, start: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    return _vector(types.float32), lambda _, builder, __, args: emit_splat(builder, args[0])
+    return vector_type(types.float32), lambda _, builder, __, args: emit_splat(builder, args[0])
 
 
 @intrinsic
 def lane(_: Any, value: Any, index: Any) -> Any:
-    return types.float32(_vector, types.int32), lambda _, builder, __, args: builder.extract_element(*args)
+    return types.float32(vector_type, types.int32), lambda _, builder, __, args: builder.extract_element(*args)
 
 
 @intrinsic
 def maximum(_: Any, a: Any, b: Any) -> Any:
-    return _vector(_vector, _vector), lambda _, builder, __, args: builder.select(
+    return vector_type(vector_type, vector_type), lambda _, builder, __, args: builder.select(
         builder.fcmp_ordered(">", *args), *args
     )
 
@@ -179,7 +188,7 @@ def keep_lanes(_: Any, value: Any, first: Any, end: Any) -> Any:
         )
         return builder.select(inside, args[0], _constant(-math.inf))
 
-    return _vector(_vector, types.int32, types.int32), emit
+    return vector_type(vector_type, types.int32, types.int32), emit
 
 
 def _across_lanes(combine: Callable[[Any, Any, Any], Any]) -> Any:
@@ -192,7 +201,7 @@ def _across_lanes(combine: Callable[[Any, Any, Any], Any]) -> Any:
             value = combine(builder, value, builder.shuffle_vector(value, value, partners))
         return value
 
-    return intrinsic(lambda _, value: (_vector(_vector), emit))
+    return intrinsic(lambda _, value: (vector_type(vector_type), emit))
 
 
 total = _across_lanes(lambda builder, a, b: builder.fadd(a, b))
@@ -220,18 +229,26 @@ def exp(_: Any, value: Any) -> Any:
             builder.fcmp_ordered("<", x, _constant(-87.0)), _constant(0.0), builder.fmul(series, scale)
         )
 
-    return _vector(_vector), emit
+    return vector_type(vector_type), emit
 
 
 def _define_operator(function: Callable[..., Any], instruction: str) -> None:
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         return getattr(builder, instruction)(*args)
 
-    apply = intrinsic(lambda _, a, b: (_vector(_vector, _vector), emit))
-    overload(function)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _vector else None)
+    apply = intrinsic(lambda _, a, b: (vector_type(vector_type, vector_type), emit))
+    overload(function)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == vector_type else None)
 
 
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
+
+
+@intrinsic
+def parts(_: Any, amount: Any, size: Any) -> Any:
+    """How many of `size` it takes to hold `amount`, which is not negative."""
+    return types.int64(types.int64, types.int64), lambda _, builder, __, args: builder.udiv(
+        builder.sub(builder.add(*args), I64(1)), args[1]
+    )

@@ -1,0 +1,52 @@
+"""The layout of a linear layer's inputs.
+
+A vector holds four consecutive values from each of a band of `BAND` rows, and a band's vectors lie in order.
+Four weights, repeated across a vector as they are loaded, then serve the whole band. So weights are read
+where they lie, and a dot product ends in a sum over four lanes, not over all of them.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.extending import intrinsic
+
+from pagedllm_kernels.cpu.simd import I64, LANES, emit_load, emit_pick, emit_store, vector_type
+
+QUAD = 4
+BAND = LANES // QUAD
+
+
+def whole_bands(rows: int) -> int:
+    """The rows to allocate. Those past the last are multiplied too, and denormal junk there would be slow."""
+    return -(-rows // BAND) * BAND
+
+
+def _places(builder: Any, start: Any, row: Any, width: Any, index: Any) -> list[Any]:
+    within = builder.urem(row, I64(BAND))
+    band = builder.gep(start, [builder.mul(builder.sub(row, within), width)])
+    first = builder.gep(band, [builder.add(builder.mul(within, I64(QUAD)), builder.mul(index, I64(BAND)))])
+    return [builder.gep(first, [I64(quad * LANES)]) for quad in range(BAND)]
+
+
+def emit_load_packed(builder: Any, *place: Any) -> Any:
+    parts = [emit_load(builder, address, types.float32, QUAD) for address in _places(builder, *place)]
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [emit_pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return parts[0]
+
+
+@intrinsic
+def load_packed(_: Any, start: Any, row: Any, width: Any, index: Any) -> Any:
+    """`[row, index : index + LANES]` of a matrix that is `width` wide."""
+    number = types.int64
+    return vector_type(start, number, number, number), lambda _, builder, __, args: emit_load_packed(builder, *args)
+
+
+@intrinsic
+def store_packed(_: Any, start: Any, row: Any, width: Any, index: Any, value: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        for quad, address in enumerate(_places(builder, *args[:4])):
+            emit_store(builder, address, emit_pick(builder, args[4], args[4], range(quad * QUAD, (quad + 1) * QUAD)))
+
+    return types.void(start, types.int64, types.int64, types.int64, vector_type), emit
