@@ -95,3 +95,18 @@ def test_a_value_that_is_not_finite_becomes_a_key_of_nan(implementation, bad):
 
     assert keys[0, :, :3].isnan().sum(-1).tolist() == [[0, 24, 0], [0, 0, 0]]
     assert values[0, :, :3].sum(-1).tolist() == [[24, 0, 24], [24, 24, 24]]
+
+
+def test_a_token_with_a_negative_slot_is_skipped(implementation):
+    kernels, device = implementation
+    states = torch.arange(4.0, device=device).view(4, 1, 1).repeat(1, 2, 24).half()
+    # A spare page on either side shows a write that strays.
+    pools = nan_filled_cache(kernels, 0, 4, 2, 16, 24, 24, torch.float16, device)
+
+    (slots,) = int32_views(torch.tensor([-1, 5, -16, 18]), device=device)
+    kernels.write_kv(states, states, *(pool[1:3] for pool in pools), slots)
+
+    expected = torch.full((4, 2, 16, 24), torch.nan, dtype=torch.float16)
+    expected[1, :, 5], expected[2, :, 2] = 1, 3
+    for pool in pools:
+        torch.testing.assert_close(pool.cpu(), expected, rtol=0, atol=0, equal_nan=True)

@@ -17,20 +17,45 @@ KB = 1024
 SHARED_LIMIT = {"sm_80": 99 * KB, "sm_90": 227 * KB, "gfx942": 64 * KB}
 CHIPS = list(SHARED_LIMIT)
 
-LAYERS = {
-    "llama-3-8b": {"dtype": "bfloat16", "heads": 32, "kv_heads": 8, "key_dim": 128},
-    "qwen-2.5-0.5b": {"dtype": "float16", "heads": 14, "kv_heads": 2, "key_dim": 64},
-    "gemma-2-9b": {"dtype": "bfloat16", "heads": 16, "kv_heads": 8, "key_dim": 256, "softcap": 50.0},
-    "widest-bf16": {"dtype": "bfloat16", "heads": 8, "kv_heads": 2, "key_dim": 512},
-    "widest-fp32": {"dtype": "float32", "heads": 8, "kv_heads": 2, "key_dim": 512},
+LLAMA = {
+    "dtype": "bfloat16",
+    "heads": 32,
+    "kv_heads": 8,
+    "head_dim": 128,
+    "width": 4096,
+    "inner": 14336,
+    "vocab": 128256,
 }
-# The widest heads have the same tiles on sm_90 as on sm_80, whose limit is the tighter.
-BUILDS = [(chip, name) for chip in CHIPS for name in LAYERS if chip != "sm_90" or "widest" not in name]
+QWEN = {"dtype": "float16", "heads": 14, "kv_heads": 2, "head_dim": 64, "width": 896, "inner": 4864, "bias": True}
+GEMMA = {**LLAMA, "heads": 16, "head_dim": 256, "width": 3584, "softcap": 50.0, "gemma": True}
+WIDEST_BF16 = {"dtype": "bfloat16", "heads": 8, "kv_heads": 2, "head_dim": 512}
+WIDEST_FP32 = {**LLAMA, **WIDEST_BF16, "dtype": "float32"}
+
+# Between them, these take every size of tile and every choice between our products and the library's.
+STEPS = {
+    "one-request": {"query_lengths": [1]},
+    "shared-decode": {"query_lengths": [1] * 64, "shared": True},
+    "large-decode": {"query_lengths": [1] * 256},
+    "prefill": {"query_lengths": [2048, 1]},
+    "prefill-beside-shared-decode": {"query_lengths": [2048, 1, 1], "shared": True},
+}
+# Compiling is slow, so only Llama is built for every chip. The widest heads have the same tiles on sm_90 as
+# on sm_80, whose limit is the tighter.
+BUILDS = {
+    **{f"{chip}-llama-{name}": (chip, "decoder", LLAMA, step) for chip in CHIPS for name, step in STEPS.items()},
+    **{f"{chip}-llama-head": (chip, "head", LLAMA, {}) for chip in CHIPS},
+    "sm_90-llama-invariant": ("sm_90", "decoder", LLAMA, {"invariant": True}),
+    "sm_90-gemma": ("sm_90", "decoder", GEMMA, {}),
+    "sm_80-qwen": ("sm_80", "decoder", QWEN, {}),
+    "sm_80-widest-bf16": ("sm_80", "attention", WIDEST_BF16, {}),
+    "sm_80-widest-fp32": ("sm_80", "decoder", WIDEST_FP32, {}),
+    "gfx942-widest-fp32": ("gfx942", "attention", WIDEST_FP32, {}),
+}
 
 
 @pytest.fixture(scope="module")
-def compile_step():
-    """A function that gives the figures of the kernels that a step launches: write_kv's, then attention's."""
+def launches():
+    """A function that lists the launches of some work, with the figures of those that are our kernels."""
     # This process may be interpreting Triton, which cannot be undone.
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
@@ -38,57 +63,91 @@ def compile_step():
         [sys.executable, COMPILER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
     ) as compiler:
 
-        def compile_step(chip, layer, **step):
-            print(json.dumps([chip, LAYERS[layer], step]), file=compiler.stdin, flush=True)
+        def launches(chip, work, layer=LLAMA, **step):
+            print(json.dumps([chip, work, layer, step]), file=compiler.stdin, flush=True)
             answer = compiler.stdout.readline()
             assert answer, "the compiling process died; its traceback is in the captured stderr"
-            write_kv, attention = json.loads(answer)
-            return write_kv, attention
+            return json.loads(answer)
 
-        yield compile_step
+        yield launches
+
+
+def named(kernels, *names):
+    found = [kernel for kernel in kernels if kernel["name"] in names]
+    assert {kernel["name"] for kernel in found} == set(names)
+    return found
+
+
+def hashes(kernels):
+    return {kernel["hash"] for kernel in kernels if "hash" in kernel}
 
 
 def uses(kernel, prefix):
     return any(instruction.startswith(prefix) for instruction in kernel["instructions"])
 
 
-@pytest.mark.parametrize(("chip", "layer"), BUILDS)
-def test_kernels_fit_in_shared_memory_and_registers(compile_step, chip, layer):
-    for kernel in compile_step(chip, layer):
-        assert kernel["shared"] <= SHARED_LIMIT[chip]
-        assert kernel["spilled"] == 0
+@pytest.mark.parametrize(("chip", "work", "layer", "step"), BUILDS.values(), ids=BUILDS)
+def test_kernels_fit_in_shared_memory_and_registers(launches, chip, work, layer, step):
+    kernels = [kernel for kernel in launches(chip, work, layer, **step) if kernel["name"] != "library"]
+
+    assert kernels
+    assert [(k["name"], k["shared"]) for k in kernels if k["shared"] > SHARED_LIMIT[chip]] == []
+    assert [(k["name"], k["spilled"]) for k in kernels if k["spilled"]] == []
+
+
+@pytest.mark.parametrize(
+    ("layer", "step"),
+    [*((LLAMA, step) for step in STEPS.values()), (LLAMA, {"invariant": True}), (GEMMA, {})],
+    ids=[*STEPS, "invariant", "gemma"],
+)
+def test_a_layer_takes_at_most_ten_launches(launches, layer, step):
+    one, two = (len(launches("sm_90", "decoder", layer, layers=count, **step)) for count in (1, 2))
+
+    assert one - 1 == two - one <= 10
+
+
+def test_a_long_prefill_goes_to_the_library_unless_it_is_invariant(launches):
+    usual, invariant = (launches("sm_90", "decoder", **STEPS["prefill"], invariant=flag) for flag in (False, True))
+
+    assert len(named(usual, "library")) == 5
+    assert all("hash" in kernel for kernel in invariant)
+    assert hashes(invariant) == hashes(launches("sm_90", "decoder", invariant=True))
+
+
+def test_one_request_fills_an_h100(launches):
+    for kernel in named(launches("sm_90", "decoder"), "project", "gated", "attention"):
+        assert kernel["programs"] >= 1.5 * 132
 
 
 @pytest.mark.parametrize(("chip", "shared_bytes"), [("sm_80", 164 * KB), ("sm_90", 228 * KB)])
-def test_two_attention_programs_share_a_multiprocessor(compile_step, chip, shared_bytes):
-    _, attention = compile_step(chip, "llama-3-8b")
-
-    # CUDA reserves 1 KB for each program.
-    assert 2 * (attention["shared"] + KB) <= shared_bytes
-    assert 2 * attention["registers"] * 32 * attention["warps"] <= 64 * KB
+def test_two_programs_share_a_multiprocessor_in_decode(launches, chip, shared_bytes):
+    for kernel in named(launches(chip, "decoder"), "project", "gated", "attention"):
+        # CUDA reserves 1 KB for each program.
+        assert 2 * (kernel["shared"] + KB) <= shared_bytes
+        assert 2 * kernel["registers"] * 32 * kernel["warps"] <= 64 * KB
 
 
 @pytest.mark.parametrize(("chip", "product"), [("sm_80", "mma."), ("sm_90", "wgmma."), ("gfx942", "v_mfma")])
-def test_half_precision_uses_tensor_cores(compile_step, chip, product):
-    _, attention = compile_step(chip, "llama-3-8b")
+def test_half_precision_uses_tensor_cores(launches, chip, product):
+    for kernel in named(launches(chip, "decoder", **STEPS["shared-decode"]), "project", "gated", "attention"):
+        assert uses(kernel, product)
 
-    assert uses(attention, product)
 
-
-def test_fp32_is_not_rounded_to_tf32(compile_step):
-    _, attention = compile_step("sm_80", "widest-fp32")
-
-    assert uses(attention, "fma.rn.f32")
-    assert not uses(attention, "mma.")
+def test_fp32_is_not_rounded_to_tf32(launches):
+    for kernel in named(launches("sm_80", "decoder", WIDEST_FP32), "project", "gated", "attention"):
+        assert uses(kernel, "fma.rn.f32")
+        assert not uses(kernel, "mma.")
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "sm_90"])
-def test_states_move_sixteen_bytes_at_a_time(compile_step, chip):
-    write_kv, attention = compile_step(chip, "llama-3-8b")
+def test_weights_and_states_move_sixteen_bytes_at_a_time(launches, chip):
+    kernels = launches(chip, "decoder") + launches(chip, "attention")
 
-    # This form of the asynchronous copy exists only for 16 bytes.
-    assert uses(attention, "cp.async.cg")
-    for kernel in write_kv, attention:
+    for kernel in named(kernels, "project", "gated", "attention"):
+        # This form of the asynchronous copy exists only for 16 bytes.
+        assert uses(kernel, "cp.async.cg")
+        assert not uses(kernel, ("ld.global.b16", "st.global.b16"))
+    for kernel in named(kernels, "write_kv", "attention", "norm", "rope"):
         assert uses(kernel, "ld.global.v4")
         assert uses(kernel, "st.global.v4")
         assert not uses(kernel, ("ld.global.b16", "st.global.b16"))
@@ -101,21 +160,29 @@ def test_states_move_sixteen_bytes_at_a_time(compile_step, chip):
         # Triton would specialise on an integer that is 1 or a multiple of 16.
         {"query_lengths": [1], "table_width": 1},
         {"query_lengths": [1] * 16, "table_width": 16, "window": 1},
-        {"query_lengths": [1] * 3, "table_width": 7, "heads_first": False},
+        {"query_lengths": [1] * 3, "table_width": 7, "heads_first": False, "shared": True},
         {"query_lengths": [2048], "table_width": 128, "heads_first": False, "window": 4096},
     ],
-    ids=["one-token", "decode-16", "decode-3", "long-prefill"],
+    ids=["one-token", "decode-16", "shared-decode-3", "long-prefill"],
 )
-def test_a_new_batch_compiles_nothing(compile_step, chip, step):
-    first = compile_step(chip, "llama-3-8b")
-
-    later = compile_step(chip, "llama-3-8b", **step)
-
-    assert [kernel["hash"] for kernel in later] == [kernel["hash"] for kernel in first]
+def test_attention_compiles_nothing_for_a_new_batch(launches, chip, step):
+    assert hashes(launches(chip, "attention", **step)) <= hashes(launches(chip, "attention"))
 
 
-def test_moving_the_metadata_compiles_nothing(compile_step):
+def test_a_model_needs_few_compiled_kernels_whatever_its_batches(launches):
+    known = set().union(*(hashes(launches("sm_90", "decoder", **step)) for step in STEPS.values()))
+    assert len(known) <= 14
+
+    for requests in (2, 3, 16, 17, 48, 65, 128, 512):
+        for length in (1, 4):
+            step = {"query_lengths": [length] * requests, "table_width": 512 + requests, "shared": requests % 2}
+            assert hashes(launches("sm_90", "decoder", **step)) <= known
+    assert hashes(launches("sm_90", "head", rows=16, candidates=1001)) == hashes(launches("sm_90", "head"))
+
+
+@pytest.mark.parametrize("work", ["attention", "decoder"])
+def test_moving_the_metadata_compiles_nothing(launches, work):
     # At one of these offsets each int32 view is aligned to 16 bytes, which Triton would specialise on.
-    steps = [compile_step("sm_90", "llama-3-8b", offset=offset) for offset in range(4)]
+    first, *others = (hashes(launches("sm_90", work, offset=offset, shared=True)) for offset in range(4))
 
-    assert len({(write_kv["hash"], attention["hash"]) for write_kv, attention in steps}) == 1
+    assert others == [first] * 3

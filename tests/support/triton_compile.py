@@ -1,21 +1,25 @@
 """Compiles the Triton kernels for a chip that is not there, through their real launch code.
 
 Run it as a script, without TRITON_INTERPRET: it replaces Triton's driver for good. Each line of its input
-is a JSON list of a chip, a layer and a step. It answers each with a line that describes the kernels launched.
+is a JSON list of a chip, a kind of work, a layer and a step. It answers each with a line that lists the launches.
 """
 
+import functools
 import json
+import math
 import re
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
-from pagedllm_kernels import AttentionBatch, gpu
+from pagedllm_kernels import AttentionBatch, DecoderLayer, Linear, Norm, Rotation, SharedPrefixes, gpu
 from pagedllm_kernels.gpu import tiles
 
 TARGETS = {
@@ -23,6 +27,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+PROCESSORS = {"sm_80": 108, "sm_90": 132, "gfx942": 304}
 
 
 @dataclass(frozen=True)
@@ -40,37 +45,84 @@ class StandInDriver:
         return TARGETS[self.chip]
 
 
-def compile_instead_of_launching(chip):
-    """From now on a launch only compiles. Returns the list that each compiled kernel is appended to."""
-    launched = []
+class Launches(TorchDispatchMode):
+    """In this mode a launch only compiles, and PyTorch's products are not computed. It lists both in order."""
 
-    def launcher(kernel, grid):
-        return lambda *args, **kwargs: launched.append(kernel.warmup(*args, grid=grid, **kwargs))
+    def __init__(self, chip):
+        super().__init__()
+        self.seen = []
+        triton.runtime.driver.set_active(StandInDriver(chip))
+        triton.JITFunction.__getitem__ = lambda kernel, grid: functools.partial(self._compile, kernel, grid)
+        torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=PROCESSORS[chip])
+        # Every chip here has its tensors on the one device, the CPU.
+        tiles.chip_of.cache_clear()
 
-    triton.runtime.driver.set_active(StandInDriver(chip))
-    triton.JITFunction.__getitem__ = launcher
-    # Every chip here has its tensors on the one device, the CPU.
-    tiles._table_for.cache_clear()
-    return launched
+    def _compile(self, kernel, grid, *args, **kwargs):
+        compiled = kernel.warmup(*args, grid=grid, **kwargs)
+        self.seen.append({"name": compiled.name.strip("_").removesuffix("_kernel"), "programs": math.prod(grid)})
+        self.seen[-1] |= describe(compiled)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name = op.overloadpacket.__name__
+        if name in ("mm", "addmm"):
+            self.seen.append({"name": "library"})
+            return args[-2].new_empty(len(args[-2]), args[-1].shape[1])
+        if not (op.is_view or "empty" in name or name == "_unsafe_view"):
+            self.seen.append({"name": name})
+        return op(*args, **(kwargs or {}))
 
 
-def run_step(layer, query_lengths=(40, 1), table_width=5, offset=0, heads_first=True, window=None):
-    """Launch write_kv and attention. Nothing runs, so only shapes, strides and addresses matter."""
-    dtype, requests, tokens = getattr(torch, layer["dtype"]), len(query_lengths), sum(query_lengths)
-    kv_heads, key_dim = layer["kv_heads"], layer["key_dim"]
-    value_dim = layer.get("value_dim", key_dim)
+def make_batch(query_lengths, table_width=5, offset=0, shared=False):
+    """Slots and a batch. Nothing runs, so only shapes, strides and addresses matter."""
+    requests = len(query_lengths)
+    sizes = [offset, requests + 1, requests, sum(query_lengths), requests * table_width, 17]
+    _, starts, lengths, slots, table, groups = torch.empty(sum(sizes), dtype=torch.int32).split(sizes)
+    prefixes = SharedPrefixes(lengths, lengths, groups) if shared else None
+    return slots, AttentionBatch(starts, lengths, lengths, table.view(requests, -1), max(query_lengths), prefixes)
 
-    def states(heads, dim):
+
+def run_attention(layer, dtype, query_lengths=(40, 1), heads_first=True, window=None, **batch):
+    kv_heads, dim, tokens = layer["kv_heads"], layer["head_dim"], sum(query_lengths)
+
+    def states(heads):
         if heads_first:
             return torch.empty(heads, tokens, dim, dtype=dtype).transpose(0, 1)
         return torch.empty(tokens, heads, dim, dtype=dtype)
 
-    sizes = [offset, requests + 1, requests, tokens, requests * table_width]
-    _, starts, lengths, slots, table = torch.empty(sum(sizes), dtype=torch.int32).split(sizes)
-    batch = AttentionBatch(starts, lengths, lengths, table.view(requests, table_width), max(query_lengths))
-    caches = gpu.new_cache(table_width, kv_heads, 16, key_dim, value_dim, dtype, torch.device("cpu"))
-    gpu.write_kv(states(kv_heads, key_dim), states(kv_heads, value_dim), *caches, slots)
-    gpu.paged_attention(states(layer["heads"], key_dim), *caches, batch, 0.1, window, layer.get("softcap"))
+    slots, batch = make_batch(query_lengths, **batch)
+    caches = gpu.new_cache(5, kv_heads, 16, dim, dim, dtype, torch.device("cpu"))
+    gpu.write_kv(states(kv_heads), states(kv_heads), *caches, slots)
+    gpu.paged_attention(states(layer["heads"]), *caches, batch, 0.1, window, layer.get("softcap"))
+
+
+def run_decoder(layer, dtype, query_lengths=(1,), invariant=False, layers=1, **batch):
+    width, inner, dim, tokens = layer["width"], layer["inner"], layer["head_dim"], sum(query_lengths)
+    empty = functools.partial(torch.empty, dtype=dtype)
+
+    def linear(columns, depth, bias=False):
+        return Linear(empty(columns, depth), empty(columns) if bias else None)
+
+    norm, head_norm = Norm(empty(width), 1e-6), Norm(empty(dim), 1e-6)
+    made = DecoderLayer(
+        norm,
+        *(linear(layer[name] * dim, width, layer.get("bias")) for name in ("heads", "kv_heads", "kv_heads")),
+        *(linear(width, layer["heads"] * dim), norm, linear(inner, width), linear(inner, width), linear(width, inner)),
+        *(dim, 0.1, None, layer.get("softcap")),
+    )
+    if layer.get("gemma"):
+        made = made._replace(gelu=True, query_norm=head_norm, key_norm=head_norm)
+        made = made._replace(attention_output_norm=norm, mlp_output_norm=norm)
+    cache = gpu.new_cache(5, layer["kv_heads"], 16, dim, dim, dtype, torch.device("cpu"))
+    rotation = Rotation(empty(tokens, dim), empty(tokens, dim))
+    gpu.Decoder([made] * layers, invariant).run(
+        empty(tokens, width), [rotation] * layers, *make_batch(query_lengths, **batch), [cache] * layers
+    )
+
+
+def run_head(layer, dtype, rows=1, candidates=256):
+    vocab, width = layer["vocab"], layer["width"]
+    gpu.linear(torch.empty(rows, width, dtype=dtype), Linear(torch.empty(vocab, width, dtype=dtype), None))
+    gpu.nucleus_edge(torch.empty(rows, vocab), torch.empty(rows, candidates), torch.empty(rows, 1))
 
 
 def resources(kernel):
@@ -89,6 +141,7 @@ def resources(kernel):
     return {"registers": registers, "spilled": spilled, "shared": kernel.metadata.shared}
 
 
+@functools.cache
 def describe(kernel):
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
     instructions = sorted(set(re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)", assembly, re.MULTILINE)))
@@ -97,7 +150,8 @@ def describe(kernel):
 
 if __name__ == "__main__":
     for line in sys.stdin:
-        chip, layer, step = json.loads(line)
-        launched = compile_instead_of_launching(chip)
-        run_step(layer, **step)
-        print(json.dumps([describe(kernel) for kernel in launched]), flush=True)
+        chip, work, layer, step = json.loads(line)
+        run = {"attention": run_attention, "decoder": run_decoder, "head": run_head}[work]
+        with Launches(chip) as launches:
+            run(layer, getattr(torch, layer["dtype"]), **step)
+        print(json.dumps(launches.seen), flush=True)

@@ -2,7 +2,10 @@
 
 from pagedllm_kernels.gpu.attention import paged_attention
 from pagedllm_kernels.gpu.cache import write_kv
-from pagedllm_kernels.reference import Decoder, linear, nucleus_edge, rms_norm
+from pagedllm_kernels.gpu.decoder import Decoder
+from pagedllm_kernels.gpu.matmul import linear
+from pagedllm_kernels.gpu.norm import rms_norm
+from pagedllm_kernels.gpu.nucleus import nucleus_edge
 
 # The reference's layout suits: contiguous, so one head's part of a page is one run of memory.
 from pagedllm_kernels.reference.cache import new_cache

@@ -1,8 +1,12 @@
-"""Paged attention for any mix of prefill and decode, in one launch.
+"""Paged attention for any mix of prefill and decode, in one launch, and a second if contexts were cut into parts.
 
 A *row* is one query head of one token. The rows of a request that share a KV head are laid end to end,
 token by token, and cut into tiles. So a group of any size fills its tiles, and its keys are read once for
 all of its heads. A program takes one tile and one KV head, and walks the context with an online softmax.
+
+Where that makes too few programs, each takes a *part* of the context. A shared prefix is more parts, whose
+tiles hold the rows of all its members. The host chooses only how many parts there are, from shapes; the
+device finds where they lie. All of this is one compiled kernel.
 """
 
 import math
@@ -12,10 +16,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagedllm_kernels.contract import AttentionBatch
+from pagedllm_kernels.contract import AttentionBatch, SharedPrefixes
+from pagedllm_kernels.gpu.merge import MOST_PARTS, merge
 from pagedllm_kernels.gpu.strides import head_offsets, strides_in_units
-from pagedllm_kernels.gpu.tiles import padded, tiles_for
+from pagedllm_kernels.gpu.tiles import chip_of, padded, tiles_in
 
+# A larger step is cut into parts only at a shared prefix.
+MOST_SPLIT_TOKENS = 512
 _LOG2_E = math.log2(math.e)
 # Longer than any context, and far enough from the end of int32 to do sums with.
 _NO_WINDOW = 1 << 30
@@ -29,31 +36,61 @@ def paged_attention(
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
+    invariant: bool = False,
 ) -> Tensor:
+    """If it is `invariant`, a row meets its keys in tiles at fixed positions, all in one program."""
     tokens, heads, key_dim = query.shape
     _, kv_heads, page_size, value_dim = value_cache.shape
-    requests, table_width = len(batch.table_rows), batch.page_table.shape[1]
+    requests, table_width = batch.table_rows.shape[0], batch.page_table.shape[1]
     group = heads // kv_heads
     key_width, value_width = padded(key_dim), padded(value_dim)
+    chip = chip_of(query.device)
+    tiles = chip.attention[query.element_size()][max(64, key_width, value_width)]
+
+    # The host does not know each request's length, so it allows each of them one part-filled tile.
+    own_tiles = requests
+    if batch.max_query_length * group > tiles.rows:
+        own_tiles += tokens * group // tiles.rows
+    room = 2 * chip.processors // kv_heads
+    own_parts, prefix_parts, prefix_tiles, groups = 1, 0, 0, 0
+    if batch.shared is not None and window is None and not invariant:
+        shared, groups = batch.shared, batch.shared.starts.shape[0] - 1
+        prefix_tiles = groups + requests * group // tiles.rows
+        prefix_parts = max(1, min(room // tiles_in(requests * group, tiles.rows), MOST_PARTS // 2))
+    else:
+        # These are never read, but None would be compiled anew.
+        shared = SharedPrefixes(*[batch.query_starts] * 3)
+    if max(tokens, requests * batch.max_query_length) <= MOST_SPLIT_TOKENS and not invariant:
+        own_parts = max(1, min(room // own_tiles, MOST_PARTS - prefix_parts))
+
+    parts = own_parts + prefix_parts
+    # Unless all are split, only members have parts, and they have one token each.
+    places = batch.max_query_length if own_parts > 1 else int(parts > 1)
+    partials = query.new_empty(requests, places, heads, parts, value_dim, dtype=torch.float32)
+    log_totals = partials.new_empty(requests, places, heads, parts)
     output = query.new_empty(tokens, heads, value_dim)
     # Triton launches on the current device, and a model's layers may lie on several.
     with torch.cuda.device_of(query):
-        tiles = tiles_for(query.device, query.element_size(), max(key_width, value_width))
-        # The host does not know each request's length, so it allows each of them one part-filled tile.
-        tile_count = requests
-        if batch.max_query_length * group > tiles.rows:
-            tile_count += tokens * group // tiles.rows
-        _attention_kernel[(tile_count * kv_heads,)](
+        _attention_kernel[((prefix_tiles * prefix_parts + own_tiles * own_parts) * kv_heads,)](
             query,
             *strides_in_units(query),
             key_cache,
             value_cache,
             output,
+            partials,
+            log_totals,
             batch.query_starts,
             batch.context_lengths,
             batch.table_rows,
             batch.page_table,
+            *shared,
             requests,
+            groups,
+            own_tiles,
+            own_parts,
+            prefix_tiles,
+            prefix_parts,
+            places,
             table_width,
             min(window or _NO_WINDOW, _NO_WINDOW),
             # Scores are kept in base 2, since exp2 is the instruction that the hardware has.
@@ -68,10 +105,14 @@ def paged_attention(
             VALUE_WIDTH=value_width,
             TILE_ROWS=tiles.rows,
             TILE_KEYS=tiles.keys,
+            TWO_HEIGHTS=tiles.rows > 16 and not invariant,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
-            enable_fp_fusion=True,  # Triton warns that its default is about to change
+            # Left free, the compiler might fuse a product and a sum in some of a tile's rows and not in others.
+            enable_fp_fusion=not invariant,
         )
+        if parts > 1:
+            merge(partials, log_totals, own_parts, batch.query_starts, shared.lengths, output)
     return output
 
 
@@ -83,7 +124,16 @@ def paged_attention(
         "context_lengths",
         "table_rows",
         "page_table",
+        "prefix_lengths",
+        "members",
+        "group_starts",
         "requests",
+        "groups",
+        "own_tiles",
+        "own_parts",
+        "prefix_tiles",
+        "prefix_parts",
+        "places",
         "table_width",
         "window",
     ]
@@ -97,11 +147,22 @@ def _attention_kernel(
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     output: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
     query_starts: tl.tensor,
     context_lengths: tl.tensor,
     table_rows: tl.tensor,
     page_table: tl.tensor,
+    prefix_lengths: tl.tensor,
+    members: tl.tensor,
+    group_starts: tl.tensor,
     requests: tl.tensor,
+    groups: tl.tensor,
+    own_tiles: tl.tensor,
+    own_parts: tl.tensor,
+    prefix_tiles: tl.tensor,
+    prefix_parts: tl.tensor,
+    places: tl.tensor,
     table_width: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
@@ -115,35 +176,64 @@ def _attention_kernel(
     VALUE_WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    TWO_HEIGHTS: tl.constexpr,
 ) -> None:
-    kv_head = tl.program_id(0) % KV_HEADS
-    request, first_row = _find_tile(query_starts, requests, KV_HEADS, GROUP, TILE_ROWS)
-    query_start = tl.load(query_starts + request)
-    query_length = tl.load(query_starts + request + 1) - query_start
-    past_length = tl.load(context_lengths + request) - query_length
-    row_count = tl.minimum(query_length * GROUP - first_row, TILE_ROWS)
+    kv_head, work = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    # The longest programs should start first: prefixes, and then a request's last tiles, which see the most keys.
+    in_prefix = work < prefix_tiles * prefix_parts
+    if in_prefix:
+        splits, split = prefix_parts, work % prefix_parts
+        owner, first_row, start, count = _find_tile(
+            work // prefix_parts, prefix_tiles, group_starts, groups, GROUP, TILE_ROWS
+        )
+    else:
+        work -= prefix_tiles * prefix_parts
+        splits, split = own_parts, work % own_parts
+        owner, first_row, start, count = _find_tile(
+            own_tiles - 1 - work // own_parts, own_tiles, query_starts, requests, GROUP, TILE_ROWS
+        )
+    row_count = tl.minimum(count * GROUP - first_row, TILE_ROWS)
     if row_count <= 0:
         return
 
+    # A prefix is read through its first member's pages, as if every row were its last token.
+    request = tl.load(members + start, mask=in_prefix, other=owner)
+    prefix_length = tl.load(prefix_lengths + request, mask=prefix_parts > 0, other=0)
+    past_length = tl.where(in_prefix, prefix_length - 1, tl.load(context_lengths + request) - count)
+    advance, member_rows = tl.where(in_prefix, 0, 1), tl.where(in_prefix, count * GROUP, 0)
+    first_position = past_length + first_row // GROUP * advance
+    last_position = past_length + (first_row + row_count - 1) // GROUP * advance
+
+    first_key = tl.maximum(first_position - window + 1, 0)
+    begin = tl.maximum(first_key // TILE_KEYS * TILE_KEYS, prefix_length * advance)
+    span = tl.cdiv(last_position + 1 - begin, splits * TILE_KEYS) * TILE_KEYS
+    begin += split * span
+    end = tl.minimum(begin + span, last_position + 1)
+
     # The body is compiled twice, and a program runs one copy. A decoding request takes the smallest tile
     # that tl.dot allows, even beside a long prefill, and no choice on the host causes a second compilation.
-    for tall in tl.static_range(2 if TILE_ROWS > 16 else 1):
-        if (row_count > 16) == tall:
+    for short in tl.static_range(2 if TWO_HEIGHTS else 1):
+        if (row_count <= (16 if TWO_HEIGHTS else 0)) == short:
             # Spare rows repeat the last one, so that only the store has to know of them.
-            lanes = tl.arange(0, TILE_ROWS if tall else 16)
+            lanes = tl.arange(0, 16 if short else TILE_ROWS)
             rows = first_row + tl.minimum(lanes, row_count - 1)
-            tokens, heads = query_start + rows // GROUP, kv_head * GROUP + rows % GROUP
+            owners = tl.load(members + start + rows // GROUP, mask=rows < member_rows, other=0)
+            place, heads = rows // GROUP * advance, kv_head * GROUP + rows % GROUP
+            tokens = tl.load(query_starts + owners, mask=rows < member_rows, other=start) + place
             key_dims, value_dims = tl.arange(0, KEY_WIDTH)[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
             offsets = head_offsets(tokens, heads, token_stride, head_stride, UNIT)[:, None]
             queries = tl.load(query + offsets + key_dims * dim_stride, mask=key_dims < KEY_DIM, other=0.0)
-            result = _attend(
+            result, log_total = _attend(
                 queries,
-                past_length + rows // GROUP,
-                past_length + first_row // GROUP,
-                past_length + (first_row + row_count - 1) // GROUP,
+                past_length + place,
+                first_position,
+                last_position,
+                first_key,
+                begin,
+                end,
                 key_cache + kv_head * PAGE_SIZE * KEY_DIM,
                 value_cache + kv_head * PAGE_SIZE * VALUE_DIM,
-                page_table + tl.load(table_rows + request) * table_width,
+                page_table + tl.load(table_rows + request).to(tl.int64) * table_width,
                 window,
                 scale,
                 softcap,
@@ -154,36 +244,45 @@ def _attention_kernel(
                 VALUE_WIDTH,
                 TILE_KEYS,
             )
-            offsets = (tokens.to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * VALUE_DIM
             mask = (lanes < row_count)[:, None] & (value_dims < VALUE_DIM)
-            tl.store(output + offsets + value_dims, result, mask=mask)
+            if (own_parts > 1) | (prefix_length > 0):
+                # Loaded again, since the loop has no registers to spare.
+                owners = tl.load(members + start + rows // GROUP, mask=rows < member_rows, other=request)
+                parts = ((owners * places + place) * (KV_HEADS * GROUP) + heads) * (own_parts + prefix_parts)
+                parts += tl.where(in_prefix, own_parts + split, split)
+                tl.store(partials + parts.to(tl.int64)[:, None] * VALUE_DIM + value_dims, result, mask=mask)
+                tl.store(log_totals + parts, log_total, mask=lanes < row_count)
+            else:
+                offsets = ((start + place).to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * VALUE_DIM
+                tl.store(output + offsets + value_dims, result, mask=mask)
 
 
 @triton.jit
 def _find_tile(
-    query_starts: tl.tensor, requests: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """This program's request, and the first of that request's rows in its tile.
+    tile: tl.tensor,
+    tile_count: tl.tensor,
+    starts: tl.tensor,
+    owners: tl.tensor,
+    GROUP: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The request or group that owns `tile`, the first of its rows there, its start, and its count of tokens.
 
-    Request `i` starts at tile `query_starts[i] * GROUP // TILE_ROWS + i`, which leaves room for all the
-    rows before it and at most one empty tile a request.
+    Owner `i` starts at tile `starts[i] * GROUP // TILE_ROWS + i`, which leaves room for all the rows before
+    it and at most one empty tile an owner.
     """
-    tile_count = tl.num_programs(0) // KV_HEADS
-    # Backwards, since a request's last tiles see the most keys: the longest programs should start first.
-    tile = tile_count - 1 - tl.program_id(0) // KV_HEADS
-    # Where every request fits in one tile, as in decode, there is nothing to search for.
-    request, first_row = tile, tile * 0
-    if tile_count > requests:
-        # Counting takes one trip to memory for 128 requests, where a binary search would take seven.
-        request = tile * 0 - 1
-        for base in tl.range(0, requests, 128, num_stages=1):
+    # Where every owner fits in one tile, as in decode, there is nothing to search for.
+    owner, first_row = tile, tile * 0
+    if tile_count > owners:
+        # Counting takes one trip to memory for 128 owners, where a binary search would take seven.
+        owner = tile * 0 - 1
+        for base in tl.range(0, owners, 128, num_stages=1):
             indices = base + tl.arange(0, 128)
-            starts = tl.load(query_starts + indices, mask=indices < requests, other=0)
-            begun = (indices < requests) & (starts * GROUP // TILE_ROWS + indices <= tile)
-            request += tl.sum(begun.to(tl.int32))
-        first_tile = tl.load(query_starts + request) * GROUP // TILE_ROWS + request
-        first_row = (tile - first_tile) * TILE_ROWS
-    return request, first_row
+            first_tiles = tl.load(starts + indices, mask=indices < owners, other=0) * GROUP // TILE_ROWS + indices
+            owner += tl.sum(((indices < owners) & (first_tiles <= tile)).to(tl.int32))
+        first_row = (tile - tl.load(starts + owner) * GROUP // TILE_ROWS - owner) * TILE_ROWS
+    start = tl.load(starts + owner)
+    return owner, first_row, start, tl.load(starts + owner + 1) - start
 
 
 @triton.jit
@@ -192,6 +291,9 @@ def _attend(
     positions: tl.tensor,
     first_position: tl.tensor,
     last_position: tl.tensor,
+    first_key: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     pages: tl.tensor,
@@ -204,9 +306,10 @@ def _attend(
     VALUE_DIM: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
     TILE_KEYS: tl.constexpr,
-) -> tl.tensor:
-    """Attention of `queries`, `[rows, key_width]`, at `positions`. Returns fp32 `[rows, value_width]`.
+) -> tuple[tl.tensor, tl.tensor]:
+    """Attention of `queries`, `[rows, key_width]`, at `positions`, to the tiles of keys from `begin` to `end`.
 
+    Returns fp32 `[rows, value_width]`, and the logarithm to base 2 of each row's total weight.
     The caches point at one KV head of page 0, and `pages` at one request's row of the page table.
     """
     key_dims, value_dims = tl.arange(0, queries.shape[1])[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
@@ -215,8 +318,7 @@ def _attend(
     total = tl.full([queries.shape[0]], 0, tl.float32)
     result = tl.full([queries.shape[0], VALUE_WIDTH], 0, tl.float32)
 
-    first_key = tl.maximum(first_position - window + 1, 0)
-    for start in range(first_key // TILE_KEYS * TILE_KEYS, last_position + 1, TILE_KEYS):
+    for start in range(begin, end, TILE_KEYS):
         columns = start + tl.arange(0, TILE_KEYS)
         live = _within(columns - first_key, last_position + 1 - first_key)
         page = tl.load(pages + columns // PAGE_SIZE, mask=live, other=0)
@@ -239,7 +341,9 @@ def _attend(
         total = total * decay + tl.sum(weights, 1)
         result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision="ieee")
         peak = new_peak
-    return result * (1 / total)[:, None]
+    # A row may see no key of this part. Its peak then gives it no weight in the merge.
+    total = tl.where(total == 0, 1.0, total)
+    return result * (1 / total)[:, None], peak + tl.log2(total)
 
 
 @triton.jit

@@ -81,10 +81,19 @@ def _write_kv_kernel(
     value += head_offsets(tokens, heads, value_token_stride, value_head_stride, VALUE_UNIT)
     keys = tl.load(key + dims * key_dim_stride, mask=key_mask)
     values = tl.load(value + dims * value_dim_stride, mask=value_mask, other=0.0)
-    finite = tl.min((tl.abs(values.to(tl.float32)) < float("inf")).to(tl.int32), 1)[:, None] > 0
-    keys = tl.where(finite, keys.to(tl.float32), float("nan")).to(keys.dtype)
-    values = tl.where(finite, values.to(tl.float32), 0.0).to(values.dtype)
+    finite = all_finite(values)
+    places = pool_rows(slot, heads, KV_HEADS, PAGE_SIZE)
+    tl.store(key_cache + places * KEY_DIM + dims, tl.where(finite, keys.to(tl.float32), float("nan")), mask=key_mask)
+    tl.store(value_cache + places * VALUE_DIM + dims, tl.where(finite, values.to(tl.float32), 0.0), mask=value_mask)
 
-    pool_rows = ((slot // PAGE_SIZE).to(tl.int64) * KV_HEADS + heads) * PAGE_SIZE + slot % PAGE_SIZE
-    tl.store(key_cache + pool_rows * KEY_DIM + dims, keys, mask=key_mask)
-    tl.store(value_cache + pool_rows * VALUE_DIM + dims, values, mask=value_mask)
+
+@triton.jit
+def all_finite(values: tl.tensor) -> tl.tensor:
+    """For each row of `values`, as `[rows, 1]`."""
+    return tl.min((tl.abs(values.to(tl.float32)) < float("inf")).to(tl.int32), 1)[:, None] > 0
+
+
+@triton.jit
+def pool_rows(slots: tl.tensor, heads: tl.tensor, KV_HEADS: tl.constexpr, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """Where each pair of slot and head lies in a cache, counted in heads."""
+    return ((slots // PAGE_SIZE).to(tl.int64) * KV_HEADS + heads) * PAGE_SIZE + slots % PAGE_SIZE

@@ -1,4 +1,4 @@
-"""Tile sizes of the attention kernel, by chip, precision and head size.
+"""Tile sizes of attention and of matrix products, by chip and precision.
 
 They come from the compiler's figures, not from timings: nothing spills, shared memory fits, and at head
 sizes up to 128 at least two programs share a multiprocessor of an A100 or H100, so that one's loads cover
@@ -40,23 +40,80 @@ _AMD = {
 }
 
 
+class ProductTiles(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    # Given no limit, NVIDIA's assembler may spill to stay under a low one of its own.
+    registers: int | None = None
+
+
+class Products(NamedTuple):
+    """Each pair is for one weight, and for gate and up together."""
+
+    short: tuple[ProductTiles, ProductTiles]  # for streaming weights past a few rows
+    medium: tuple[ProductTiles, ProductTiles]
+    large: tuple[ProductTiles, ProductTiles]
+    few_rows: int  # past this many, a lone product is left to the vendor's library
+    tensor_cores: bool = True
+
+
+# A short tile takes 16 KB of weights a stage, and leaves room for several programs on a multiprocessor.
+_SHORT = ProductTiles(16, 64, 128, 4, 3, 128), ProductTiles(16, 32, 128, 4, 3, 128)
+_NVIDIA_PRODUCTS = Products(
+    _SHORT,
+    (ProductTiles(64, 64, 64, 4, 5), ProductTiles(64, 32, 64, 4, 5)),
+    (ProductTiles(128, 128, 64, 8, 3), ProductTiles(128, 64, 64, 8, 3)),
+    few_rows=64,
+)
+_HOPPER_PRODUCTS = Products(
+    _SHORT,
+    (ProductTiles(64, 64, 128, 4, 3), ProductTiles(64, 64, 64, 4, 4)),
+    (ProductTiles(128, 256, 64, 8, 4), ProductTiles(128, 128, 64, 8, 4)),
+    few_rows=64,
+)
+_AMD_PRODUCTS = Products(
+    (ProductTiles(16, 64, 128, 4, 2), ProductTiles(16, 32, 128, 2, 2)),
+    (ProductTiles(64, 64, 64, 4, 2), ProductTiles(64, 32, 64, 4, 2)),
+    (ProductTiles(128, 128, 64, 8, 2), ProductTiles(128, 64, 64, 8, 2)),
+    few_rows=64,
+)
+_SCALAR = ProductTiles(16, 64, 32, 4, 3), ProductTiles(16, 32, 32, 4, 3)
+_FP32_PRODUCTS = Products(_SCALAR, _SCALAR, _SCALAR, few_rows=16, tensor_cores=False)
+# The library does use these cards' tensor cores.
+_BEFORE_AMPERE_PRODUCTS = _FP32_PRODUCTS._replace(few_rows=0)
+
+
+class Chip(NamedTuple):
+    processors: int
+    attention: dict[int, dict[int, Tiles]]
+    products: dict[int, Products]  # by bytes an element
+
+
 def padded(dim: int) -> int:
     """The width of a tile that holds `dim`: a power of two, and no less than `tl.dot` needs."""
     return max(16, 1 << (dim - 1).bit_length())
 
 
-def tiles_for(device: torch.device, element_size: int, width: int) -> Tiles:
-    """The tiles for heads padded to `width`. `device` must be the current one."""
-    return _table_for(device)[element_size][max(64, width)]
+def tiles_in(length: int, tile: int) -> int:
+    # triton.cdiv takes microseconds on the host.
+    return -(-length // tile)
 
 
 @functools.cache
-def _table_for(device: torch.device) -> dict[int, dict[int, Tiles]]:
+def chip_of(device: torch.device) -> Chip:
     if triton.knobs.runtime.interpret:
-        return _HOPPER
-    target = triton.runtime.driver.active.get_current_target()
+        # Few processors, and the same products in any precision, so that small inputs in fp32 take every path.
+        return Chip(8, _HOPPER, {2: _HOPPER_PRODUCTS, 4: _HOPPER_PRODUCTS})
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        target = triton.runtime.driver.active.get_current_target()
     if target.backend == "hip":
-        return _AMD
-    if target.arch < 80:
-        return _BEFORE_AMPERE
-    return _HOPPER if target.arch == 90 else _NVIDIA
+        attention, products = _AMD, _AMD_PRODUCTS
+    elif target.arch < 80:
+        attention, products = _BEFORE_AMPERE, _BEFORE_AMPERE_PRODUCTS
+    else:
+        attention, products = (_HOPPER, _HOPPER_PRODUCTS) if target.arch == 90 else (_NVIDIA, _NVIDIA_PRODUCTS)
+    return Chip(processors, attention, {2: products, 4: _FP32_PRODUCTS})
