@@ -96,6 +96,6 @@ def test_openvino_does_the_same_work_from_one_export(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     tiny.model().save_pretrained(tmp_path / "model")
     model = type(tiny.model()).from_pretrained(tmp_path / "model")
-    for job in (JOB, IN_TURN, ARRIVING):
-        assert_answers_are_stocks(external.openvino(model, job, 600, Path(OPENVINO)), model, job)
+    for job, primed in ((JOB, True), (IN_TURN, False), (ARRIVING, False)):
+        assert_answers_are_stocks(external.openvino(model, job, 600, Path(OPENVINO), primed), model, job)
     assert len(list((tmp_path / "pagedllm/openvino").iterdir())) == 1

@@ -38,8 +38,11 @@ def line_up(model: Any, workload: Workload, settings: Settings, **options: Any) 
     cpu, plain, together = model.device.type == "cpu", workload.name in BATCHES, workload.arrivals is None
     job = (model, workload, settings.limit or _LIMITS[model.device.type])
     invariant = partial(ours.run, model, workload, batch_invariant=True)
+    openvino = partial(external.openvino, *job, settings.openvino)
+    primed = Contender(f"{OPENVINO}, primed", partial(openvino, primed=True))
     others = (
-        (PeerName.OPENVINO, cpu, Contender(OPENVINO, partial(external.openvino, *job, settings.openvino))),
+        (PeerName.OPENVINO, cpu, Contender(OPENVINO, openvino)),
+        (PeerName.OPENVINO, cpu and workload.name == "shared", primed),
         (PeerName.BFLOAT16, cpu and plain, Contender("pagedllm, bfloat16", partial(_in_bfloat16, model, workload))),
         (PeerName.INVARIANT, plain, Contender("pagedllm, batch_invariant", invariant)),
         (PeerName.VLLM, together, Contender(VLLM, partial(external.vllm, *job))),

@@ -57,11 +57,19 @@ def ranked_sizes(model: Any, workload: Workload) -> list[int]:
     if len(sizes) == 1:
         return sizes
     token_seconds = _prompt_token_seconds(model)
-    expected = {}
-    for size in sizes:
+    expected: dict[int, float] = {}
+
+    def try_out(size: int) -> None:
         with suppress(torch.OutOfMemoryError):
-            expected[size] = expected_seconds(model, workload, size, token_seconds)
+            seconds = expected_seconds(model, workload, size, token_seconds)
+            expected[size] = min(seconds, expected.get(size, seconds))
         tidy()
+
+    for size in sizes:
+        try_out(size)
+    # The leaders get a second try, in case the machine was slow during the first.
+    for size in sorted(expected, key=expected.__getitem__)[:3]:
+        try_out(size)
     return sorted(expected, key=expected.__getitem__)
 
 

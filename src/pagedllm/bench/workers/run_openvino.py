@@ -72,6 +72,8 @@ def serve(engine: Engine, job: dict[str, Any]) -> dict[str, Any] | None:
             if not engine.pipeline.has_non_finished_requests():
                 time.sleep(max(0, start + due[waiting[0]] - time.perf_counter()))
             while waiting and start + due[waiting[0]] <= time.perf_counter():
+                if job["primed"] and handles and not answers[wave[0]]:
+                    break
                 index = waiting.pop(0)
                 handles[index] = engine.send(prompts[index], lengths[index])
             engine.pipeline.step()
