@@ -11,15 +11,21 @@ pytestmark = pytest.mark.usefixtures("two_threads")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("columns", "depth"), [(1, 16), (7, 48), (64, 576), (131, 1552), (4100, 32)])
-def test_linear_equals_torch(dtype, columns, depth):
+@pytest.mark.parametrize(
+    ("columns", "depth"), [(1, 16), (7, 48), (64, 576), (131, 1552), (4100, 32), (21, 9008), (9, 1040)]
+)
+def test_linear_equals_torch_and_can_be_invariant(dtype, columns, depth):
     torch.manual_seed(0)
     # One element in, as a weight that is mapped from a file may lie.
-    weight = torch.randn(columns * depth + 1).to(dtype)[1:].view(columns, depth)
-    for rows in (*range(15), 19, 33, 64, 120, 121, 300):
-        x = torch.randn(1, depth, rows).transpose(1, 2)
-        expected = (x.double() @ weight.double().T).float()
-        torch.testing.assert_close(cpu.linear(x, Linear(weight, None), True), expected, atol=3e-4, rtol=1e-5)
+    weight = torch.randn(columns * depth + 1).div(max(1, depth / 1000)).to(dtype)[1:].view(columns, depth)
+    part = Linear(weight, torch.randn(columns).to(dtype))
+    inputs = torch.randn(1, depth, 300).transpose(1, 2)
+    expected = (inputs.double() @ weight.double().T + part.bias).float()
+    whole = cpu.linear(inputs, part, invariant=True)
+    torch.testing.assert_close(whole, expected, atol=3e-4, rtol=1e-5)
+    for rows in (*range(18), 25, 33, 64, 132, 133):
+        torch.testing.assert_close(cpu.linear(inputs[:, :rows], part), expected[:, :rows], atol=3e-4, rtol=1e-5)
+        assert torch.equal(cpu.linear(inputs[:, 300 - rows :], part, invariant=True), whole[:, 300 - rows :])
 
 
 @pytest.mark.parametrize("threads", [1, 5])

@@ -46,6 +46,7 @@ from pagedllm_kernels.cpu.tiles import OUTER_ROWS, OUTER_VECTORS, outer_tile
 
 _BLOCK = 8 * OUTER_ROWS
 _CHUNK = 256
+_TWO_CHUNKS = 2 * _CHUNK
 _WIDTH = OUTER_VECTORS * LANES
 _BLOCK_VALUES = _BLOCK * MAX_HEAD_DIM
 _TILE_SCORES = OUTER_ROWS * _CHUNK
@@ -227,7 +228,7 @@ def _attend(layer: _Layer, block: _Block, rows: int, pages: Any, kv_head: int) -
     """Take the rows, whose `firsts` and `ends` do not decrease, through their positions."""
     queries, scores = scratch(_BLOCK_VALUES, FP32), scratch(_TILE_SCORES, FP32)
     key_rows, key_columns = scratch(MAX_HEAD_DIM, INT64), scratch(_CHUNK, INT64)
-    value_rows, value_columns = scratch(_CHUNK, INT64), scratch(MAX_HEAD_DIM, INT64)
+    value_rows, value_columns = scratch(_TWO_CHUNKS, INT64), scratch(MAX_HEAD_DIM, INT64)
     key_dim, page_size, firsts, ends = layer.key_dim, layer.page_size, block.firsts, block.ends
     for row in range(rows):
         for index in range(key_dim):
@@ -237,10 +238,13 @@ def _attend(layer: _Layer, block: _Block, rows: int, pages: Any, kv_head: int) -
     for vector in range(layer.sums_row // LANES):
         value_columns[vector] = min(vector * LANES, layer.value_row - LANES)
 
-    for chunk in range(firsts[0] // _CHUNK * _CHUNK, ends[rows - 1], _CHUNK):
+    # Then a page's keys and values have the same offsets, and a tile over one can prefetch the other.
+    alike, last = key_dim == layer.value_row, ends[rows - 1] - 1
+
+    for chunk in range(firsts[0] // _CHUNK * _CHUNK, last + 1, _CHUNK):
         # Past the end, the page table may hold anything: the last vector of keys stands in.
-        last = ends[rows - 1] - 1
-        for position in range(chunk, min(chunk + _CHUNK, last + _WIDTH), LANES):
+        more = chunk + _CHUNK <= last
+        for position in range(chunk, chunk + 2 * _CHUNK if more else last + _WIDTH, LANES):
             held = min(position, last // LANES * LANES)
             page, offset = pages[uint32(held) // uint32(page_size)] * layer.kv_heads + kv_head, held & (page_size - 1)
             key_columns[(position - chunk) // LANES] = page * page_size * key_dim + offset
@@ -255,18 +259,20 @@ def _attend(layer: _Layer, block: _Block, rows: int, pages: Any, kv_head: int) -
             # Scores come in whole tiles. Outside `first:end` they are junk, perhaps NaN.
             origin, factors = first // _WIDTH * _WIDTH, advance(queries, tile * key_dim)
             for start in range(origin, end, _WIDTH):
-                columns, target = advance(key_columns, start // LANES), advance(scores, start)
-                outer_tile(count, key_dim, factors, key_dim, layer.keys, key_rows, columns, target, _CHUNK, False)
+                outer_tile(
+                    count, key_dim, factors, key_dim, layer.keys, key_rows, advance(key_columns, start // LANES),
+                    advance(scores, start), _CHUNK, False, layer.values, key_rows, alike and tile == 0,
+                )  # fmt: skip
             for row in range(tile, tile + count):
                 weights, shift = advance(scores, (row - tile) * _CHUNK + origin), chunk + origin
                 _weigh(layer, block, row, weights, end - origin, firsts[row] - shift, ends[row] - shift)
             weights, sources = advance(scores, first), advance(value_rows, first)
             for start in range(0, layer.sums_row, _WIDTH):
-                columns = advance(value_columns, start // LANES)
-                target = advance(block.sums, tile * layer.sums_row + start)
                 outer_tile(
-                    count, end - first, weights, _CHUNK, layer.values, sources, columns, target, layer.sums_row, True
-                )
+                    count, end - first, weights, _CHUNK, layer.values, sources, advance(value_columns, start // LANES),
+                    advance(block.sums, tile * layer.sums_row + start), layer.sums_row, True,
+                    layer.keys, advance(sources, _CHUNK), alike and more and tile + count == rows,
+                )  # fmt: skip
 
 
 @compiled

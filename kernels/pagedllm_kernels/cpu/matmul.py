@@ -1,8 +1,7 @@
 """A linear layer that reads the weights where they lie, in their own dtype.
 
 A task takes a panel of rows through a span of columns, a tile of weights at a time, and meanwhile prefetches the
-next tile. The depth is summed in pieces that depend on nothing else, so a row's bits are the same in any batch,
-except that a lone row may take a shortcut.
+next tile. Only two shortcuts for few rows change the order of a row's sums, and an invariant call forgoes them.
 """
 
 import functools
@@ -35,14 +34,14 @@ from pagedllm_kernels.cpu.simd import (
 from pagedllm_kernels.cpu.threads import claim, compile_kernel
 from pagedllm_kernels.cpu.tiles import DOT_BANDS, DOT_COLUMNS, STEP, dot_tile
 
-_PANEL, _SPAN = 132, 128
+_PANEL, _SPAN = 132, 256
 _SUMS = _PANEL * _SPAN
 _TASKS_PER_THREAD = 16
 # A span is whole tiles, and whole cache lines of the output.
 _SPAN_UNIT = 16
-# Pieces are as near to this depth as they can be, so less than half as deep again.
-_PIECE = 704
-_COPY_ROW = _PIECE * 3 // 2 + STEP
+# A short piece of a tile stays in L1 while the rows pass by. A piece is less than half as deep again as these.
+_SHORT_PIECE, _LONG_PIECE = 288, 704
+_COPY_ROW = _LONG_PIECE * 3 // 2 + STEP
 _COPY = DOT_COLUMNS * _COPY_ROW
 # So many inputs stay in L2 while the weights pass through it.
 _CACHED_INPUTS = 96 * 1024 if LANES == 16 else 48 * 1024
@@ -106,10 +105,11 @@ def _kernel(dtype: torch.dtype) -> Any:
     def linear(args: Any) -> None:
         x, weight, bias = pointer(args[1], FP32), pointer(args[2], element), pointer(args[3], element)
         out, rows, columns, depth, threads = pointer(args[4], FP32), args[5], args[6], args[7], args[8]
-        lone, ending, gates = rows == 1 and not args[9], args[10], pointer(args[11], FP32)
+        invariant, ending, gates = args[9], args[10], pointer(args[11], FP32)
         sums, biases, copy = scratch(_SUMS, FP32), scratch(_SPAN, FP32), scratch(_COPY, FP32)
 
-        pieces = max(1, (depth + _PIECE // 2) // _PIECE)
+        piece = _SHORT_PIECE if invariant or rows > DOT_BANDS * BAND else _LONG_PIECE
+        pieces = max(1, (depth + piece // 2) // piece)
         piece = parts(depth, pieces * STEP) * STEP
         pieces = parts(depth, piece)
         panel = parts(rows, max(parts(rows, _PANEL), 1) * DOT_BANDS * BAND) * DOT_BANDS * BAND
@@ -163,7 +163,7 @@ def _kernel(dtype: torch.dtype) -> Any:
                     # Four bands go as two and two, since one alone is bound by its loads.
                     count = 2 if bands - band == 4 else min(DOT_BANDS, bands - band)
                     inputs = advance(x, (top + band * BAND) * depth + start * BAND)
-                    target, case = advance(sums, (band * span + column) * BAND), 0 if lone else count
+                    target, case = advance(sums, (band * span + column) * BAND), count if invariant or rows > 1 else 0
                     if copies:
                         dot_tile(case, length, inputs, depth, copy, _COPY_ROW, target, span, ahead, stride, step)
                     else:

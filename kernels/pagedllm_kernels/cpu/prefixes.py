@@ -37,11 +37,9 @@ class Plan:
         )
         if prefixes is not None:
             groups = int(prefixes.starts.diff().count_nonzero())
-        elif not invariant and threads > 1 and 0 < 2 * requests <= wanted and batch.max_query_length <= _FEW_ROWS:
-            if max(batch.context_lengths.tolist()) >= 2 * _LEAST_SEGMENT:
-                order = torch.arange(requests + 1, dtype=torch.int32, device="cpu")
-                prefixes = SharedPrefixes(batch.context_lengths - batch.query_starts.diff(), order, order)
-                groups = requests
+        elif not invariant and threads > 1 and 0 < 2 * requests <= wanted and _is_long_and_thin(batch):
+            order = torch.arange(requests + 1, dtype=torch.int32, device="cpu")
+            prefixes, groups = SharedPrefixes(batch.context_lengths - batch.query_starts.diff(), order, order), requests
         self.has_prefixes = groups > 0
         if prefixes is None or not groups:
             self.arguments += [0] * 7
@@ -55,3 +53,7 @@ class Plan:
         listed = len(prefixes.starts) - 1
         counts = listed, 0 if prefixes is batch.shared else listed
         self.arguments += [*(tensor.data_ptr() for tensor in self._tensors), segments, *counts]
+
+
+def _is_long_and_thin(batch: AttentionBatch) -> bool:
+    return batch.max_query_length <= _FEW_ROWS and max(batch.context_lengths.tolist()) >= 2 * _LEAST_SEGMENT

@@ -55,7 +55,7 @@ def _accumulate(builder: Any, steps: Any, initial: list[Any], body: Callable[[An
     following = builder.add(carried[0], I64(1))
     for phi, first, later in zip(carried, [I64(0), *initial], [following, *sums], strict=True):
         phi.add_incoming(first, before)
-        phi.add_incoming(later, loop)
+        phi.add_incoming(later, builder.block)
     builder.cbranch(builder.icmp_signed("<", following, steps), loop, after)
     builder.position_at_end(after)
     return sums
@@ -76,7 +76,7 @@ def _add_quads(builder: Any, vectors: list[Any]) -> Any:
     return vectors[0]
 
 
-def _repeat_quads(builder: Any, address: Any, element: Any, quad: int) -> Any:
+def _repeat_quad(builder: Any, address: Any, element: Any, quad: int) -> Any:
     """That quad of the weights at `address`, in every quad of a vector."""
     if element == types.float32:
         values = emit_load(builder, builder.gep(address, [I64(quad * QUAD)]), element, QUAD)
@@ -100,6 +100,22 @@ def _pin(builder: Any, value: Any) -> Any:
     if not IS_X86:
         return value
     return builder.asm(ir.FunctionType(VECTOR, [VECTOR]), "", "=v,0,~{memory}", [value], side_effect=True)
+
+
+def _opaque(builder: Any, value: Any) -> Any:
+    """`value`, with nothing known about it. LLVM would rewrite a loop's addresses into more than registers hold."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+
+
+class _Rows:
+    """Addresses of rows a `stride` apart, as x86 forms them for free from a pointer to every fourth."""
+
+    def __init__(self, builder: Any, stride: Any) -> None:
+        self._builder = builder
+        self._offsets = [I64(0), *(_opaque(builder, builder.mul(stride, I64(row))) for row in range(1, 4))]
+
+    def at(self, pointers: list[Any], row: int) -> Any:
+        return self._builder.gep(pointers[row // 4], [self._offsets[row % 4]])
 
 
 def _prefetch(builder: Any, address: Any) -> None:
@@ -133,43 +149,41 @@ def dot_tile(
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         bands, depth, x_start, x_stride, w_start, w_stride, out, out_stride, ahead, ahead_stride, ahead_step = args
 
-        def step(number: Any, sums: list[Any]) -> list[Any]:
-            index, sums = builder.mul(number, I64(STEP)), list(sums)
+        w_rows, x_rows = _Rows(builder, w_stride), _Rows(builder, builder.mul(x_stride, I64(BAND)))
+        starts = [ahead, x_start, *(_at(builder, w_start, row, w_stride, I64(0)) for row in range(0, DOT_COLUMNS, 4))]
+        back = builder.sub(ahead_step, builder.mul(ahead_stride, I64(DOT_COLUMNS - 1)))
+        strides = [back, I64(STEP * BAND), *[I64(STEP)] * (DOT_COLUMNS // 4)]
+
+        def step(_: Any, carried: list[Any]) -> list[Any]:
+            places, sums = [_opaque(builder, place) for place in carried[: len(starts)]], carried[len(starts) :]
+            columns = [w_rows.at(places[2:], column) for column in range(DOT_COLUMNS)]
             for quad in range(STEP // QUAD):
                 for line in range(quad * DOT_COLUMNS // QUAD, (quad + 1) * DOT_COLUMNS // QUAD):
-                    _prefetch(builder, _at(builder, ahead, line, ahead_stride, builder.mul(number, ahead_step)))
-                place = builder.add(builder.mul(index, I64(BAND)), I64(quad * LANES))
-                inputs = [
-                    emit_load(builder, _at(builder, x_start, band * BAND, x_stride, place), types.float32)
-                    for band in range(len(sums) // DOT_COLUMNS)
-                ]
-                for column in range(DOT_COLUMNS):
-                    weights = _repeat_quads(builder, _at(builder, w_start, column, w_stride, index), w.dtype, quad)
+                    if line:
+                        places[0] = builder.gep(places[0], [ahead_stride])
+                    if line and line % 2 == 0:
+                        places[0] = _opaque(builder, places[0])
+                    _prefetch(builder, places[0])
+                if count:
+                    addresses = [builder.gep(x_rows.at(places[1:], band), [I64(quad * LANES)]) for band in range(count)]
+                    inputs = [emit_load(builder, address, types.float32) for address in addresses]
+                elif quad % BAND == 0:
+                    inputs = [emit_load_packed(builder, places[1], I64(0), x_stride, I64(quad * QUAD))]
+                else:
+                    continue
+                for column, address in enumerate(columns):
+                    if count:
+                        weights = _repeat_quad(builder, address, w.dtype, quad)
+                    else:
+                        weights = emit_load(builder, builder.gep(address, [I64(quad * QUAD)]), w.dtype)
                     for band, values in enumerate(inputs):
                         which = band * DOT_COLUMNS + column
                         sums[which] = _pin(builder, emit_fma(builder, values, weights, sums[which]))
-            return sums
-
-        def lone_step(number: Any, sums: list[Any]) -> list[Any]:
-            for line in range(DOT_COLUMNS):
-                _prefetch(builder, _at(builder, ahead, line, ahead_stride, builder.mul(number, ahead_step)))
-            for offset in range(0, STEP, LANES):
-                index = builder.add(builder.mul(number, I64(STEP)), I64(offset))
-                values = emit_load_packed(builder, x_start, I64(0), x_stride, index)
-                sums = [
-                    emit_fma(
-                        builder,
-                        values,
-                        emit_load(builder, _at(builder, w_start, column, w_stride, index), w.dtype),
-                        held,
-                    )
-                    for column, held in enumerate(sums)
-                ]
-            return sums
+            return [builder.gep(place, [stride]) for place, stride in zip(places, strides, strict=True)] + sums
 
         steps = builder.udiv(depth, I64(STEP))
         for count in _cases(builder, bands, range(DOT_BANDS + 1)):
-            sums = _accumulate(builder, steps, [_ZERO] * (max(count, 1) * DOT_COLUMNS), step if count else lone_step)
+            sums = _accumulate(builder, steps, starts + [_ZERO] * (max(count, 1) * DOT_COLUMNS), step)[len(starts) :]
             for first in range(0, len(sums), QUAD):
                 band, column = divmod(first, DOT_COLUMNS)
                 target = _at(builder, out, band * BAND, out_stride, I64(column * BAND))
@@ -199,19 +213,31 @@ def outer_tile(
     out: Any,
     out_stride: Any,
     add: Any,
+    ahead: Any,
+    ahead_rows: Any,
+    fetches: Any,
 ) -> Any:
     """`out[:rows, :OUTER_VECTORS * LANES] = a[:rows, :depth] @ b[:depth]`, or `+=` with a constant `add`.
 
-    Vector `v` of `b`'s row `k` is at `b_rows[k] + b_columns[v]`, so a tile can span pages either way.
+    Vector `v` of `b`'s row `k` is at `b_rows[k] + b_columns[v]`, so a tile can span pages either way. If it
+    `fetches`, it prefetches those columns of `ahead_rows` of `ahead`.
     """
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        rows, depth, a_start, a_stride, b_start, b_rows, b_columns, out, out_stride, _ = args
-        columns = [builder.gep(b_start, [builder.load(builder.gep(b_columns, [I64(v)]))]) for v in range(OUTER_VECTORS)]
+        rows, depth, a_start, a_stride, b_start, b_rows, b_columns, out, out_stride, _, ahead, ahead_rows, fetches = (
+            args
+        )
+        columns = [builder.load(builder.gep(b_columns, [I64(v)])) for v in range(OUTER_VECTORS)]
+
+        def row_of(start: Any, offsets: Any, index: Any) -> list[Any]:
+            row = builder.gep(start, [builder.load(builder.gep(offsets, [index]))])
+            return [builder.gep(row, [column]) for column in columns]
 
         def step(index: Any, sums: list[Any]) -> list[Any]:
-            offset = builder.load(builder.gep(b_rows, [index]))
-            vectors = [emit_load(builder, builder.gep(column, [offset]), b.dtype) for column in columns]
+            with builder.if_then(fetches):
+                for address in row_of(ahead, ahead_rows, index):
+                    _prefetch(builder, address)
+            vectors = [emit_load(builder, address, b.dtype) for address in row_of(b_start, b_rows, index)]
             updated: list[Any] = []
             for row in range(len(sums) // OUTER_VECTORS):
                 factor = emit_splat(builder, builder.load(_at(builder, a_start, row, a_stride, index)))
@@ -231,4 +257,18 @@ def outer_tile(
 
     number = types.int64
     offsets = types.CPointer(number)
-    return types.void(number, number, _FP32_POINTER, number, b, offsets, offsets, _FP32_POINTER, number, add), emit
+    return types.void(
+        number,
+        number,
+        _FP32_POINTER,
+        number,
+        b,
+        offsets,
+        offsets,
+        _FP32_POINTER,
+        number,
+        add,
+        b,
+        offsets,
+        types.boolean,
+    ), emit
