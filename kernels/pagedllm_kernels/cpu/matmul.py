@@ -43,6 +43,7 @@ _SPAN_UNIT = 16
 _SHORT_PIECE, _LONG_PIECE = 288, 704
 _COPY_ROW = _LONG_PIECE * 3 // 2 + STEP
 _COPY = DOT_COLUMNS * _COPY_ROW
+_PAGE_BYTES = 4096
 # So many inputs stay in L2 while the weights pass through it.
 _CACHED_INPUTS = 96 * 1024 if LANES == 16 else 48 * 1024
 # From this many rows on, a BLAS that has instructions for the dtype is at least as fast.
@@ -100,7 +101,7 @@ def linear_op(
 
 @functools.cache
 def _kernel(dtype: torch.dtype) -> Any:
-    element, converts = ELEMENTS[dtype], dtype != torch.float32
+    element, size = ELEMENTS[dtype], dtype.itemsize
 
     def linear(args: Any) -> None:
         x, weight, bias = pointer(args[1], FP32), pointer(args[2], element), pointer(args[3], element)
@@ -119,6 +120,12 @@ def _kernel(dtype: torch.dtype) -> Any:
         spans = parts(threads * (_TASKS_PER_THREAD if in_order else _TASKS_PER_THREAD // 4), max(panels, 1))
         span = max(1, parts(columns, max(spans, parts(columns, _SPAN)) * _SPAN_UNIT)) * _SPAN_UNIT
         spans = parts(columns, span)
+
+        # A lone row is unpacked, so that it takes less of L1. It has no use for the rest of the sums.
+        lone = rows == 1 and not invariant and depth <= _SUMS - BAND * _SPAN
+        plain = advance(sums, BAND * _SPAN)
+        for index in range(0, depth if lone else 0, LANES):
+            store(plain, index, load_packed(x, 0, depth, index))
 
         task = claim(args)
         while task < panels * spans:
@@ -140,20 +147,26 @@ def _kernel(dtype: torch.dtype) -> Any:
                         task = claim(args)  # as late as prefetching allows, which keeps the threads level
                     if column + DOT_COLUMNS >= width:
                         following = task % spans * span
-                    ahead = advance(weight, following * depth + start * DOT_COLUMNS)
-                    stride, step = pace, pace * DOT_COLUMNS
+                    next_piece = start
                 else:
                     if next_column >= width:
                         next_column, next_start, following = 0, start + piece, left
                     if not remaining:
                         task = claim(args)
                         next_start, following = 0, task % spans * span
-                    ahead, stride, step = advance(weight, following * depth + next_start), depth, pace
+                    next_piece = next_start
                 if task >= panels * spans:
                     ahead, stride, step = weights, 0, 0
+                elif in_order and (bands > (DOT_BANDS if size == 4 else 1) or depth * size < _PAGE_BYTES):
+                    # The hardware follows one stream in each page, so rows that share one go in turn, as do all
+                    # when there is time.
+                    ahead = advance(weight, following * depth + start * DOT_COLUMNS)
+                    stride, step = pace, pace * DOT_COLUMNS
+                else:
+                    ahead, stride, step = advance(weight, following * depth + next_piece), depth, pace
 
                 # A copy is converted only once, and its rows do not compete for the same sets of the cache.
-                copies = (passes > 2 and (converts or not in_order)) or column + DOT_COLUMNS > width
+                copies = (passes > 2 and (size < 4 or not in_order)) or column + DOT_COLUMNS > width
                 for offset in range(DOT_COLUMNS if copies else 0):
                     source = advance(weights, min(offset, width - column - 1) * depth)
                     for index in range(0, length, LANES):
@@ -162,8 +175,8 @@ def _kernel(dtype: torch.dtype) -> Any:
                 while band < bands:
                     # Four bands go as two and two, since one alone is bound by its loads.
                     count = 2 if bands - band == 4 else min(DOT_BANDS, bands - band)
-                    inputs = advance(x, (top + band * BAND) * depth + start * BAND)
-                    target, case = advance(sums, (band * span + column) * BAND), count if invariant or rows > 1 else 0
+                    inputs = advance(plain, start) if lone else advance(x, (top + band * BAND) * depth + start * BAND)
+                    target, case = advance(sums, (band * span + column) * BAND), 0 if lone else count
                     if copies:
                         dot_tile(case, length, inputs, depth, copy, _COPY_ROW, target, span, ahead, stride, step)
                     else:

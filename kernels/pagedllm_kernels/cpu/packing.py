@@ -28,19 +28,18 @@ def _places(builder: Any, start: Any, row: Any, width: Any, index: Any) -> list[
     return [builder.gep(first, [I64(quad * LANES)]) for quad in range(BAND)]
 
 
-def emit_load_packed(builder: Any, *place: Any) -> Any:
-    parts = [emit_load(builder, address, types.float32, QUAD) for address in _places(builder, *place)]
-    while len(parts) > 1:
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [emit_pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
-    return parts[0]
-
-
 @intrinsic
 def load_packed(_: Any, start: Any, row: Any, width: Any, index: Any) -> Any:
     """`[row, index : index + LANES]` of a matrix that is `width` wide."""
-    number = types.int64
-    return vector_type(start, number, number, number), lambda _, builder, __, args: emit_load_packed(builder, *args)
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        parts = [emit_load(builder, address, types.float32, QUAD) for address in _places(builder, *args)]
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [emit_pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+        return parts[0]
+
+    return vector_type(start, types.int64, types.int64, types.int64), emit
 
 
 @intrinsic

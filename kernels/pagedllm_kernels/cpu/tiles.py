@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pagedllm_kernels.cpu.packing import BAND, QUAD, emit_load_packed
+from pagedllm_kernels.cpu.packing import BAND, QUAD
 from pagedllm_kernels.cpu.simd import (
     I32,
     I64,
@@ -76,15 +76,15 @@ def _add_quads(builder: Any, vectors: list[Any]) -> Any:
     return vectors[0]
 
 
-def _repeat_quad(builder: Any, address: Any, element: Any, quad: int) -> Any:
-    """That quad of the weights at `address`, in every quad of a vector."""
+def _repeat_quad(builder: Any, address: Any, element: Any, quad: int, loaded: dict[Any, Any]) -> Any:
+    """That quad of the weights at `address`, in every quad of a vector. Half precision is `loaded` two at a time."""
     if element == types.float32:
         values = emit_load(builder, builder.gep(address, [I64(quad * QUAD)]), element, QUAD)
         return emit_pick(builder, values, values, [*range(QUAD)] * BAND)
-    shorts = ir.VectorType(ir.IntType(16), 2 * QUAD)
-    pair = builder.load(
-        builder.bitcast(builder.gep(address, [I64(quad // 2 * 2 * QUAD)]), shorts.as_pointer()), align=1
-    )
+    first, shorts = quad // 2 * 2 * QUAD, ir.VectorType(ir.IntType(16), 2 * QUAD).as_pointer()
+    if (address, first) not in loaded:
+        loaded[address, first] = builder.load(builder.bitcast(builder.gep(address, [I64(first)]), shorts), align=1)
+    pair = loaded[address, first]
     lanes = [quad % 2 * QUAD + lane for lane in range(QUAD)]
     if element == types.int16:
         halves = builder.bitcast(emit_pick(builder, pair, pair, lanes * BAND), ir.VectorType(ir.HalfType(), LANES))
@@ -118,11 +118,12 @@ class _Rows:
         return self._builder.gep(pointers[row // 4], [self._offsets[row % 4]])
 
 
-def _prefetch(builder: Any, address: Any) -> None:
+def _prefetch(builder: Any, address: Any, near: bool = False) -> None:
+    """Into L2, or if `near` into L1."""
     address = builder.bitcast(address, ir.IntType(8).as_pointer())
     signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(function, [address, I32(0), I32(2), I32(1)])  # for reading, into L2, as data
+    builder.call(function, [address, I32(0), I32(3 if near else 2), I32(1)])  # for reading, as data
 
 
 @intrinsic
@@ -142,7 +143,7 @@ def dot_tile(
 ) -> Any:
     """`out[:, :DOT_COLUMNS] += x[:, :depth] @ w[:DOT_COLUMNS, :depth].T`, for so many bands of packed `x` and `out`.
 
-    No bands means the first row alone, which takes fewer instructions but adds in another order. For each `STEP`
+    No bands means one plain row of `x`, which takes fewer instructions but adds in another order. For each `STEP`
     of the depth it prefetches `DOT_COLUMNS` lines of `ahead`, `ahead_stride` apart, and moves on by `ahead_step`.
     """
 
@@ -152,33 +153,35 @@ def dot_tile(
         w_rows, x_rows = _Rows(builder, w_stride), _Rows(builder, builder.mul(x_stride, I64(BAND)))
         starts = [ahead, x_start, *(_at(builder, w_start, row, w_stride, I64(0)) for row in range(0, DOT_COLUMNS, 4))]
         back = builder.sub(ahead_step, builder.mul(ahead_stride, I64(DOT_COLUMNS - 1)))
-        strides = [back, I64(STEP * BAND), *[I64(STEP)] * (DOT_COLUMNS // 4)]
 
         def step(_: Any, carried: list[Any]) -> list[Any]:
             places, sums = [_opaque(builder, place) for place in carried[: len(starts)]], carried[len(starts) :]
             columns = [w_rows.at(places[2:], column) for column in range(DOT_COLUMNS)]
+            loaded: dict[Any, Any] = {}
             for quad in range(STEP // QUAD):
                 for line in range(quad * DOT_COLUMNS // QUAD, (quad + 1) * DOT_COLUMNS // QUAD):
                     if line:
                         places[0] = builder.gep(places[0], [ahead_stride])
                     if line and line % 2 == 0:
                         places[0] = _opaque(builder, places[0])
-                    _prefetch(builder, places[0])
+                    _prefetch(builder, places[0], near=not count)
                 if count:
                     addresses = [builder.gep(x_rows.at(places[1:], band), [I64(quad * LANES)]) for band in range(count)]
                     inputs = [emit_load(builder, address, types.float32) for address in addresses]
                 elif quad % BAND == 0:
-                    inputs = [emit_load_packed(builder, places[1], I64(0), x_stride, I64(quad * QUAD))]
+                    inputs = [emit_load(builder, builder.gep(places[1], [I64(quad * QUAD)]), types.float32)]
                 else:
                     continue
                 for column, address in enumerate(columns):
                     if count:
-                        weights = _repeat_quad(builder, address, w.dtype, quad)
+                        # The largest tile has no registers to keep loaded weights in.
+                        weights = _repeat_quad(builder, address, w.dtype, quad, loaded if count < DOT_BANDS else {})
                     else:
                         weights = emit_load(builder, builder.gep(address, [I64(quad * QUAD)]), w.dtype)
                     for band, values in enumerate(inputs):
                         which = band * DOT_COLUMNS + column
                         sums[which] = _pin(builder, emit_fma(builder, values, weights, sums[which]))
+            strides = [back, I64(STEP * BAND if count else STEP), *[I64(STEP)] * (DOT_COLUMNS // 4)]
             return [builder.gep(place, [stride]) for place, stride in zip(places, strides, strict=True)] + sums
 
         steps = builder.udiv(depth, I64(STEP))
