@@ -19,13 +19,14 @@ from pagedllm_kernels.cpu.threads import (
     claim,
     compile_kernel,
     observe,
+    release,
     run_on_threads,
 )
 
-# A row of a program: the kernel's task counter and arguments, then its address, whether a barrier follows, and
-# the threads that have reached it.
+# A row of a program: the kernel's task counter and arguments, then its address. A stage's first row also has the
+# number of its ops, and of the threads that are in it.
 _ROW = 32
-_KERNEL, _BARRIER, _DONE = range(_ROW - 3, _ROW)
+_KERNEL, _OPS, _INSIDE = range(_ROW - 3, _ROW)
 _SPINS_BEFORE_YIELDING = 2000
 
 # An op's ending: its result is stored, added to the output, packed, or multiplied by an activation and packed.
@@ -60,8 +61,9 @@ class Program:
     def __init__(self, stages: Sequence[Sequence[Op]]) -> None:
         ops = [op for stage in stages for op in stage]
         self._table = np.zeros((1 + len(ops), _ROW), np.int64)
-        self._table[0, :3] = len(ops), address_of("omp_get_num_threads"), address_of("sched_yield")
-        self._table[np.cumsum([len(stage) for stage in stages if stage]), _BARRIER] = True
+        self._table[0, :2] = len(ops), address_of("sched_yield")
+        sizes = [len(stage) for stage in stages if stage]
+        self._table[np.cumsum([1, *sizes[:-1]]), _OPS] = sizes
         holes = []
         for row, op in enumerate(ops, 1):
             self._table[row, _KERNEL] = op.kernel.address
@@ -82,18 +84,20 @@ class Program:
 @functools.cache
 def _kernel() -> Any:
     def program(table: Any) -> None:
-        threads = call_function(table[1])
-        for number in range(1, table[0] + 1):
-            row = advance(table, number * _ROW)
-            call_kernel(row[_KERNEL], row)
-            if not row[_BARRIER]:
-                continue
-            # OpenMP's own barrier goes to sleep at once if the process has more threads than cores.
-            claim(advance(row, _DONE))
+        number = 1
+        while number <= table[0]:
+            # A thread leaves a stage when no task is left to take, so the stage is done once all who entered have
+            # left. Unlike at a barrier, no one waits for a thread that lost its core between two stages.
+            inside = advance(table, number * _ROW + _INSIDE)
+            claim(inside)
+            for _ in range(table[number * _ROW + _OPS]):
+                call_kernel(table[number * _ROW + _KERNEL], advance(table, number * _ROW))
+                number += 1
+            release(inside)
             spins = 0
-            while observe(advance(row, _DONE)) < threads:
+            while observe(inside):
                 spins += 1
                 if spins > _SPINS_BEFORE_YIELDING:
-                    call_function(table[2])
+                    call_function(table[1])
 
     return compile_kernel(program)

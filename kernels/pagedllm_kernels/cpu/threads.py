@@ -25,7 +25,7 @@ _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file_
 
 # A symbol is looked up in a library's dependencies too, so this finds the runtime that torch was built with.
 _torch = ctypes.CDLL(torch._C.__file__)
-SUPPORTED = all(hasattr(_torch, name) for name in ("GOMP_parallel", "omp_get_num_threads", "sched_yield"))
+SUPPORTED = all(hasattr(_torch, name) for name in ("GOMP_parallel", "sched_yield"))
 if SUPPORTED:
     _torch.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     _torch.GOMP_parallel.restype = None
@@ -68,8 +68,14 @@ def claim(_: Any, counter: Any) -> Any:
 
 
 @intrinsic
+def release(_: Any, counter: Any) -> Any:
+    """Take one from `counter[0]`."""
+    return types.int64(counter), lambda _, builder, __, args: builder.atomic_rmw("sub", args[0], I64(1), "acq_rel")
+
+
+@intrinsic
 def observe(_: Any, counter: Any) -> Any:
-    """`counter[0]`, and with it all that the threads which added to it had written."""
+    """`counter[0]`, and with it all that the threads which changed it had written."""
     return types.int64(counter), lambda _, builder, __, args: builder.load_atomic(args[0], "acquire", 8)
 
 
