@@ -9,7 +9,7 @@ from pagedllm import InvalidRequestError, UnsupportedError
 from pagedllm.adapter import DECODING_NAMES, OPTION_NAMES
 
 # Arguments that have one meaning here, and the values that ask for it.
-_FIXED = {"task": ("text-generation",), "backend": ("default", "pipeline"), "tensor_parallel_size": (1,)}
+_FIXED = {"task": ("text-generation",), "backend": ("default", "pipeline")}
 _FIELD_ALIASES = {"max_new_tokens": "max_tokens", "stop_sequences": "stop"}
 
 

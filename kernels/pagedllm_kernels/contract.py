@@ -86,6 +86,9 @@ class DecoderLayer(NamedTuple):
     key_norm: Norm | None = None
     attention_output_norm: Norm | None = None  # before the residual is added
     mlp_output_norm: Norm | None = None
+    # Where other ranks hold the rest of the heads and of the MLP: adds theirs to `output`'s or `down`'s result.
+    # It works in place, and returns its argument.
+    reduce: Callable[[Tensor], Tensor] | None = None
 
 
 class Decoder(Protocol):

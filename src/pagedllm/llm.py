@@ -1,6 +1,7 @@
 """The `LLM` class."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
@@ -38,8 +39,8 @@ class LLM:
         trust_remote_code: Whether the checkpoint's own Python code may run.
         model_kwargs: More arguments for `AutoModelForCausalLM.from_pretrained`.
         **options: `max_num_seqs`, `max_num_batched_tokens`, `max_model_len`, `gpu_memory_utilization`,
-            `kv_cache_memory_bytes`, `block_size`, `enable_prefix_caching`, `enforce_eager`, `batch_invariant`
-            and `speculative_config`.
+            `kv_cache_memory_bytes`, `block_size`, `enable_prefix_caching`, `enforce_eager`, `batch_invariant`,
+            `speculative_config`, `tensor_parallel_size` and `pipeline_parallel_size`.
     """
 
     def __init__(
@@ -51,8 +52,15 @@ class LLM:
         model_kwargs: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        Options().updated(options)  # a mistake should not cost a download
-        if isinstance(model, str | os.PathLike):
+        settings = Options().updated(options)  # a mistake should not cost a download
+        if isinstance(model, str | os.PathLike) and "device_map" not in (model_kwargs or {}):
+            _note_idle_gpus(settings.ranks)
+        if isinstance(model, str | os.PathLike) and settings.ranks > 1:
+            from pagedllm.engine import parallel  # DTensor takes a second to import
+
+            named = (os.fspath(model), loading.parse_dtype(dtype), trust_remote_code, dict(model_kwargs or {}))
+            self._model = parallel.open_model(parallel.Checkpoint(*named), settings)
+        elif isinstance(model, str | os.PathLike):
             self._model = loading.load_model(model, dtype, trust_remote_code, model_kwargs)
         else:
             self._model = loading.borrow(model, dtype, model_kwargs)
@@ -259,6 +267,15 @@ class LLM:
 def loaded_model(llm: LLM) -> Any:
     """The transformers model of `llm`, for the framework adapters."""
     return llm._open_model()
+
+
+def _note_idle_gpus(used: int) -> None:
+    if used < (visible := torch.cuda.device_count()) and "WORLD_SIZE" not in os.environ:
+        logging.getLogger("pagedllm").warning(
+            "pagedllm is using %d of the %d visible GPUs. tensor_parallel_size or pipeline_parallel_size uses more.",
+            used,
+            visible,
+        )
 
 
 def _chats(messages: Any, *settings: Any) -> list[Chat]:

@@ -46,12 +46,16 @@ class Options:
     enforce_eager: bool = False
     batch_invariant: bool = False
     speculative_config: Mapping[str, Any] | None = field(default_factory=lambda: {"method": "ngram"})
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
 
     def __post_init__(self) -> None:
         require_integer("max_num_seqs", self.max_num_seqs, 1)
         require_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, optional=True)
         require_integer("max_model_len", self.max_model_len, 2, optional=True)
         require_integer("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1, optional=True)
+        require_integer("tensor_parallel_size", self.tensor_parallel_size, 1)
+        require_integer("pipeline_parallel_size", self.pipeline_parallel_size, 1)
         share = self.gpu_memory_utilization
         require(is_number(share) and 0 < share <= 1, "gpu_memory_utilization", "above 0 and at most 1", share)
         size = self.block_size
@@ -62,6 +66,10 @@ class Options:
             object.__setattr__(
                 self, "speculative_config", dict(self.speculative_config or {})
             )  # the caller's may change
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def speculation(self) -> Speculation | None:

@@ -152,7 +152,9 @@ def paged_result(kernels, device, case):
     members = pad(torch.tensor(members, dtype=torch.long), (0, len(lengths) - len(members)))
     starts = torch.tensor([0, *query_lengths.cumsum(0)])
     rows = pad(torch.arange(len(table)).flip(0), (0, spare_requests))
-    views = int32_views(starts, lengths, rows, table.flip(0), shared, members, torch.tensor(ends + ends[-1:] * 2), device=device)
+    views = int32_views(
+        starts, lengths, rows, table.flip(0), shared, members, torch.tensor(ends + ends[-1:] * 2), device=device
+    )
     batch = AttentionBatch(*views[:4], int(query_lengths.max()), SharedPrefixes(*views[4:]) if case.groups else None)
     query = laid_out(pad(torch.cat(queries), (0, 0, 0, 0, 0, spare_rows), value=torch.nan), case.layout, device)
     output = kernels.paged_attention(query, *caches, batch, case.scale, case.window, case.softcap)

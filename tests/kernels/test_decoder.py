@@ -28,6 +28,13 @@ def dtype(request, implementation):
     return request.param
 
 
+def keep_short(implementation, case, interpreted):
+    """Layers take 20 seconds in Triton's interpreter, so it runs only enough cases to reach every kernel's branches."""
+    kernels, device = implementation
+    if kernels.__name__.endswith(".gpu") and device == CPU and case not in interpreted:
+        pytest.skip("left to a GPU")
+
+
 def maker(dtype, device):
     generator = torch.Generator().manual_seed(0)
     return lambda *shape, scale=1.0: (scale * torch.randn(shape, generator=generator)).to(device, dtype)
@@ -73,7 +80,13 @@ def run(kernels, device, dtype, style, steps, invariant=False, padding=0):
         owners, positions = (torch.nn.functional.pad(index, (0, padding)) for index in (owners, positions))
         rotations = [Rotation(turn[positions].cos().to(dtype), turn[positions].sin().to(dtype)) for turn in turns]
         hidden = inputs[owners, positions]
-        output = decoder.run(hidden, rotations if style == "gemma" else rotations[:1] * 2, slots, AttentionBatch(*views, int(step.max())), caches)
+        output = decoder.run(
+            hidden,
+            rotations if style == "gemma" else rotations[:1] * 2,
+            slots,
+            AttentionBatch(*views, int(step.max())),
+            caches,
+        )
         assert torch.equal(hidden, inputs[owners, positions])
         for parts, part in zip(outputs, output[: starts[-1]].cpu().split(step.tolist()), strict=True):
             parts.append(part)
@@ -87,6 +100,7 @@ def assert_near(actual, expected, dtype):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_layers_match_the_reference(implementation, dtype, style):
+    keep_short(implementation, (dtype, style), [(FP16, "gemma"), (FP32, "qwen")])
     steps = [(70, 3, 0), (1, 1, 5), (1, 0, 0)]
     expected = run(reference, CPU, dtype, style, steps)
     assert_near(torch.cat(run(*implementation, dtype, style, steps, padding=2)), torch.cat(expected), dtype)
@@ -94,6 +108,7 @@ def test_layers_match_the_reference(implementation, dtype, style):
 
 @pytest.mark.parametrize("style", ["qwen", "gemma"])
 def test_invariant_layers_give_the_same_bits_in_any_batch(implementation, dtype, style):
+    keep_short(implementation, (dtype, style), [(FP16, "qwen")])
     whole, *_ = run(*implementation, dtype, style, [(72, 0, 0)], invariant=True)
     pieces, *_ = run(*implementation, dtype, style, [(5, 30, 1), (65, 1, 1), (1, 0, 0), (1, 1, 1)], invariant=True)
     assert torch.equal(pieces, whole)

@@ -67,7 +67,7 @@ def seen(request, monkeypatch):
         monkeypatch.setattr(pagedllm_kernels, "reference", opaque)
         monkeypatch.setattr(pagedllm_kernels, "for_device", lambda device: opaque)
         monkeypatch.setattr(graphs, "recorder_for", lambda device: lambda: Tracer(seen))
-        monkeypatch.setattr(runner, "steps_ahead", lambda device: 2)
+        monkeypatch.setattr(runner, "steps_ahead", lambda model: 2)
     else:
         record = graphs.CudaRecorder.record
 

@@ -32,7 +32,9 @@ def test_a_short_common_opening_gives_way_to_longer_shared_documents():
 
 def test_a_long_common_context_stays_one_group():
     context = pages(1, 60)
-    assert groups(context + pages(100, 9), context + pages(100, 9), [*context, 7], [*context, 8]) == [([0, 1, 2, 3], 60)]
+    assert groups(context + pages(100, 9), context + pages(100, 9), [*context, 7], [*context, 8]) == [
+        ([0, 1, 2, 3], 60)
+    ]
 
 
 def test_only_pages_that_a_member_has_filled_count():
@@ -44,7 +46,11 @@ def test_only_pages_that_a_member_has_filled_count():
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_requests_on_shared_contexts_give_stocks_logits(family, device):
     model = tiny.model(family, device)
-    rows = [*tiny.prompts(1, 9, 30, 17, shared=200), *tiny.prompts(3, 5, 8, shared=300, seed=1), *tiny.prompts(150, seed=2)]
+    rows = [
+        *tiny.prompts(1, 9, 30, 17, shared=200),
+        *tiny.prompts(3, 5, 8, shared=300, seed=1),
+        *tiny.prompts(150, seed=2),
+    ]
     found, find = [], GroupFinder.find
     with mock.patch.object(GroupFinder, "find", lambda *given: found.append(find(*given)) or found[-1]):
         tiny.assert_logits_are_stocks(LLM(model), model, rows, 8)

@@ -1,7 +1,8 @@
 """A run of Llama-style decoder layers as one program."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ _TOKENS, _THREADS, _HIDDEN, _SLOTS, *_REST = map(Variable, range(_FIXED))
 (_WIDE, _KEYS, _VALUES, _UNNORMED, _INPUTS, _GATED), _PLAN = _REST[:6], _REST[6:]
 
 
+class _Sum(NamedTuple):
+    """A break in the program, for ranks to sum what a linear has left in `_UNNORMED`."""
+
+    reduce: Callable[[Tensor], Tensor]
+    is_residual: bool
+
+
 class Decoder:
     """It holds the weight tensors, not their memory, which it looks up at each step."""
 
@@ -35,7 +43,7 @@ class Decoder:
         self._kv_heads = min(len(layer.key.weight) // layer.head_dim for layer in layers)
         self._head_dim = max(layer.head_dim for layer in layers)
         self._work_widths = [max(widths) for widths in zip(*map(_work_widths, layers), strict=True)]
-        self._programs: dict[tuple[int, torch.dtype], Program] = {}
+        self._programs: dict[tuple[int, torch.dtype], list[Program | _Sum]] = {}
 
     def pays(self, hidden: Tensor) -> bool:
         return self._invariant or hidden.dtype == torch.float32 or not blas_is_faster(hidden)
@@ -67,10 +75,17 @@ class Decoder:
         if layout not in self._programs:
             self._programs[layout] = self._record(*layout)
         fixed = [tokens, torch.get_num_threads(), *map(Tensor.data_ptr, (hidden, slots, *work)), *plan.arguments]
-        self._programs[layout].run([*fixed, *map(Tensor.data_ptr, itertools.chain(*states, weights))])
+        values = [*fixed, *map(Tensor.data_ptr, itertools.chain(*states, weights))]
+        for piece in self._programs[layout]:
+            if isinstance(piece, Program):
+                piece.run(values)
+            elif piece.is_residual:
+                hidden += piece.reduce(work[3][:tokens])
+            else:
+                piece.reduce(work[3][:tokens])
         return hidden
 
-    def _record(self, page_size: int, dtype: torch.dtype) -> Program:
+    def _record(self, page_size: int, dtype: torch.dtype) -> list[Program | _Sum]:
         first_weight = _FIXED + 4 * len(self._layers)
         places = {id(weight): Variable(first_weight + index) for index, weight in enumerate(self._weights)}
 
@@ -81,12 +96,13 @@ class Decoder:
         def norm(part: Norm | None, x: Argument, out: Argument, ending: int, heads: int = 1) -> list[Op]:
             return [] if part is None else [norm_op(x, places[id(part.weight)], out, _TOKENS, heads, part, ending)]
 
-        def residual(part: Linear, x: Argument, after: Norm | None) -> list[list[Op]]:
-            if after is None:
+        def residual(part: Linear, x: Argument, after: Norm | None, layer: DecoderLayer) -> list[list[Op] | _Sum]:
+            if after is None and layer.reduce is None:
                 return [[linear(part, x, _HIDDEN, ADD)]]
-            return [[linear(part, x, _UNNORMED)], norm(after, _UNNORMED, _HIDDEN, ADD)]
+            sums = [] if layer.reduce is None else [_Sum(layer.reduce, after is None)]
+            return [[linear(part, x, _UNNORMED)], *sums, norm(after, _UNNORMED, _HIDDEN, ADD)]
 
-        stages = []
+        stages: list[list[Op] | _Sum] = []
         for index, layer in enumerate(self._layers):
             dim = layer.head_dim
             heads, kv_heads = len(layer.query.weight) // dim, len(layer.key.weight) // dim
@@ -105,13 +121,17 @@ class Decoder:
                 [write_kv_op([_KEYS, _VALUES, key_cache, value_cache, _SLOTS], _TOKENS, shape)],
                 [prefixes],
                 [attention],
-                *residual(layer.output, _INPUTS, layer.attention_output_norm),
+                *residual(layer.output, _INPUTS, layer.attention_output_norm, layer),
                 norm(layer.mlp_norm, _HIDDEN, _INPUTS, PACK),
                 [linear(layer.gate, _INPUTS, _WIDE)],
                 [linear(layer.up, _INPUTS, _GATED, GELU if layer.gelu else SILU)],
-                *residual(layer.down, _GATED, layer.mlp_output_norm),
+                *residual(layer.down, _GATED, layer.mlp_output_norm, layer),
             ]
-        return Program(stages)
+        pieces: list[Program | _Sum] = []
+        for is_sum, run in itertools.groupby(filter(None, stages), lambda stage: isinstance(stage, _Sum)):
+            parts: list[Any] = list(run)
+            pieces += parts if is_sum else [Program(parts)]
+        return pieces
 
 
 def _work_widths(layer: DecoderLayer) -> tuple[int, ...]:

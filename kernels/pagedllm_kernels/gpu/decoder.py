@@ -58,11 +58,15 @@ class Decoder:
             states = [self._product(x, part) for part in parts] if apart else project(x, parts, invariant)
             query = rotate_and_write(states, layer, rotation, cache, slots)
             x = paged_attention(query, *cache, batch, layer.scale, layer.window, layer.softcap, invariant)
-            x = self._product(x.flatten(1), layer.output)
+            x = self._branch(x.flatten(1), layer.output, layer)
             hidden, x = add_and_norm(hidden, x, layer.attention_output_norm, layer.mlp_norm, dtype)
-            x = self._product(gated(x, layer.gate, layer.up, layer.gelu, invariant), layer.down)
+            x = self._branch(gated(x, layer.gate, layer.up, layer.gelu, invariant), layer.down, layer)
             hidden, x = add_and_norm(hidden, x, layer.mlp_output_norm, next_norm, dtype)
         return hidden
+
+    def _branch(self, x: Tensor, part: Linear, layer: DecoderLayer) -> Tensor:
+        # Ranks sum one whole result, where our own kernel would leave several parts in fp32.
+        return self._product(x, part) if layer.reduce is None else layer.reduce(functional.linear(x, *part))[None]
 
     def _product(self, x: Tensor, part: Linear) -> Tensor:
         """`[splits, rows, columns]`."""

@@ -37,6 +37,7 @@ class Decoder:
         caches: Sequence[tuple[Tensor, Tensor]],
     ) -> Tensor:
         for layer, rotation, cache in zip(self._layers, rotations, caches, strict=True):
+            reduce = layer.reduce or (lambda whole: whole)
             x = rms_norm(hidden.float(), layer.attention_norm)
             query, key, value = (
                 linear(x, part).unflatten(1, (-1, layer.head_dim)) for part in (layer.query, layer.key, layer.value)
@@ -47,12 +48,14 @@ class Decoder:
             )
             write_kv(key.to(cache[0].dtype), value.to(cache[1].dtype), *cache, slots)
             mixed = paged_attention(query, *cache, batch, layer.scale, layer.window, layer.softcap).flatten(1)
-            hidden = (hidden + _normed(linear(mixed, layer.output), layer.attention_output_norm)).to(hidden.dtype)
+            hidden = (hidden + _normed(reduce(linear(mixed, layer.output)), layer.attention_output_norm)).to(
+                hidden.dtype
+            )
 
             x = rms_norm(hidden.float(), layer.mlp_norm)
             gate = linear(x, layer.gate)
             gate = functional.gelu(gate, approximate="tanh") if layer.gelu else functional.silu(gate)
-            x = linear(gate * linear(x, layer.up), layer.down)
+            x = reduce(linear(gate * linear(x, layer.up), layer.down))
             hidden = (hidden + _normed(x, layer.mlp_output_norm)).to(hidden.dtype)
         return hidden
 

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTION_NAMES = frozenset(field.name for field in fields(Options))
 _ANSWER_TOKENS = 512
 
-_loaded: WeakValueDictionary[str, torch.nn.Module] = WeakValueDictionary()
+_loaded: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _loading = threading.Lock()
 
 
@@ -47,7 +47,7 @@ class LazyModel:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         self._options = dict(options or {})
-        Options().updated(self._options)
+        self._is_split = Options().updated(self._options).ranks > 1
         self._dtype = loading.parse_dtype(dtype)
         self._model_kwargs = dict(model_kwargs or {})
         self._trust_remote_code = trust_remote_code
@@ -71,6 +71,8 @@ class LazyModel:
             model = DEFAULT_MODEL
         if isinstance(model, str | os.PathLike):
             model = self.name = os.fspath(model)
+        elif self._is_split:
+            raise InvalidRequestError("tensor_parallel_size and pipeline_parallel_size need a hub id or a folder.")
         else:
             self.name = loading.borrow(model, dtype, self._model_kwargs).name_or_path or type(model).__name__
         self._model = model
@@ -88,7 +90,12 @@ class LazyModel:
 
     def llm(self) -> LLM:
         with self._lock:
-            if self._llm is None:
+            if self._llm is None and self._is_split:
+                named = (self._model, self._tokenizer, self._dtype, self._trust_remote_code, self._model_kwargs)
+                self._llm = self._shared(
+                    lambda: LLM(*named, **self._options), self._tokenizer, sorted(self._options.items())
+                )
+            elif self._llm is None:
                 model = self._load() if isinstance(self._model, str) else self._model
                 tokenizer = loading.find_tokenizer(
                     self._tokenizer, loading.unwrap(model), self._trust_remote_code, self._model_kwargs
@@ -127,6 +134,7 @@ class LazyModel:
         model, tokenizer = loaded_model(llm), llm.get_tokenizer()
         parts = (
             changes.contents(model),
+            _place(model.name_or_path) if model.device.type == "meta" else None,  # workers hold the weights
             sorted(decoding.from_config(model.generation_config).items()),
             model.generation_config.eos_token_id,
             sorted(self._pipeline_settings.items()),
@@ -135,16 +143,25 @@ class LazyModel:
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def _load(self) -> torch.nn.Module:
-        folder = Path(self._model)
-        # A folder that has been saved to since holds another model.
-        place = (folder.resolve(), [f.stat().st_mtime_ns for f in folder.iterdir()]) if folder.is_dir() else folder
-        key = repr((place, self._dtype, self._trust_remote_code, sorted(self._model_kwargs.items())))
+    def _load(self) -> Any:
+        return self._shared(
+            lambda: loading.load_model(self._model, self._dtype, self._trust_remote_code, self._model_kwargs)
+        )
+
+    def _shared(self, make: Callable[[], Any], *settings: object) -> Any:
+        """What `make` gave another adapter that names the same model with the same `settings`, if it still lives."""
+        loads = (self._dtype, self._trust_remote_code, sorted(self._model_kwargs.items()))
+        key = repr((_place(self._model), loads, settings))
         with _loading:
-            if (model := _loaded.get(key)) is None:
-                model = loading.load_model(self._model, self._dtype, self._trust_remote_code, self._model_kwargs)
-                _loaded[key] = model
-            return model
+            if (made := _loaded.get(key)) is None:
+                made = _loaded[key] = make()
+            return made
+
+
+def _place(name: str) -> object:
+    """A folder that has been saved to since holds another model."""
+    folder = Path(name)
+    return (folder.resolve(), sorted(file.stat().st_mtime_ns for file in folder.iterdir())) if folder.is_dir() else name
 
 
 def usage(output: RequestOutput, so_far: int | None = None) -> dict[str, int]:

@@ -39,7 +39,7 @@ def checked(
 def check(engine: Engine, ids: np.ndarray, mask: np.ndarray, max_tokens: int, batch: str = "the input") -> None:
     """Raise unless every row of `ids`, `[batch, columns]`, can run for `max_tokens` more."""
     limits = engine.limits
-    windowed = any(layer.window for layer in engine.model.layers)
+    windowed = engine.model.windowed
     for index, (row, keep) in enumerate(zip(ids, mask, strict=True)):
         name, tokens = f"row {index} of {batch}", row[keep].tolist()
         limits.check_prompt(name, tokens)

@@ -20,6 +20,7 @@ class WorkloadName(StrEnum):
     DRAFT = "draft"
     CALLS = "calls"
     FRAMEWORKS = "frameworks"
+    RANKS = "ranks"
 
 
 class PeerName(StrEnum):
@@ -33,7 +34,7 @@ class PeerName(StrEnum):
 
 
 # Each takes minutes, or a second model.
-_ON_REQUEST = (WorkloadName.DRAFT, WorkloadName.CALLS, WorkloadName.FRAMEWORKS)
+_ON_REQUEST = (WorkloadName.DRAFT, WorkloadName.CALLS, WorkloadName.FRAMEWORKS, WorkloadName.RANKS)
 
 
 @dataclass(frozen=True)

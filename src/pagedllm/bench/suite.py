@@ -40,6 +40,10 @@ class Suite:
             self._on_checkpoint(self._load(settings.model or SMALL_MODEL))
         if settings.runs("draft"):
             self._with_a_draft()
+        if settings.runs("ranks"):
+            from pagedllm.bench import ranks  # it brings in DTensor
+
+            ranks.compare(settings.model or SMALL_MODEL, self._report)
 
     def _describe_machine(self) -> None:
         hardware, threads = self._hardware, torch.get_num_threads()

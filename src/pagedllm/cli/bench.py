@@ -18,7 +18,9 @@ def bench(
     ] = None,
     workload: Annotated[
         list[WorkloadName] | None,
-        typer.Option(help="Run only this one; may be repeated. By default, all but draft, calls and frameworks."),
+        typer.Option(
+            help="Run only this one; may be repeated. By default, all but draft, calls, frameworks and ranks."
+        ),
     ] = None,
     peer: Annotated[
         list[PeerName] | None,

@@ -10,6 +10,7 @@ from pagedllm.backend.arguments import check_settings
 from pagedllm.engine import registry
 from pagedllm.errors import UnsupportedError
 from pagedllm.models.loading import load_model
+from pagedllm.models.paged_model import PagedModel
 
 _KERNELS = {"gpu": "Triton", "cpu": "Numba", "reference": "plain PyTorch, which is not fast"}
 _PROMPT, _ANSWER = 96, 8
@@ -31,6 +32,7 @@ def check(
         typer.echo(f"supported: no. {error}")
         raise typer.Exit(1) from None
     paged, limits = engine.model, engine.limits
+    assert isinstance(paged, PagedModel)
     typer.echo("supported: yes")
     try:
         check_settings(vars(loaded.generation_config))

@@ -28,6 +28,7 @@ class Call:
     def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
         self._engine = engine
         self.requests = requests
+        self._live = len(requests)
         self._inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
         try:
             _submit(engine, requests, self._inbox.put)
@@ -36,10 +37,9 @@ class Call:
             raise
 
     def __iter__(self) -> Iterator[Update]:
-        live = len(self.requests)
-        while live:
+        while self._live:
             update = self._inbox.get()
-            live -= update.ended
+            self._live -= update.ended
             yield update
 
     def wait(self) -> None:
@@ -51,7 +51,10 @@ class Call:
 
     def close(self) -> None:
         """Cancel those that have not ended."""
-        self._engine.cancel(self.requests)
+        # By what the caller has seen, not by how far the engine has got, so that all ranks do the same.
+        if self._live:
+            self._live = 0
+            self._engine.cancel(self.requests)
 
 
 async def async_updates(engine: Engine, requests: Sequence[Request]) -> AsyncGenerator[Update]:
@@ -72,7 +75,8 @@ async def async_updates(engine: Engine, requests: Sequence[Request]) -> AsyncGen
             live -= update.ended
             yield update
     finally:
-        engine.cancel(requests)
+        if live:
+            engine.cancel(requests)
 
 
 def _submit(engine: Engine, requests: Sequence[Request], listener: Callable[[Update], None]) -> None:

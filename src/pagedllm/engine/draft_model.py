@@ -36,7 +36,7 @@ class DraftModel:
 
     @property
     def kv_bytes(self) -> int:
-        return self._runner.pool.bytes
+        return self._runner.kv_bytes
 
     def would_propose(self, running: Collection[Request]) -> bool:
         return self._spare(running) > 0 and any(request.draft_room for request in running)

@@ -12,15 +12,17 @@ from pagedllm.engine.request import Request
 from pagedllm.engine.scheduler import Counters, Scheduler
 from pagedllm.engine.speculation import make_proposer
 from pagedllm.errors import EngineError, InvalidRequestError
-from pagedllm.models.paged_model import PagedModel
+from pagedllm.models.paged_model import ModelFacts, PagedModel
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
 from pagedllm.runner import memory
-from pagedllm.runner.runner import Pending, Runner
+from pagedllm.runner.host import Host
+from pagedllm.runner.runner import Pending
 from pagedllm.step import StepPlan
 
 _UNBOUNDED = 2**31 - 1
 _LAST_STEP_SECONDS = 1.0  # for an idle thread to end, unless another caller has just given it work
+_EXIT_SECONDS = 30.0  # other ranks may never take the step that this one waits in
 _active: set["Engine"] = set()
 
 
@@ -31,13 +33,15 @@ class Engine:
     """
 
     def __init__(
-        self, model: PagedModel, draft: PagedModel | None, options: Options, counters: Counters, preallocate: bool
+        self, host: Host, draft: PagedModel | None, options: Options, counters: Counters, preallocate: bool
     ) -> None:
-        self.model = model
+        self._host = host
+        self.model = model = host.model
+        self._models = [model] if draft is None else [model, draft]
         self.options = options
         self._counters = counters
         self._step_tokens = options.max_num_batched_tokens or memory.default_step_tokens(model.device)
-        self._page_limit, pool_setting = memory.page_limit(model, draft, options, self._step_tokens)
+        self._page_limit, pool_setting = host.page_limit(draft, options, self._step_tokens)
         self._proposer = make_proposer(model, draft, options, self._page_limit, self._step_tokens)
         self.limits = Limits(
             model.vocab_size,
@@ -49,6 +53,7 @@ class Engine:
         # Re-entrant, because the garbage collector may close a stream, and so cancel, on any thread at any time.
         self._lock = threading.Condition(threading.RLock())
         self._commands: deque[Callable[[], None]] = deque()
+        self._done = 0  # commands carried out
         self._thread: threading.Thread | None = None
         self._live: set[Request] = set()  # their listeners have yet to hear of their end
         self._retired = False
@@ -65,7 +70,9 @@ class Engine:
 
         def add() -> None:
             self._live.update(requests)
-            for request in requests:
+            seeds = self._host.seeds([r.seed for r in requests], lambda: [r.identity() for r in requests])
+            for request, seed in zip(requests, seeds, strict=True):
+                request.seed = seed
                 self._scheduler.add(request)
             wait_for_caller()
 
@@ -83,8 +90,7 @@ class Engine:
                         request.fail(error)
                         request.publish()
 
-        if any(request.finish_reason is None for request in requests):
-            self._send(remove)
+        self._send(remove)
 
     def release(self, requests: Sequence[Request]) -> threading.Event:
         """Free the pages of parked `requests`. The event is set when that is done."""
@@ -111,11 +117,11 @@ class Engine:
         if thread is not None and idle and thread is not threading.current_thread():
             thread.join(_LAST_STEP_SECONDS)
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: str, patience: float | None = None) -> None:
         """Fail the live requests, free the pool and wait for the thread to end."""
         thread = self._send(lambda: self._fail_all(reason))
         if thread is not threading.current_thread():
-            thread.join()
+            thread.join(patience)
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
@@ -126,7 +132,7 @@ class Engine:
             pages_total=allocator.total,
             pages_in_use=allocator.in_use,
             pages_cached=len(allocator.cache.idle),
-            kv_bytes=self._runner.pool.bytes + (0 if self._proposer is None else self._proposer.kv_bytes),
+            kv_bytes=self._runner.kv_bytes + (0 if self._proposer is None else self._proposer.kv_bytes),
             **self._counters.for_stats(),
         )
 
@@ -150,9 +156,13 @@ class Engine:
         return None
 
     def _loop(self) -> None:
+        # A graph holds only addresses, and another thread may convert or move the model while requests run.
+        _weights = [model.aliases() for model in self._models]
         while self._keep_going():
             try:
-                while self._commands:
+                ready = self._host.ready(self._done + len(self._commands), not self._scheduler.has_work)
+                while self._done < ready:
+                    self._done += 1
                     self._commands.popleft()()
                 if self._scheduler.has_work:
                     self._step()
@@ -202,12 +212,12 @@ class Engine:
     def _reset(self, pages: int) -> None:
         options = self.options
         tables = PageTables(PageAllocator(self._page_limit, pages), options.block_size, options.enable_prefix_caching)
-        self._scheduler = Scheduler(tables, options.max_num_seqs, self._step_tokens, self._counters)
-        self._runner = Runner(self.model, options, pages)
+        self._scheduler = Scheduler(tables, options.max_num_seqs, self._step_tokens, self._counters, self.model.stages)
+        self._runner = self._host.runner(options, pages)
         self._in_flight: deque[Pending] = deque()
 
 
-def _max_model_len(model: PagedModel, options: Options) -> int:
+def _max_model_len(model: ModelFacts, options: Options) -> int:
     trained = model.max_positions or _UNBOUNDED
     if (options.max_model_len or 0) > trained and not model.extrapolates:
         raise InvalidRequestError(
@@ -220,4 +230,4 @@ def _max_model_len(model: PagedModel, options: Options) -> int:
 def _stop_all() -> None:
     # A daemon thread that is inside torch when the interpreter ends would abort the process.
     for engine in list(_active):
-        engine.stop("The interpreter is exiting.")
+        engine.stop("The interpreter is exiting.", _EXIT_SECONDS)

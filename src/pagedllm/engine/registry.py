@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from pagedllm.distributed.peers import PeerHost, Peers
 from pagedllm.engine.engine import Engine
 from pagedllm.engine.scheduler import Counters
 from pagedllm.errors import InvalidRequestError, UnsupportedError
@@ -16,9 +17,11 @@ from pagedllm.models import changes, loading
 from pagedllm.models.attach import attach
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import Probe
+from pagedllm.models.support import tensor_parallel_ranks
 from pagedllm.models.user_code import has_user_code
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
+from pagedllm.runner.host import LocalHost
 
 now = itertools.count().__next__  # a clock that never gives the same time twice
 
@@ -32,6 +35,7 @@ class Attachment:
         self.preallocate = False
         self.warned: dict[str, str] = {}  # each cause of a fallback, and its first message
         self.counters = Counters()
+        self.peers: Peers | None = None  # the other ranks, where each runs the same program
         self.forget()
 
     def forget(self) -> None:
@@ -63,7 +67,14 @@ class Attachment:
                 return engine
             self._inspected = (-1, None)
             structure, weights = changes.inspect(model)
-            if structure != self._structure or self.options.batch_invariant != self._invariant:
+            changed = (
+                structure != self._structure or self.options.batch_invariant != self._invariant,
+                weights != self._weights,
+            )
+            rebuilt, rewritten = (
+                changed if self.peers is None else map(any, zip(*self.peers.compare(changed), strict=True))
+            )
+            if rebuilt:
                 self._invariant = self.options.batch_invariant
                 self._retire_engine()
                 self._model = self._structure = None
@@ -73,6 +84,8 @@ class Attachment:
                     if has_user_code(model):
                         raise  # the code's state may be the cause, so the next call tries again
                     self._refusal = str(error)
+                if self._model is not None and self.peers is None and (ranks := tensor_parallel_ranks(model)):
+                    self.peers = Peers(ranks)
                 # Running a model can change it: some modules fill in attributes on first use.
                 self._structure, _ = changes.inspect(model)
             elif self._model is not None and self._model.runs_user_code:
@@ -81,12 +94,13 @@ class Attachment:
                 raise UnsupportedError(self._refusal)
 
             if (engine := self._engine) is not None and (
-                weights != self._weights or (not engine.busy and (engine.failed or engine.options != self.options))
+                rewritten or (not engine.busy and (engine.failed or engine.options != self.options))
             ):
                 self._retire_engine()  # first, so that its pool does not count against the next one
             if self._engine is None:
                 preallocate = self.preallocate and self._model.device.type == "cuda"
-                self._engine = Engine(self._model, self._draft(model), self.options, self.counters, preallocate)
+                host = LocalHost(self._model) if self.peers is None else PeerHost(self._model, self.peers)
+                self._engine = Engine(host, self._draft(model), self.options, self.counters, preallocate)
                 self._weights = weights
             self._inspected = (began, setting)
             return self._engine
@@ -97,7 +111,13 @@ class Attachment:
         return self._structure, self._weights
 
     def configure(self, options: dict[str, Any]) -> None:
-        self.options = self.options.updated(options)
+        updated = self.options.updated(options)
+        if updated.ranks != self.options.ranks:
+            raise InvalidRequestError(
+                "tensor_parallel_size and pipeline_parallel_size split a model as it loads, but this one is already "
+                "loaded. Give LLM its hub id or folder."
+            )
+        self.options = updated
 
     def release(self, reason: str | None = None) -> None:
         """Give the memory back. Live requests fail with `reason`, or without one run to their end."""
@@ -142,6 +162,10 @@ def find(model: nn.Module) -> Attachment | None:
 
 def attachment(model: nn.Module) -> Attachment:
     return find(model) or _attachments.setdefault(model, Attachment())
+
+
+def register(model: nn.Module, held: Attachment) -> Attachment:
+    return _attachments.setdefault(model, held)
 
 
 def _after_fork() -> None:

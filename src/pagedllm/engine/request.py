@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -200,6 +201,10 @@ class Request:
             self.finish_reason = "stop"
         elif self.generated >= self.max_tokens:
             self.finish_reason = "length"
+
+    def identity(self) -> object:
+        """Equal for requests that ranks have made from the same call."""
+        return zlib.crc32(self.tokens), self.max_tokens, self.min_tokens, self.sampling, self.stop_tokens
 
     def fail(self, error: BaseException) -> None:
         self.error, self.finish_reason = error, "error"

@@ -46,6 +46,7 @@ class _Step:
         self.chunks: list[Chunk] = []
         self.coasting: list[Request] = []
         self.blocks = False  # the next plan has to wait for this one's result
+        self.needs_tokens = False  # some of its requests would miss a step that was planned before its result
         self._scoring_budget = MOST_SCORED_TOKENS
 
     def room_for(self, request: Request) -> int:
@@ -57,13 +58,17 @@ class _Step:
         self.requests.append(request)
         self.chunks.append(chunk)
         self.budget -= len(chunk.tokens)
-        self.blocks |= bool(draft) or bool(chunk.draws and not request.draws_plainly)
+        self.blocks |= bool(draft)
+        self.needs_tokens |= bool(chunk.draws and not request.draws_plainly)
         if request.scores_prompt:
             self._scoring_budget -= count
 
 
 class Scheduler:
-    def __init__(self, tables: PageTables, max_requests: int, max_tokens: int, counters: Counters) -> None:
+    def __init__(
+        self, tables: PageTables, max_requests: int, max_tokens: int, counters: Counters, stages: int = 1
+    ) -> None:
+        self._stages = stages
         self.tables = tables
         self.waiting: OrderedDict[Request, None] = OrderedDict()  # these hold no pages
         self.running: dict[Request, None] = {}  # oldest first
@@ -80,7 +85,7 @@ class Scheduler:
 
     @property
     def can_plan_ahead(self) -> bool:
-        return not any(step.blocks for step in self._outstanding)
+        return not any(step.blocks or (step.needs_tokens and self._stages == 1) for step in self._outstanding)
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -106,6 +111,10 @@ class Scheduler:
         else:
             step.blocks = True  # a request can be preempted only when it is not in flight
         coasting = step.coasting = [request for request in self.running if request.planned < request.coasts_until]
+        if self._stages > 1:
+            # A token reaches the first stage only through the host, so each stage works on its own share.
+            share = -(-len(self.running) // self._stages)
+            coasting[:] = [request for request in coasting if not request.in_flight][:share]
         if not (coasting or step.chunks):
             return None
 

@@ -9,7 +9,7 @@ from typing import Protocol
 from pagedllm.engine.draft_model import DraftModel
 from pagedllm.engine.prompt_lookup import PromptLookup
 from pagedllm.engine.request import Request
-from pagedllm.models.paged_model import PagedModel
+from pagedllm.models.paged_model import ModelFacts, PagedModel
 from pagedllm.options import Options
 
 # While a step waits for its weights, this many rows cost little more than one.
@@ -31,7 +31,7 @@ class Proposer(Protocol):
 
 
 def make_proposer(
-    model: PagedModel, draft: PagedModel | None, options: Options, pages: int, step_tokens: int
+    model: ModelFacts, draft: PagedModel | None, options: Options, pages: int, step_tokens: int
 ) -> Proposer | None:
     settings = options.speculation
     # A hook would see the drafts, and may keep count.

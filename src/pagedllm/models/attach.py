@@ -7,7 +7,7 @@ from typing import Any
 
 import pagedllm_kernels
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import attention, fusion, linears
+from pagedllm.models import attention, fusion, linears, stages
 from pagedllm.models.changes import autocast_dtype
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import Probe
@@ -18,7 +18,13 @@ from pagedllm.models.user_code import has_user_code
 
 def attach(model: Any, invariant: bool = False) -> PagedModel:
     """Build and probe the shadow of `model`, for this thread's autocast setting."""
+    with stages.sharing_logits(model):
+        return _attach(model, invariant)
+
+
+def _attach(model: Any, invariant: bool) -> PagedModel:
     check_model(model)
+    links = stages.stage_links(model)
     attention.register()
     config = model.config.get_text_config(decoder=True)
     paged = PagedModel(
@@ -33,6 +39,8 @@ def attach(model: Any, invariant: bool = False) -> PagedModel:
         extrapolates=bool(rope_settings(config)),
         keeps_logits="logits_to_keep" in inspect.signature(type(model).forward).parameters,
         runs_user_code=has_user_code(model),
+        stages=1 if links is None else links.stages,
+        has_head=links is None or links.is_last,
     )
     fast = paged.kernels is not pagedllm_kernels.reference
     # On a GPU, a launch from Python costs more than our linear kernel gains.
@@ -53,10 +61,12 @@ def attach(model: Any, invariant: bool = False) -> PagedModel:
 def _fuse(model: Any, plain: PagedModel, probe: Probe, invariant: bool) -> PagedModel:
     shadow = make_shadow(model, attention.NAME)
     count, whole = fusion.install(shadow, plain.kernels, plain.layers, invariant)
-    if count:
+    if count or plain.stages > 1:  # the stages of a pipeline run the probe together
         if whole or model.device.type == "cpu":
             linears.install(shadow, plain.kernels, invariant)
-        fused = replace(plain, shadow=shadow, fused=True, invariant=invariant and whole and not plain.runs_user_code)
+        fused = replace(
+            plain, shadow=shadow, fused=count > 0, invariant=invariant and whole and not plain.runs_user_code
+        )
         # A layer can have the shape that we know and yet compute something else.
         with contextlib.suppress(UnsupportedError):
             probe.check(fused)

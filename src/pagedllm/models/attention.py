@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from pagedllm_kernels import AttentionBatch, Kernels
+from pagedllm_kernels import AttentionBatch, Kernels, SharedPrefixes
 
 NAME = "pagedllm"
 
@@ -42,8 +42,10 @@ class LayerSpec:
     dtype: torch.dtype
     window: int | None
     softcap: float | None
+    device: torch.device
 
-    def new_cache(self, kernels: Kernels, pages: int, page_size: int, device: torch.device) -> LayerCache:
+    def new_cache(self, kernels: Kernels, pages: int, page_size: int, device: torch.device | None = None) -> LayerCache:
+        device = device or self.device
         return kernels.new_cache(pages, self.kv_heads, page_size, self.key_dim, self.value_dim, self.dtype, device)
 
 
@@ -58,6 +60,7 @@ class Step:
         self._layers = layers
         self._caches = caches
         self._taken = 0
+        self._layouts = {row.slots.device: (row.slots, row.attention)}
         self.waiting: list[dict[str, Any]] = []  # the arguments of fused layers that have yet to run
 
     def take(self, count: int) -> Sequence[LayerCache]:
@@ -69,8 +72,24 @@ class Step:
         layer, (cache,) = self._layers[self._taken], self.take(1)
         query, key, value = (tensor[0].transpose(0, 1).to(layer.dtype) for tensor in (query, key, value))
         scale = layer.key_dim**-0.5 if arguments.get("scaling") is None else float(arguments["scaling"])
-        self._kernels.write_kv(key, value, *cache, self.row.slots)
-        return self._kernels.paged_attention(query, *cache, self.row.attention, scale, layer.window, layer.softcap)
+        slots, batch = self.layout(layer.device)
+        self._kernels.write_kv(key, value, *cache, slots)
+        return self._kernels.paged_attention(query, *cache, batch, scale, layer.window, layer.softcap)
+
+    def layout(self, device: torch.device) -> tuple[Tensor, AttentionBatch]:
+        """The row's slots and requests. A model may be spread over several devices, and each gets one copy."""
+        if device not in self._layouts:
+            batch = self.row.attention
+            moved = AttentionBatch(
+                batch.query_starts.to(device),
+                batch.context_lengths.to(device),
+                torch.arange(len(batch.table_rows), dtype=torch.int32, device=device),
+                batch.page_table[batch.table_rows].to(device),
+                batch.max_query_length,
+                batch.shared and SharedPrefixes(*(part.to(device) for part in batch.shared)),
+            )
+            self._layouts[device] = self.row.slots.to(device), moved
+        return self._layouts[device]
 
 
 _step: ContextVar[Step] = ContextVar("pagedllm_step")

@@ -91,7 +91,8 @@ def _fingerprint(tensors: list[Tensor]) -> tuple[list[int], list[bytes]]:
     samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     addresses = []
     for tensor in tensors:
-        data = tensor.data
+        data: Any = tensor.data
+        data = data.to_local() if hasattr(data, "device_mesh") else data
         if type(data) is Tensor and data.layout == torch.strided and not data.is_meta:
             addresses.append(data.data_ptr())
             if data.is_contiguous():

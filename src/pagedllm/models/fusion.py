@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pagedllm.models import attention, linears
+from pagedllm.models import attention, linears, stages
 from pagedllm.models.attention import LayerSpec
+from pagedllm.models.shards import Summed
 from pagedllm.models.user_code import is_plain
 from pagedllm_kernels import DTYPES, Decoder, DecoderLayer, Kernels, Linear, Norm, Rotation
 
@@ -26,9 +27,9 @@ def install(shadow: Any, kernels: Kernels, specs: Sequence[LayerSpec], invariant
     """
     body = shadow.base_model
     family = next((name for name in _FAMILIES for part in ("Model", "TextModel") if _is_stock(body, name, part)), None)
-    if family is None or not is_plain(body) or len(body.layers) != len(specs):
+    if family is None or not is_plain(body) or len(own := stages.held(shadow, list(body.layers))) != len(specs):
         return 0, False
-    found = [(layer, _recognise(layer, family, spec)) for layer, spec in zip(body.layers, specs, strict=True)]
+    found = [(layer, _recognise(layer, family, spec)) for layer, spec in zip(own, specs, strict=True)]
     for _, group in itertools.groupby(found, lambda pair: pair[1] is None):
         if run := [(layer, weights) for layer, weights in group if weights is not None]:
             *others, last = layers = [layer for layer, _ in run]
@@ -60,7 +61,7 @@ def _run(decoder: Decoder, unfused: list[Callable[..., Tensor]], hidden_states: 
     embeddings = [given["position_embeddings"] for given in calls]
     distinct = {key: Rotation(cos[0], sin[0]) for key, (cos, sin) in {id(e): e for e in embeddings}.items()}
     rotations = [distinct[id(pair)] for pair in embeddings]
-    output = decoder.run(hidden_states[0], rotations, step.row.slots, step.row.attention, step.take(len(calls)))
+    output = decoder.run(hidden_states[0], rotations, *step.layout(hidden_states.device), step.take(len(calls)))
     return output[None].to(hidden_states.dtype)
 
 
@@ -90,14 +91,18 @@ def _recognise(layer: Any, family: str, spec: LayerSpec) -> DecoderLayer | None:
     heads, mlp = layer.self_attn, layer.mlp
     if not (_is_stock(heads, family, "Attention") and _is_stock(mlp, family, "MLP")):
         return None
+    output, down = heads.o_proj, mlp.down_proj
+    reduce: Any = None
+    if type(output) is type(down) is Summed:
+        output, down, reduce = output.inner, down.inner, output.links.sum
     parts: dict[str, nn.Linear] = {
         "query": heads.q_proj,
         "key": heads.k_proj,
         "value": heads.v_proj,
-        "output": heads.o_proj,
+        "output": output,
         "gate": mlp.gate_proj,
         "up": mlp.up_proj,
-        "down": mlp.down_proj,
+        "down": down,
     }
     norms = {"attention_norm": layer.input_layernorm, "mlp_norm": layer.post_attention_layernorm}
     if family in ("Qwen3", "Gemma3"):
@@ -128,4 +133,5 @@ def _recognise(layer: Any, family: str, spec: LayerSpec) -> DecoderLayer | None:
         window=spec.window,
         softcap=spec.softcap,
         gelu=activation in _GELU,
+        reduce=reduce,
     )

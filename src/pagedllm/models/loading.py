@@ -1,15 +1,17 @@
 """Getting a model and its tokenizer from what the user names."""
 
+import contextlib
 import os
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GenerationMixin
 
 from pagedllm.checks import require
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 
+_PLACES = ("cache_dir", "local_files_only", "token")
 _DTYPES = {
     "float32": torch.float32,
     "float": torch.float32,
@@ -45,6 +47,19 @@ def load_model(
     return model.to("cuda") if torch.cuda.is_available() and "device_map" not in arguments else model
 
 
+def load_outline(name: str, dtype: str | torch.dtype, trust_remote_code: bool, model_kwargs: dict[str, Any]) -> Any:
+    """The model with its configs, but no weights."""
+    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **model_kwargs)
+    if dtype != "auto":
+        config.dtype = dtype
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    places = {key: value for key, value in model_kwargs.items() if key in (*_PLACES, "revision", "subfolder")}
+    with contextlib.suppress(OSError):  # a checkpoint need not have one
+        model.generation_config = GenerationConfig.from_pretrained(name, **places)
+    return model
+
+
 def borrow(model: Any, dtype: str | torch.dtype, model_kwargs: dict[str, Any] | None) -> Any:
     """The transformers model in one that the user has loaded, if running it alone gives the same answers."""
     inner = unwrap(model)
@@ -63,7 +78,7 @@ def find_tokenizer(given: Any, model: Any, trust_remote_code: bool, model_kwargs
     """The tokenizer that is given or named, else the model's own, else `None`."""
     tokenizer = (model.name_or_path or None) if given is None else given
     if isinstance(tokenizer, str | os.PathLike):
-        places = ("cache_dir", "local_files_only", "token", *(("revision", "subfolder") if given is None else ()))
+        places = (*_PLACES, *(("revision", "subfolder") if given is None else ()))
         arguments = {key: value for key, value in (model_kwargs or {}).items() if key in places}
         tokenizer = _load_tokenizer(tokenizer, trust_remote_code=trust_remote_code, **arguments)
     if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -12,21 +12,45 @@ from pagedllm.models.attention import LayerCache, LayerSpec, PackedRow, Step, ru
 from pagedllm_kernels import Kernels
 
 
-@dataclass(frozen=True)
-class PagedModel:
-    shadow: nn.Module
-    kernels: Kernels
-    device: torch.device
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What an engine needs to know of a model, which another process may hold."""
+
+    device: torch.device  # that of its input
     autocast: torch.dtype | None
-    layers: Sequence[LayerSpec]
     vocab_size: int
-    hidden_size: int
     max_positions: int | None
     extrapolates: bool  # its positions are computed, not looked up in a table
-    keeps_logits: bool  # its forward takes logits_to_keep
     runs_user_code: bool  # it has hooks or patched forwards, whose state nobody can watch
+    stages: int = 1
+    windowed: bool = False  # some layer has a sliding window
+
+    def aliases(self) -> list[Tensor]:
+        """Tensors that keep the weights' memory alive, if this process holds it."""
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class PagedModel(ModelFacts):
+    shadow: nn.Module
+    kernels: Kernels
+    layers: Sequence[LayerSpec]
+    hidden_size: int
+    keeps_logits: bool  # its forward takes logits_to_keep
+    has_head: bool = True  # an earlier stage of a pipeline gives no logits
     fused: bool = False
     invariant: bool = False  # a request's logits have the same bits in any batch
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return list(dict.fromkeys([self.device, *(layer.device for layer in self.layers)]))
+
+    def aliases(self) -> list[Tensor]:
+        tensors = (*self.shadow.parameters(), *self.shadow.buffers()) if self.device.type == "cuda" else ()
+        return [tensor.data for tensor in tensors]
+
+    def facts(self) -> ModelFacts:
+        return ModelFacts(**{field.name: getattr(self, field.name) for field in fields(ModelFacts)})
 
     def forward(self, row: PackedRow, caches: Sequence[LayerCache]) -> Tensor:
         """Write the row's keys and values to `caches`, and return the logits, `[logit rows, vocab]`."""
@@ -39,7 +63,7 @@ class PagedModel:
             inputs["logits_to_keep"] = row.logit_rows
         with running(step), self.precision():
             output = self.shadow(**inputs, position_ids=row.positions[None], use_cache=False)
-        logits: Tensor = output.logits[0]
+        logits: Tensor = output.logits[0].to(self.device)
         return logits if self.keeps_logits else logits[row.logit_rows]
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:

@@ -42,6 +42,18 @@ def pipeline_settings(pipeline: Any) -> tuple[Any, dict[str, Any]]:
     return config, config.update(**arguments)
 
 
+def ignore_other_weights(model: Any) -> None:
+    """Keep the loader from reporting those of a checkpoint's weights that the model has no place for."""
+    model._keys_to_ignore_on_load_unexpected = {".*"}
+
+
+def halves_sharded(dim: int) -> Any:
+    """The placement that gives a rank its part of each half of `dim`."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(dim, split_factor=2)
+
+
 def is_output_recorder(hook: Callable[..., Any]) -> bool:
     """Whether this is one of the hooks that `output_hidden_states` leaves behind, idle in other calls."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

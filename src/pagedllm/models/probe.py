@@ -44,7 +44,9 @@ class Probe:
             step = RecordingStep(self._model, row, paged.kernels, 2, _PAGE_SIZE)
             early = paged.run(step)
             check_layers(self._model, step.layers)
-            paged = dataclasses.replace(paged, layers=tuple(step.layers))
+            paged = dataclasses.replace(
+                paged, layers=tuple(step.layers), windowed=any(layer.window for layer in step.layers)
+            )
             self._compare(paged, early, step.caches)
             # In half precision, the wrong positions can hide within the tolerance.
             if step.layers[0].dtype != torch.float32 and not paged.extrapolates:
@@ -56,7 +58,7 @@ class Probe:
     def check(self, paged: PagedModel) -> None:
         """For a shadow whose layers are known."""
         with self._trial():
-            caches = [layer.new_cache(paged.kernels, 2, _PAGE_SIZE, paged.device) for layer in paged.layers]
+            caches = [layer.new_cache(paged.kernels, 2, _PAGE_SIZE) for layer in paged.layers]
             self._compare(paged, paged.forward(self._rows[0], caches), caches)
 
     @contextmanager
@@ -72,7 +74,7 @@ class Probe:
     def _compare(self, paged: PagedModel, early: Tensor, caches: Sequence[LayerCache]) -> None:
         order = torch.cat([row.slots for row in self._rows]).argsort()
         actual = torch.cat((early, paged.forward(self._rows[1], caches)))[order].view(2, _LENGTH, -1).float()
-        expected = self._expected.float()
+        expected = self._expected.to(actual)
         dtype = paged.layers[0].dtype
         if (
             dtype == torch.float32

@@ -46,9 +46,10 @@ class RecordingStep(Step):
             dtype=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype,
             window=arguments.get("sliding_window") or None,
             softcap=arguments.get("softcap") if capped else None,
+            device=query.device,
         )
         self.layers.append(layer)
-        self.caches.append(layer.new_cache(self._kernels, *self._pool, query.device))
+        self.caches.append(layer.new_cache(self._kernels, *self._pool))
         return super().attend(module, query, key, value, arguments)
 
     def _check(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> None:

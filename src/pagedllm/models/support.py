@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import private_names
+from pagedllm.models import private_names, stages
 from pagedllm.models.attention import LayerSpec
 from pagedllm_kernels import DTYPES
 
@@ -18,9 +18,23 @@ def refuse(model: nn.Module, cause: str) -> UnsupportedError:
     return UnsupportedError(f"pagedllm cannot run this {type(model).__name__}: {cause}.")
 
 
-def check_model(model: Any) -> None:
-    if cause := next(_causes(model), None):
+def check_config(model: Any) -> None:
+    """What can be said without the weights."""
+    if cause := next(_config_causes(model), None):
         raise refuse(model, cause)
+
+
+def check_model(model: Any) -> None:
+    check_config(model)
+    if cause := next(_weight_causes(model), None):
+        raise refuse(model, cause)
+
+
+def tensor_parallel_ranks(model: Any) -> list[int] | None:
+    """The ranks over which transformers has split the model, if it has."""
+    meshes = (getattr(parameter, "device_mesh", None) for parameter in model.parameters())
+    mesh = next((mesh for mesh in meshes if mesh is not None), None)
+    return None if mesh is None else sorted(mesh.mesh.flatten().tolist())
 
 
 def check_layers(model: Any, layers: Sequence[LayerSpec]) -> None:
@@ -28,7 +42,7 @@ def check_layers(model: Any, layers: Sequence[LayerSpec]) -> None:
     config = model.config.get_text_config(decoder=True)
     expected = [
         getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
-        for kind in _layer_types(config)
+        for kind in stages.held(model, _layer_types(config))
     ]
     if not layers or len(layers) % len(expected):
         cause = f"only {len(layers)} calls from its {len(expected)} layers go through transformers' attention interface"
@@ -53,7 +67,7 @@ def _layer_types(config: Any) -> list[str]:
     return list(getattr(config, "layer_types", None) or [kind] * getattr(config, "num_hidden_layers", 1))
 
 
-def _causes(model: Any) -> Iterator[str]:
+def _config_causes(model: Any) -> Iterator[str]:
     if model.config.is_encoder_decoder:
         yield "it is an encoder-decoder model"
     config = model.config.get_text_config(decoder=True)
@@ -73,12 +87,17 @@ def _causes(model: Any) -> Iterator[str]:
         if getattr(adapter, "alora_invocation_tokens", None):
             yield "its activated LoRA (alora_invocation_tokens) applies to part of each row"
 
-    devices = {parameter.device for parameter in model.parameters()}
-    if any(device.type == "meta" for device in devices):
-        yield "some of its weights are offloaded, or were never loaded"
-    if len(devices) > 1:
-        yield f"it is spread over several devices ({', '.join(sorted(map(str, devices)))})"
-    if any(hasattr(parameter, "device_mesh") or hasattr(parameter, "ds_id") for parameter in model.parameters()):
-        yield "its weights are sharded over several processes"
+
+def _weight_causes(model: Any) -> Iterator[str]:
+    if offloaded := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        yield f"some of its weights, such as {offloaded[0]}, are offloaded or were never loaded"
+    if len(kinds := {parameter.device.type for parameter in model.parameters()}) > 1:
+        yield f"it is spread over devices of several kinds ({', '.join(sorted(kinds))})"
+    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+        yield "DeepSpeed has sharded its weights"
+    settings = getattr(model.config, "distributed_config", None)
+    others = [name for name in ("fsdp_size", "pp_size") if (getattr(settings, name, None) or 1) > 1]
+    if others or (tensor_parallel_ranks(model) and (getattr(settings, "tp_size", None) or 1) == 1):
+        yield "it is split over processes by something other than transformers' tensor parallelism"
     if model.dtype not in DTYPES:
         yield f"it is in {model.dtype}, and the kernels take float32, float16 and bfloat16"

@@ -13,6 +13,7 @@ _LIBRARIES = {
     "accelerate",
     "bitsandbytes",
     "kernels",
+    "pagedllm",
     "peft",
     "torch",
     "torchao",

@@ -1,5 +1,7 @@
 """How much memory the pool may take."""
 
+import os
+
 import psutil
 import torch
 
@@ -22,25 +24,29 @@ def default_step_tokens(device: torch.device) -> int:
 
 def page_limit(model: PagedModel, draft: PagedModel | None, options: Options, step_tokens: int) -> tuple[int, str]:
     """The most pages that the pool may have, and the option that would allow more."""
-    setting = "kv_cache_memory_bytes"
-    if options.kv_cache_memory_bytes is not None:
-        budget = options.kv_cache_memory_bytes
-    elif model.device.type == "cuda":
-        budget, setting = _gpu_budget(model, options, step_tokens), "gpu_memory_utilization"
-    else:
-        budget = psutil.virtual_memory().available // 2
-    size = sum(page_bytes(each, options.block_size) for each in (model, draft) if each is not None)
-    if budget < size:
-        raise LimitError(
-            f"The KV pool may take {max(budget, 0):,} bytes, but one page of this model takes {size:,}. "
-            f"Raise {setting}."
-        )
-    return min(budget // size, _MOST_SLOTS // options.block_size), setting
+    models = [each for each in (model, draft) if each is not None]
+    limits = []
+    for device in {layer.device for each in models for layer in each.layers}:
+        setting = "kv_cache_memory_bytes"
+        if options.kv_cache_memory_bytes is not None:
+            budget = options.kv_cache_memory_bytes
+        elif device.type == "cuda":
+            budget, setting = _gpu_budget(model, device, options, step_tokens), "gpu_memory_utilization"
+        else:
+            budget = psutil.virtual_memory().available // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        size = sum(page_bytes(each, options.block_size, device) for each in models)
+        if budget < size:
+            raise LimitError(
+                f"The KV pool may take {max(budget, 0):,} bytes, but one page of this model takes {size:,}. "
+                f"Raise {setting}."
+            )
+        limits.append((min(budget // size, _MOST_SLOTS // options.block_size), setting))
+    return min(limits)
 
 
-def _gpu_budget(model: PagedModel, options: Options, step_tokens: int) -> int:
-    free, total = torch.cuda.mem_get_info(model.device)
-    free += torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
+def _gpu_budget(model: PagedModel, device: torch.device, options: Options, step_tokens: int) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     allowed = int(free - (1 - options.gpu_memory_utilization) * total)
     activations = step_tokens * model.hidden_size * _ACTIVATIONS * model.layers[0].dtype.itemsize
     logits = (options.max_num_seqs + MOST_SCORED_TOKENS) * model.vocab_size * _LOGIT_COPIES * 4

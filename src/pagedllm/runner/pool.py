@@ -10,10 +10,11 @@ from pagedllm.models.paged_model import PagedModel
 from pagedllm.runner.transfer import to_device
 
 
-def page_bytes(model: PagedModel, page_size: int) -> int:
-    """The size of one page over all layers, with any padding that the kernels' layout adds."""
+def page_bytes(model: PagedModel, page_size: int, device: torch.device | None = None) -> int:
+    """The size of one page over all layers, or those on `device`, with any padding that the kernels add."""
     meta = torch.device("meta")
-    caches = (cache for layer in model.layers for cache in layer.new_cache(model.kernels, 1, page_size, meta))
+    layers = [layer for layer in model.layers if device in (None, layer.device)]
+    caches = (cache for layer in layers for cache in layer.new_cache(model.kernels, 1, page_size, meta))
     return sum(cache.untyped_storage().nbytes() for cache in caches)
 
 
@@ -35,7 +36,7 @@ class Pool:
             return
         model = self._model
         for index, layer in enumerate(model.layers):
-            grown = layer.new_cache(model.kernels, pages, self._page_size, model.device)
+            grown = layer.new_cache(model.kernels, pages, self._page_size)
             if self.pages:
                 for new, old in zip(grown, self.caches[index], strict=True):
                     new[: self.pages] = old
@@ -49,7 +50,7 @@ class Pool:
         if pairs:
             sources, targets = to_device(np.array(pairs), self._model.device).T
             for cache in itertools.chain.from_iterable(self.caches):
-                cache[targets] = cache[sources]
+                cache[targets.to(cache.device)] = cache[sources.to(cache.device)]
 
     def free(self) -> None:
         self.caches.clear()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagedllm.models.paged_model import PagedModel
+from pagedllm.models.paged_model import ModelFacts, PagedModel
 from pagedllm.options import Options
 from pagedllm.runner import graphs
 from pagedllm.runner.batch import Shape, pack, unpack
@@ -23,32 +23,40 @@ from pagedllm.step import Changes, Chunk, Decodes, StepPlan, StepResult
 Pending = Callable[[], StepResult]  # waits for a step's result
 
 
-def steps_ahead(device: torch.device) -> int:
-    """How many steps may be started at once. A CPU does the work in `run`, so it has nothing to overlap."""
-    return 2 if device.type == "cuda" else 1
+def steps_ahead(model: ModelFacts) -> int:
+    """How many steps may be in flight: one for each stage, or one more than a GPU is working on."""
+    return model.stages if model.stages > 1 or model.device.type != "cuda" else 2
 
 
 class Runner:
     def __init__(self, model: PagedModel, options: Options, pages: int) -> None:
         self._model = model
         self._page_size = options.block_size
-        self.depth = steps_ahead(model.device)
+        self.depth = steps_ahead(model)
         self.pool = Pool(model, options.block_size)
         self.pool.grow(pages)
         self._finder = None if model.invariant else GroupFinder(options.block_size)
-        # A graph would replay a hook's first effect for ever.
-        recorder = None if options.enforce_eager or model.runs_user_code else graphs.recorder_for(model.device)
+        # A graph would replay a hook's first effect for ever, and belongs to one device.
+        eager = options.enforce_eager or model.runs_user_code or len(model.devices) > 1
+        recorder = None if eager else graphs.recorder_for(model.device)
         self._seats = Seats(model.device, ample=recorder is not None)
         self._forward = functools.partial(_forward, model, self.pool, self._seats)
         self._graphs = graphs.Graphs(model.device, self._forward, recorder)
 
+    @property
+    def kv_bytes(self) -> int:
+        return self.pool.bytes
+
     def fence(self) -> Callable[[], None]:
         """Call this on a caller's thread, and its result on the engine's: steps then follow the caller's work."""
-        device = self._model.device
-        if device.type != "cuda":
-            return lambda: None
-        event = torch.cuda.current_stream(device).record_event()
-        return lambda: torch.cuda.current_stream(device).wait_event(event)
+        gpus = [device for device in self._model.devices if device.type == "cuda"]
+        events = [torch.cuda.current_stream(device).record_event() for device in gpus]
+
+        def wait() -> None:
+            for device, event in zip(gpus, events, strict=True):
+                torch.cuda.current_stream(device).wait_event(event)
+
+        return wait
 
     def run(self, plan: StepPlan) -> Pending:
         """Start a step. On a GPU this does not wait for it, nor for the one before."""
@@ -103,11 +111,13 @@ class Runner:
         elif len(logits) > len(settings) or (settings["logprobs"] >= 0).any():
             logits = logits.clone()  # they are read after the next replay has started
 
+        if not self._model.has_head:
+            return lambda: None
         tokens = logits.new_empty(0, dtype=torch.long)
         if len(settings):
             draws = dict(enumerate((draw for chunk in chunks.values() for draw in chunk.draws), len(decodes.seats)))
             tokens = sample(logits[: len(settings)], settings, packed.draw_positions, draws, self._model.kernels)
-            if self.depth > 1:
+            if self.depth > self._model.stages:
                 seats.last_drawn.index_copy_(0, to_device(packed.draw_seats.astype(np.int64), device), tokens.int())
         arrived = to_host(tokens)
         return lambda: read_result(chunks, logits, arrived(), settings["logprobs"], result)

@@ -95,7 +95,7 @@ def test_a_hub_token_is_not_traced():
         ({"temperature": -1}, "temperature"),
         ({"task": "summarization"}, "task"),
         ({"backend": "openvino"}, "backend"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"logit_bias": {1: 2}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),

@@ -13,7 +13,7 @@ from pagedllm.adapter import DECODING_NAMES, DEFAULT_MODEL, OPTION_NAMES, LazyMo
 # None of these can change an answer: only token ids reach the model, and nothing is padded or swapped out.
 _WITHOUT_EFFECT = {"tokenizer_outputs_to_remove"}
 _TOKENIZER_WITHOUT_EFFECT = {"max_length", "padding_side"}
-_VLLM_WITHOUT_EFFECT = {"swap_space", "enforce_eager"} - OPTION_NAMES
+_VLLM_WITHOUT_EFFECT = {"swap_space"}
 
 
 def parse(
@@ -21,8 +21,6 @@ def parse(
 ) -> tuple[LazyModel, dict[str, Any]]:
     """The model, and values for the fields. An argument that is neither is refused."""
     rest = {name: value for name, value in arguments.items() if value is not None and name not in _WITHOUT_EFFECT}
-    if (size := rest.pop("tensor_parallel_size", 1)) != 1:
-        raise UnsupportedError(f"tensor_parallel_size is {size}, but PagedLLM runs on one device. Leave it out.")
     if rest.pop("api_url", ""):
         raise UnsupportedError("PagedLLM runs the model in this process, so it has no use for api_url. Leave it out.")
 

@@ -67,7 +67,8 @@ def serve(engine: Engine, job: dict[str, Any]) -> dict[str, Any] | None:
     times: list[list[float]] = [[] for _ in prompts]
     start = time.perf_counter()
     for wave in job["waves"]:
-        waiting, handles = list(wave), {}
+        waiting = list(wave)
+        handles: dict[Any, Any] = {}
         while waiting or engine.pipeline.has_non_finished_requests():
             if not engine.pipeline.has_non_finished_requests():
                 time.sleep(max(0, start + due[waiting[0]] - time.perf_counter()))

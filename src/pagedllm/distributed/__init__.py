@@ -1,0 +1,1 @@
+"""Models and runners that span several processes."""

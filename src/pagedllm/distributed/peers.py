@@ -1,0 +1,98 @@
+"""Ranks that each run the user's program, and so each have an engine, which must all take the same steps.
+
+A scheduler is deterministic. So it is enough that every engine carries out the same commands between the same
+steps, with the same pool, seeds and results. They agree on these over gloo, beside the model's own traffic.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch.distributed as dist
+
+from pagedllm.errors import EngineError
+from pagedllm.models.paged_model import PagedModel
+from pagedllm.options import Options
+from pagedllm.runner.host import LocalHost, Steps
+from pagedllm.runner.runner import Pending, Runner
+from pagedllm.step import StepPlan, StepResult
+
+
+class Peers:
+    def __init__(self, ranks: list[int]) -> None:
+        """Each of `ranks` calls this. The last of them has the model's output."""
+        # A group takes its operations in one order, so callers and the engine each need their own.
+        self._calls, self._steps = (
+            dist.new_group(ranks, backend="gloo", use_local_synchronization=True) for _ in range(2)
+        )
+        self.leads = dist.get_rank() == ranks[-1]
+        self._thread = ThreadPoolExecutor(1, "pagedllm-peers")
+
+    def compare(self, value: Any) -> list[Any]:
+        """Every rank's `value`, for a caller's thread."""
+        return _gather(value, self._calls)
+
+    def exchange(self, value: Callable[[], Any]) -> Callable[[], list[Any]]:
+        """The same for the engine, in the background, so that a stage can go on to its next step."""
+        return self._thread.submit(lambda: _gather(value(), self._steps)).result
+
+
+class PeerHost(LocalHost):
+    def __init__(self, model: PagedModel, peers: Peers) -> None:
+        super().__init__(model)
+        self._peers = peers
+        self._sent = self._agreed = 0
+
+    def page_limit(self, draft: PagedModel | None, options: Options, step_tokens: int) -> tuple[int, str]:
+        return min(self._peers.compare(super().page_limit(draft, options, step_tokens)))
+
+    def runner(self, options: Options, pages: int) -> Steps:
+        return _PeerRunner(self, options, pages)
+
+    def ready(self, sent: int, idle: bool) -> int:
+        self._sent = sent
+        if idle and sent > self._agreed:
+            self._agreed = min(self._peers.exchange(lambda: sent)())
+        return self._agreed
+
+    def seeds(self, seeds: list[int], identity: Callable[[], object]) -> list[int]:
+        everyone = self._peers.exchange(lambda: (identity(), seeds))()
+        if any(theirs != everyone[0][0] for theirs, _ in everyone):
+            raise EngineError("The ranks were given different prompts or settings. Make the same calls on every rank.")
+        return list(everyone[0][1])
+
+    def share(self, pending: Pending) -> Pending:
+        """Each step's result brings word of how many commands all ranks have had."""
+        own: list[StepResult] = []
+
+        def report() -> tuple[int, StepResult | None]:
+            own.append(result := pending())
+            # Every rank that can return logits has its own.
+            shared = StepResult(result.decoded, result.tokens, result.logprobs, result.prompt_logprobs)
+            return self._sent, shared if self._peers.leads else None
+
+        wait = self._peers.exchange(report)
+
+        def finish() -> StepResult:
+            reports = wait()
+            self._agreed = min(sent for sent, _ in reports)
+            result: StepResult = reports[-1][1]
+            result.logits = own[0].logits
+            return result
+
+        return finish
+
+
+class _PeerRunner(Runner):
+    def __init__(self, host: PeerHost, options: Options, pages: int) -> None:
+        super().__init__(host.model, options, pages)
+        self._share = host.share
+
+    def run(self, plan: StepPlan) -> Pending:
+        return self._share(super().run(plan))
+
+
+def _gather(value: Any, group: Any) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values

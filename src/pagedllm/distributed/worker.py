@@ -1,0 +1,115 @@
+"""A process that holds one rank's part of a model, and runs the plans that its parent sends."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from pagedllm.distributed.messages import Failure, RankReport, Setup
+from pagedllm.distributed.sharding import load_shard
+from pagedllm.errors import PagedLLMError
+from pagedllm.models.attach import attach
+from pagedllm.options import Options
+from pagedllm.runner import memory
+from pagedllm.runner.pool import page_bytes
+from pagedllm.runner.runner import Pending, Runner
+from pagedllm.step import StepPlan
+
+_PARENT_CHECK_SECONDS = 0.5
+
+
+class Worker:
+    """The parent names a method and its arguments. Whatever is not `None` goes back."""
+
+    def __init__(self, parent: Connection, setup: Setup) -> None:
+        self._parent = parent
+        self._replies = ThreadPoolExecutor(1)  # waiting for a step must not hold up the start of the next
+        self._runner: Runner | None = None
+        self._busy_seconds = 0.0
+        size = setup.options.ranks
+        self._leads = setup.rank == size - 1
+        device = torch.device("cuda", setup.rank) if torch.cuda.is_available() else torch.device("cpu")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        torch.set_num_threads(setup.threads)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.FileStore(setup.store, size), rank=setup.rank, world_size=size)
+        self._source, self._links = load_shard(setup.checkpoint, setup.options, device)
+        self._model = attach(self._source)
+
+    def serve(self) -> None:
+        while True:
+            name, *arguments = self._parent.recv()
+            if (reply := getattr(self, name)(*arguments)) is not None:
+                self._replies.submit(self._parent.send, reply)
+
+    def facts(self) -> Any:
+        return self._model.facts()
+
+    def page_limit(self, options: Options, step_tokens: int) -> tuple[int, str, int]:
+        limit, setting = memory.page_limit(self._model, None, options, step_tokens)
+        return limit, setting, page_bytes(self._model, options.block_size)
+
+    def start(self, options: Options, pages: int) -> None:
+        self.free()
+        self._runner = Runner(self._model, options, pages)
+
+    def run(self, plan: StepPlan) -> None:
+        assert self._runner is not None
+        start, waited = time.perf_counter(), self._links.waited_seconds
+        pending = self._runner.run(plan)
+        self._busy_seconds += time.perf_counter() - start - (self._links.waited_seconds - waited)
+        if self._leads:
+            self._replies.submit(self._reply, pending)
+
+    def free(self) -> None:
+        if self._runner is not None:
+            self._runner.free()
+        self._runner = None
+
+    def report(self) -> RankReport:
+        storages = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in self._source.parameters()}
+        caches = [] if self._runner is None else [cache for pair in self._runner.pool.caches for cache in pair]
+        kv_bytes = sum(cache.untyped_storage().nbytes() for cache in caches)
+        return RankReport(sum(storages.values()), kv_bytes, self._model.fused, self._links.traffic, self._busy_seconds)
+
+    def _reply(self, result: Pending) -> None:
+        try:
+            self._parent.send(result())
+        except BaseException as error:
+            _fail(self._parent, error)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle
+    parent = Connection(int(sys.argv[1]))
+    threading.Thread(target=_follow, args=(int(sys.argv[2]),), daemon=True).start()
+    transformers.logging.disable_progress_bar()
+    try:
+        Worker(parent, parent.recv()).serve()
+    except BaseException as error:
+        _fail(parent, error)
+
+
+def _follow(parent: int) -> None:
+    """A rank that waits in a collective would never notice that its parent's end of the pipe had closed."""
+    while os.getppid() == parent:
+        time.sleep(_PARENT_CHECK_SECONDS)
+    os._exit(1)
+
+
+def _fail(parent: Connection, error: BaseException) -> NoReturn:
+    try:
+        known = type(error) if isinstance(error, PagedLLMError) else None
+        parent.send(Failure(known, str(error), "".join(traceback.format_exception(error))))
+    finally:
+        os._exit(1)  # an orderly exit would wait for the other ranks

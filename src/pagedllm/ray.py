@@ -1,0 +1,124 @@
+"""A batch-inference stage for Ray Data. It needs the extra `[ray]`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray.data import ActorPoolStrategy, Dataset
+
+from pagedllm.checks import require, require_integer
+from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError
+from pagedllm.llm import LLM
+from pagedllm.options import Options
+from pagedllm.outputs import RequestOutput
+from pagedllm.sampling_params import SamplingParams
+from pagedllm.text.prompts import Chat, Text
+
+__all__ = ["generate"]
+
+# A replica works on this many blocks at once, so that one's stragglers share their steps with the next.
+_BLOCKS_AT_ONCE = 4
+_LOADING = ("tokenizer", "dtype", "trust_remote_code", "model_kwargs")
+_RESULT = pa.schema(
+    [
+        ("generated_text", pa.string()),
+        ("finish_reason", pa.string()),
+        ("prompt_tokens", pa.int64()),
+        ("generated_tokens", pa.int64()),
+        ("error", pa.string()),
+    ]
+)
+
+
+def generate(
+    dataset: Dataset,
+    model: str | os.PathLike[str],
+    sampling_params: SamplingParams,
+    *,
+    column: str = "prompt",
+    apply_chat_template: bool = True,
+    replicas: int = 1,
+    resources: Mapping[str, Any] | None = None,
+    **arguments: Any,
+) -> Dataset:
+    """`dataset`, with each row's answer in new columns. Like any stage, it runs when its result is used.
+
+    The columns are `generated_text`, `finish_reason`, `prompt_tokens`, `generated_tokens` and `error`. A row
+    that cannot be run has its reason in `error`, and nulls in the others.
+
+    Args:
+        model: A hub id, or a folder that every node can read.
+        column: It holds text, or lists of messages.
+        apply_chat_template: Whether text is a user's turn, where the model has a template and it is not applied yet.
+        replicas: How many copies of the model to run, each with an engine.
+        resources: Ray's options for a replica. By default it takes a GPU for each rank, if the cluster has any.
+        **arguments: Those of `LLM`.
+    """
+    require(isinstance(model, str | os.PathLike), "model", "a hub id or a folder", type(model).__name__)
+    require(isinstance(sampling_params, SamplingParams), "sampling_params", "SamplingParams", sampling_params)
+    for name, plain in (("n", 1), ("logprobs", None), ("prompt_logprobs", None)):
+        given = getattr(sampling_params, name)
+        require(given == plain, name, f"{plain}, since a row has a place for one text", given)
+    require_integer("replicas", replicas, 1)
+    options = Options().updated({name: value for name, value in arguments.items() if name not in _LOADING})
+    if not ray.is_initialized():
+        ray.init()
+    needs = {"num_gpus": options.ranks} if ray.cluster_resources().get("GPU") else {}
+    # A reader's blocks can hold a million short rows, which would all go to one replica and be lost with it.
+    return dataset.repartition(target_num_rows_per_block=options.max_num_seqs).map_batches(
+        _Replica,
+        batch_format="pyarrow",
+        batch_size=None,
+        compute=ActorPoolStrategy(
+            size=replicas,
+            max_tasks_in_flight_per_actor=2 * _BLOCKS_AT_ONCE,
+            max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE,
+            enable_true_multi_threading=True,
+        ),
+        fn_constructor_args=(os.fspath(model), arguments, replace(sampling_params), column, apply_chat_template),
+        **{**needs, **(resources or {})},
+    )
+
+
+class _Replica:
+    """A block's result depends on nothing but the block, so Ray can give a dead replica's blocks to another."""
+
+    def __init__(self, model: str, arguments: dict[str, Any], params: SamplingParams, column: str, chat: bool) -> None:
+        self._llm = LLM(model, **arguments)
+        self._params, self._column, self._chat = params, column, chat
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        if self._column not in block.column_names:
+            raise InvalidRequestError(f"There is no column {self._column!r}, only {', '.join(block.column_names)}.")
+        if taken := [name for name in _RESULT.names if name in block.column_names]:
+            raise InvalidRequestError(f"The dataset already has a column {taken[0]}. Rename it.")
+        values = block[self._column].to_pylist()
+        prompts = [Chat(value) if isinstance(value, list) else Text(value, self._chat) for value in values]
+        try:
+            outputs = self._answers(prompts)
+        except EngineError:
+            outputs = self._answers(prompts)  # the engine starts afresh, with new workers if one has died
+        results = pa.Table.from_pylist([_row(output) for output in outputs], _RESULT)
+        return pa.Table.from_arrays([*block.columns, *results.columns], [*block.column_names, *_RESULT.names])
+
+    def _answers(self, prompts: list[Chat | Text]) -> list[Any]:
+        outputs: list[Any] = self._llm.generate(prompts, self._params, use_tqdm=False, return_exceptions=True)
+        for output in outputs:
+            if isinstance(output, EngineError) and output.__cause__ is not None:  # a failed step, not a bad row
+                raise output
+        return outputs
+
+
+def _row(output: RequestOutput | PagedLLMError) -> dict[str, Any]:
+    if isinstance(output, PagedLLMError):
+        return {"error": str(output)}
+    (answer,) = output.outputs
+    return {
+        "generated_text": answer.text,
+        "finish_reason": answer.finish_reason,
+        "prompt_tokens": len(output.prompt_token_ids),
+        "generated_tokens": len(answer.token_ids),
+    }

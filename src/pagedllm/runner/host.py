@@ -1,0 +1,60 @@
+"""Where an engine's steps run. This one is the engine's own process; others span several."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from pagedllm.models.paged_model import ModelFacts, PagedModel
+from pagedllm.options import Options
+from pagedllm.runner import memory
+from pagedllm.runner.runner import Pending, Runner
+from pagedllm.step import StepPlan
+
+
+class Steps(Protocol):
+    """What the engine needs of a runner."""
+
+    @property
+    def depth(self) -> int:
+        """How many steps may be in flight."""
+
+    @property
+    def kv_bytes(self) -> int: ...
+
+    def fence(self) -> Callable[[], None]: ...
+
+    def run(self, plan: StepPlan) -> Pending: ...
+
+    def free(self) -> None: ...
+
+
+class Host(Protocol):
+    @property
+    def model(self) -> ModelFacts: ...
+
+    def page_limit(self, draft: PagedModel | None, options: Options, step_tokens: int) -> tuple[int, str]:
+        """The most pages that the pool may have, and the option that would allow more."""
+
+    def runner(self, options: Options, pages: int) -> Steps: ...
+
+    def ready(self, sent: int, idle: bool) -> int:
+        """How many of the commands that callers have `sent` so far may be carried out before the next step."""
+
+    def seeds(self, seeds: list[int], identity: Callable[[], object]) -> list[int]:
+        """The seeds that a call's requests are to use. `identity` describes the call."""
+
+
+class LocalHost:
+    def __init__(self, model: PagedModel) -> None:
+        self.model = model
+
+    def page_limit(self, draft: PagedModel | None, options: Options, step_tokens: int) -> tuple[int, str]:
+        return memory.page_limit(self.model, draft, options, step_tokens)
+
+    def runner(self, options: Options, pages: int) -> Steps:
+        return Runner(self.model, options, pages)
+
+    def ready(self, sent: int, idle: bool) -> int:
+        return sent
+
+    def seeds(self, seeds: list[int], identity: Callable[[], object]) -> list[int]:
+        return seeds
