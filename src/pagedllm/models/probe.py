@@ -86,8 +86,9 @@ class Probe:
         compared = expected.abs() < 6e4
         if not compared.any():
             raise refuse(self._model, "its logits are NaN or infinite on stock transformers")
-        error = (actual - expected)[compared].square().mean().sqrt()
-        spread = (expected - expected.where(compared, torch.nan).nanmean(-1, keepdim=True))[compared].std()
+        counts = compared.sum(-1, keepdim=True)
+        means = expected.where(compared, 0).sum(-1, keepdim=True) / counts.clamp(min=1)
+        error, spread = ((other - expected).where(compared, 0).norm() for other in (actual, means))
         if not error <= _TOLERANCE[dtype] * spread:
             raise refuse(
                 self._model,
