@@ -55,3 +55,10 @@ def test_requests_on_shared_contexts_give_stocks_logits(family, device):
     with mock.patch.object(GroupFinder, "find", lambda *given: found.append(find(*given)) or found[-1]):
         tiny.assert_logits_are_stocks(LLM(model), model, rows, 8)
     assert [(4, 12), (3, 18)] in [sorted(((len(g.members), g.pages) for g in step), reverse=True) for step in found]
+
+
+def test_a_calls_groups_are_not_applied_to_the_next_calls_prompts():
+    model = tiny.model()
+    llm = LLM(model)
+    tiny.assert_logits_are_stocks(llm, model, tiny.prompts(3, 5, shared=528), 3)
+    tiny.assert_logits_are_stocks(llm, model, tiny.prompts(9, 20, seed=1), 3)

@@ -25,12 +25,12 @@ class GroupFinder:
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
         self._least_pages = -(-_LEAST_TOKENS // page_size)
-        self._asked = b""
+        self._asked: bytes | None = None
         self._groups: list[Group] = []
 
     def forget(self) -> None:
         """A seat has changed hands."""
-        self._asked = b""
+        self._asked = None
 
     def find(self, table: np.ndarray, seats: np.ndarray, past: np.ndarray) -> list[Group]:
         """Among requests that have computed `past` tokens before this step. Zero leaves one out."""
