@@ -3,13 +3,15 @@
 It packs prompts with one tokenizer for the whole process, and offers an LLM no way to bring its own.
 """
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import llama_index.core
 from llama_index.core import Settings
 
 from pagedllm.adapter import LazyModel
+
+_WORD_CHARACTERS, _WORDS_KEPT = 32, 2**15
 
 
 class ModelTokens:
@@ -21,18 +23,28 @@ class ModelTokens:
     def __init__(self, model: LazyModel) -> None:
         self._first = [model]  # counts until a model is in use, so that nothing loads before it must
         self._tokenizers: dict[str | int, Any] = {}
+        self._count = _counter(self._tokenizers)
 
     def __call__(self, text: str) -> list[int]:
         for model in self._first:
             return model.encode(text)
-        tokenizers = self._tokenizers.values()
-        return max((each(text, add_special_tokens=False, verbose=False)["input_ids"] for each in tokenizers), key=len)
+        return list(self._count(text) if len(text) <= _WORD_CHARACTERS else self._count.__wrapped__(text))
 
     def add(self, tokenizer: Any) -> None:
         key = tokenizer.name_or_path or id(tokenizer)
         if key not in self._tokenizers:
             self._tokenizers = self._tokenizers | {key: tokenizer}  # a new dict, as other threads may be counting
+            self._count = _counter(self._tokenizers)
             self._first = []  # a global must not keep weights alive
+
+
+def _counter(tokenizers: dict[str | int, Any]) -> Any:
+    @lru_cache(_WORDS_KEPT)  # to pack a prompt, LlamaIndex counts each of its words
+    def count(text: str) -> list[int]:
+        encoded = (each(text, add_special_tokens=False, verbose=False) for each in tokenizers.values())
+        return max((each["input_ids"] for each in encoded), key=len)
+
+    return count
 
 
 def offer(model: LazyModel) -> ModelTokens | None:
