@@ -129,6 +129,27 @@ def test_a_failed_step_reaches_every_waiting_caller_and_the_next_call_works():
     tiny.assert_logits_are_stocks(llm, model, rows)
 
 
+@pytest.mark.parametrize("drafts", [False, True])
+def test_a_fault_that_also_breaks_the_clearing_up_reaches_the_caller(drafts):
+    model, errors, cause = tiny.model(), queue.SimpleQueue(), RuntimeError("CUDA error: device-side assert triggered")
+    llm = LLM(model, speculative_config={"model": tiny.model(seed=1)} if drafts else None)
+
+    def call():
+        errors.put(llm.generate({"prompt_token_ids": [5]}, return_exceptions=True)[0])
+
+    with (
+        gate() as held,
+        mock.patch("pagedllm.runner.graphs.Graphs.drop", side_effect=cause),
+        mock.patch("pagedllm.runner.runner.Seats", side_effect=cause),
+    ):
+        held.failure = cause
+        held.opened.set()
+        threading.Thread(target=call, daemon=True).start()  # a daemon, since the fault was to wait for ever
+        assert errors.get(timeout=30).__cause__ is cause
+    assert llm.stats().kv_bytes == 0
+    tiny.assert_logits_are_stocks(llm, model, tiny.prompts(5))
+
+
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_nan_fails_only_its_request_and_spoils_no_shared_page(family, device):

@@ -1,6 +1,7 @@
 """The step loop and its thread."""
 
 import atexit
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -204,17 +205,22 @@ class Engine:
             request.publish()
 
     def _free(self) -> None:
-        self._runner.free()  # at once, since a traceback may keep the runner alive
-        if self._proposer is not None:
-            self._proposer.free()
-        self._reset(0)
+        """It never raises. After a CUDA fault every use of the device does, and the callers must still be told."""
+        # At once, since a traceback may keep the runner alive.
+        with contextlib.suppress(Exception):
+            self._runner.free()
+        with contextlib.suppress(Exception):
+            if self._proposer is not None:
+                self._proposer.free()
+        with contextlib.suppress(Exception):
+            self._reset(0)
 
     def _reset(self, pages: int) -> None:
         options = self.options
         tables = PageTables(PageAllocator(self._page_limit, pages), options.block_size, options.enable_prefix_caching)
         self._scheduler = Scheduler(tables, options.max_num_seqs, self._step_tokens, self._counters, self.model.stages)
-        self._runner = self._host.runner(options, pages)
         self._in_flight: deque[Pending] = deque()
+        self._runner = self._host.runner(options, pages)  # last: should it fail, the freed one can serve
 
 
 def _max_model_len(model: ModelFacts, options: Options) -> int:

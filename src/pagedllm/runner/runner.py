@@ -79,8 +79,8 @@ class Runner:
         return finish
 
     def free(self) -> None:
-        self._graphs.drop()
         self.pool.free()
+        self._graphs.drop()
 
     def _on_device(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
