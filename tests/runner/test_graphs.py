@@ -1,6 +1,8 @@
 """What a GPU needs of a step. Without one, a trace stands in for a CUDA graph."""
 
+import gc
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -137,6 +139,43 @@ def test_a_model_that_waits_for_the_device_runs_eagerly_with_one_warning(seen, m
     with pytest.warns(UserWarning, match="could not record") as caught:
         tiny.assert_logits_are_stocks(LLM(model), model, tiny.prompts(25, 18), 5)
     assert (len(caught), seen.replayed) == (1, 0)
+    torch.rand(1, device=seen.device)  # it raises if torch still takes itself to be capturing
+
+
+def test_nothing_is_recorded_while_stock_generates(seen):
+    llm, other = LLM(tiny.model(device=seen.device)), tiny.model(device=seen.device)
+
+    def meanwhile(input_ids, scores):
+        llm.generate({"prompt_token_ids": [5]}, tiny.greedy(3))
+        return scores
+
+    tiny.solo(other, [5], 1, do_sample=True, logits_processor=[meanwhile])
+    assert seen.recorded == 0
+    meanwhile(None, None)
+    assert seen.recorded > 0
+
+
+def test_a_broken_capture_gives_its_own_cause_and_is_followed_by_a_whole_one():
+    broken, blank, collecting = mock.Mock(), mock.Mock(), []
+    broken.capture_end.side_effect = RuntimeError("operation failed due to a previous error during capture")
+
+    def work():
+        collecting.append(gc.isenabled())
+        if broken.capture_begin.called:
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    with (
+        mock.patch.object(torch, "cuda", mock.MagicMock(**{"CUDAGraph.side_effect": [broken, blank]})) as cuda,
+        mock.patch.object(torch._C, "_cuda_endAllocateToPool", create=True) as end_pool,
+        mock.patch.object(graphs, "_side_stream", return_value=mock.Mock(device="cpu")),
+    ):
+        cuda.stream.return_value.__exit__.return_value = False
+        with pytest.raises(RuntimeError, match="not permitted"):
+            graphs.CudaRecorder().record(work)
+
+    end_pool.assert_called_once_with(cuda.current_device(), cuda.graph_pool_handle())
+    assert [name for name, *_ in blank.method_calls] == ["capture_begin", "capture_end"]
+    assert [*collecting, gc.isenabled()] == [True, False, True]
 
 
 def test_a_hook_runs_at_every_step(seen):

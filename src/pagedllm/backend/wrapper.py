@@ -9,6 +9,7 @@ from transformers import GenerationMixin
 from pagedllm.backend import choice, facade, pipelines
 from pagedllm.backend.free_running import FreeRun
 from pagedllm.errors import LimitError, UnsupportedError
+from pagedllm.runner.graphs import no_recording
 
 
 def install() -> None:
@@ -45,7 +46,8 @@ def install() -> None:
                 return started.result() if isinstance(started, FreeRun) else started
         if ticket is not None:
             raise facade.NeedsLockstepError
-        return stock(self, *args, **kwargs)
+        with no_recording():
+            return stock(self, *args, **kwargs)
 
     GenerationMixin.generate = generate
     pipelines.install(generate)

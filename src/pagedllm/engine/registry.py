@@ -21,6 +21,7 @@ from pagedllm.models.support import tensor_parallel_ranks
 from pagedllm.models.user_code import has_user_code
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
+from pagedllm.runner.graphs import no_recording
 from pagedllm.runner.host import LocalHost
 
 now = itertools.count().__next__  # a clock that never gives the same time twice
@@ -129,7 +130,8 @@ class Attachment:
         if engine is not None and reason is not None:
             engine.stop(reason)
         if engine is not None and engine.model.device.type == "cuda":
-            torch.cuda.empty_cache()
+            with no_recording():
+                torch.cuda.empty_cache()
 
     def _draft(self, model: Any) -> PagedModel | None:
         speculation = self.options.speculation

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pagedllm.models.paged_model import PagedModel
+from pagedllm.runner.graphs import no_recording
 from pagedllm.runner.transfer import to_device
 
 
@@ -42,7 +43,8 @@ class Pool:
                     new[: self.pages] = old
             self.caches[index : index + 1] = [grown]
         if self.pages and model.device.type == "cuda":
-            torch.cuda.empty_cache()  # the old tensors fit nothing else, and other processes could use the room
+            with no_recording():
+                torch.cuda.empty_cache()  # the old tensors fit nothing else, and other processes could use the room
         self.pages = pages
 
     def copy(self, pairs: list[tuple[int, int]]) -> None:
