@@ -142,6 +142,16 @@ def test_a_model_that_waits_for_the_device_runs_eagerly_with_one_warning(seen, m
     torch.rand(1, device=seen.device)  # it raises if torch still takes itself to be capturing
 
 
+def test_padding_does_not_reach_a_layer_that_takes_one_scale_from_all_rows(seen, monkeypatch):
+    model = tiny.model("gpt2", seen.device)
+    activation = type(model.transformer.h[0].mlp.act)
+    forward = activation.forward
+    monkeypatch.setattr("pagedllm.models.attach.has_user_code", lambda model: False)
+    monkeypatch.setattr(activation, "forward", lambda self, x: forward(self, x) + 0 * x.abs().max())
+    tiny.assert_logits_are_stocks(LLM(model), model, tiny.prompts(25, 18, 20), 5)
+    assert seen.replayed > 0
+
+
 def test_nothing_is_recorded_while_stock_generates(seen):
     llm, other = LLM(tiny.model(device=seen.device)), tiny.model(device=seen.device)
 

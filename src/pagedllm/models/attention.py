@@ -30,6 +30,7 @@ class PackedRow:
     slots: Tensor  # [tokens], where their keys and values go
     attention: AttentionBatch
     embeddings: Tensor | None = None  # [tokens, width], in place of the tokens
+    padded: bool = False  # it may end in rows of no request, whose slots are negative
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,7 @@ class Step:
         self._caches = caches
         self._taken = 0
         self._layouts = {row.slots.device: (row.slots, row.attention)}
+        self._padding = row.slots < 0 if row.padded else None
         self.waiting: list[dict[str, Any]] = []  # the arguments of fused layers that have yet to run
 
     def take(self, count: int) -> Sequence[LayerCache]:
@@ -74,7 +76,13 @@ class Step:
         scale = layer.key_dim**-0.5 if arguments.get("scaling") is None else float(arguments["scaling"])
         slots, batch = self.layout(layer.device)
         self._kernels.write_kv(key, value, *cache, slots)
-        return self._kernels.paged_attention(query, *cache, batch, scale, layer.window, layer.softcap)
+        return self.cleared(self._kernels.paged_attention(query, *cache, batch, scale, layer.window, layer.softcap))
+
+    def cleared(self, output: Tensor) -> Tensor:
+        """The kernels leave junk in rows of padding, and a quantised layer may take one scale from all its rows."""
+        if self._padding is not None:
+            output.masked_fill_(self._padding.view(-1, *[1] * (output.ndim - 1)), 0)
+        return output
 
     def layout(self, device: torch.device) -> tuple[Tensor, AttentionBatch]:
         """The row's slots and requests. A model may be spread over several devices, and each gets one copy."""

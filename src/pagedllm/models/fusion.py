@@ -62,7 +62,7 @@ def _run(decoder: Decoder, unfused: list[Callable[..., Tensor]], hidden_states: 
     distinct = {key: Rotation(cos[0], sin[0]) for key, (cos, sin) in {id(e): e for e in embeddings}.items()}
     rotations = [distinct[id(pair)] for pair in embeddings]
     output = decoder.run(hidden_states[0], rotations, *step.layout(hidden_states.device), step.take(len(calls)))
-    return output[None].to(hidden_states.dtype)
+    return step.cleared(output)[None].to(hidden_states.dtype)
 
 
 def _normalise(kernels: Kernels, norm: Norm, x: Tensor) -> Tensor:

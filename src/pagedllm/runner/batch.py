@@ -20,6 +20,7 @@ class Shape(NamedTuple):
     logit_rows: int
     longest: int  # the most tokens of one request
     shares: bool
+    padded: bool = False
 
     @property
     def sizes(self) -> list[int]:
@@ -99,7 +100,7 @@ def unpack(buffer: Tensor, shape: Shape, seats: Seats, embeddings: Tensor | None
     tokens = torch.where(tokens < 0, seats.last_drawn[(-1 - tokens).clamp_(min=0)].clamp_(min=0), tokens)
     prefixes = SharedPrefixes(*shared) if shared else None
     batch = AttentionBatch(starts, lengths, rows, seats.device_pages, shape.longest, prefixes)
-    return PackedRow(tokens, positions.long(), logit_rows.long(), slots, batch, embeddings)
+    return PackedRow(tokens, positions.long(), logit_rows.long(), slots, batch, embeddings, shape.padded)
 
 
 def _logit_rows(chunks: Sequence[Chunk], starts: list[int]) -> tuple[list[int], list[int]]:

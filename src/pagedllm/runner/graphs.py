@@ -188,7 +188,9 @@ def bucket(shape: Shape) -> Shape | None:
         or shape.logit_rows > shape.tokens
     ):
         return None
-    return Shape(requests * longest, requests, requests * longest, longest, shape.shares)
+    # Steps that fill their bucket share its graph with those that do not, unless no other could be in it.
+    tokens = requests * longest
+    return Shape(tokens, requests, tokens, longest, shape.shares, padded=tokens > 2)
 
 
 def _round_up(requests: int) -> int:
