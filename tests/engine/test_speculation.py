@@ -86,6 +86,26 @@ def test_a_draft_model_with_other_limits_changes_nothing(changes):
     assert [a.token_ids for a in answers(llm, rows, tiny.greedy(30))] == [tiny.solo(model, row, 30) for row in rows]
 
 
+def test_penalised_padding_may_lie_outside_the_draft_models_vocabulary():
+    model = pagedllm.enable(tiny.model(), speculative_config={"model": tiny.model(vocab_size=tiny.VOCAB - 1)})
+    inputs = {"input_ids": torch.tensor([[tiny.VOCAB - 1, 5, 6]]), "attention_mask": torch.tensor([[0, 1, 1]])}
+    tiny.assert_paged_is_stock(model, **inputs, max_new_tokens=12, repetition_penalty=1.3)
+    assert pagedllm.stats(model).draft_tokens > 0
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+def test_a_draft_model_may_be_converted_between_calls(device):
+    model, draft = tiny.model(device=device), tiny.model(device=device)
+    llm, expected = LLM(model, speculative_config={"model": draft}), tiny.solo(model, ROWS[1], 20)
+    for cached in (0, 32):
+        (output,) = llm.generate(tiny.as_prompts(ROWS[1:]), tiny.greedy(20))
+        assert (output.outputs[0].token_ids, output.num_cached_tokens) == (expected, cached)
+    draft.half()
+    before = llm.stats().accepted_tokens
+    assert answers(llm, ROWS[1:], tiny.greedy(20))[0].token_ids == expected
+    assert llm.stats().accepted_tokens > before + 8
+
+
 def drafted(prompt, answer):
     """How many tokens prompt lookup drafts, step by step, while `answer` comes one token at a time."""
     lookup, request = PromptLookup(12, 0.3, 7, 1, 8), Request(array("i", prompt), 10**6)

@@ -76,7 +76,8 @@ class DraftModel:
         if held is None:
             twin = Request(tokens[:], 0, request.sampling, request.seed, request.stop_tokens, request.min_tokens)
             twin.prompt_length, twin.salt = request.prompt_length, request.salt
-            twin.penalised_prompt = request.penalised_prompt
+            if (seen := request.penalised_prompt) is not None:  # it holds the padding, which `tokens` does not
+                twin.penalised_prompt = array("i", [token for token in seen if token < self._vocab])
             if not self._tables.open(twin, self._tables.find_prefix(twin)[0]):
                 return None
             self._twins[request] = _Twin(twin, len(tokens))

@@ -46,6 +46,7 @@ class Attachment:
         self._refusal = ""
         self._invariant = False
         self._drafts: dict[object, nn.Module] = {}  # the draft model that was last loaded, by name
+        self._borrowed: tuple[nn.Module, object] | None = None  # the engine's draft, if the user's, and its state
         self._structure: object = None
         self._weights: object = None
         self._inspected: tuple[int, object] = (-1, None)  # when the engine's model was last looked at, and how
@@ -70,7 +71,7 @@ class Attachment:
             structure, weights = changes.inspect(model)
             changed = (
                 structure != self._structure or self.options.batch_invariant != self._invariant,
-                weights != self._weights,
+                weights != self._weights or self._draft_changed(),
             )
             rebuilt, rewritten = (
                 changed if self.peers is None else map(any, zip(*self.peers.compare(changed), strict=True))
@@ -141,12 +142,19 @@ class Attachment:
             if draft not in self._drafts:
                 self._drafts = {draft: loading.load_model(draft, model.dtype, model_kwargs={"device_map": None})}
             draft = self._drafts[draft].to(model.device)
-        if loading.unwrap(draft) is model:
+        if (draft := loading.unwrap(draft)) is model:
             raise InvalidRequestError("The draft model is the model itself. Give a smaller one.")
-        return attach(loading.unwrap(draft))
+        paged = attach(draft)
+        if isinstance(speculation.model, nn.Module):
+            self._borrowed = draft, changes.inspect(draft)
+        return paged
+
+    def _draft_changed(self) -> bool:
+        """Its graphs and fused layers hold its weights' addresses and dtypes, as the model's own do."""
+        return self._borrowed is not None and changes.inspect(self._borrowed[0]) != self._borrowed[1]
 
     def _retire_engine(self) -> None:
-        engine, self._engine = self._engine, None
+        engine, self._engine, self._borrowed = self._engine, None, None
         if engine is not None:
             engine.retire()
 
