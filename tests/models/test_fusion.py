@@ -75,8 +75,9 @@ def test_long_bf16_steps_go_to_torch_where_the_cpu_has_instructions_for_them(mon
     assert (tiny.table(output.outputs[0].logprobs) - expected).std() < 0.1 * expected.std()
 
 
-def test_converting_the_model_under_a_request_fails_it_cleanly():
-    model = trained()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_converting_the_model_under_a_request_fails_it_cleanly(dtype):
+    model = trained().to(dtype)
     llm = LLM(model)
     with gate() as held, ThreadPoolExecutor(1) as thread:
         call = thread.submit(llm.generate, {"prompt_token_ids": [5]})

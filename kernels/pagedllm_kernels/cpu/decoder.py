@@ -39,6 +39,7 @@ class Decoder:
         tensors = itertools.chain.from_iterable(part for layer in layers for part in layer if isinstance(part, tuple))
         self._weights = list({id(tensor): tensor for tensor in tensors if isinstance(tensor, Tensor)}.values())
         self._sizes = [weight.nbytes for weight in self._weights]
+        self._dtypes = [weight.dtype for weight in self._weights]  # the two half precisions have the same size
         self._heads = max(len(layer.query.weight) // layer.head_dim for layer in layers)
         self._kv_heads = min(len(layer.key.weight) // layer.head_dim for layer in layers)
         self._head_dim = max(layer.head_dim for layer in layers)
@@ -58,7 +59,8 @@ class Decoder:
     ) -> Tensor:
         # These aliases keep the memory alive if another thread converts or replaces a weight meanwhile.
         weights = [weight.data for weight in self._weights]
-        if [weight.nbytes for weight in weights] != self._sizes or not weights[0].is_cpu:
+        sizes, dtypes = [weight.nbytes for weight in weights], [weight.dtype for weight in weights]
+        if sizes != self._sizes or dtypes != self._dtypes or not weights[0].is_cpu:
             raise RuntimeError("The model was converted or moved while requests were running.")
         hidden = hidden.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         tokens = len(hidden)
