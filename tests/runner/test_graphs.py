@@ -1,6 +1,7 @@
 """What a GPU needs of a step. Without one, a trace stands in for a CUDA graph."""
 
 import gc
+from array import array
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,7 +14,11 @@ import pagedllm
 import pagedllm_kernels
 import tiny
 from pagedllm import LLM, SamplingParams
+from pagedllm.distributed.peers import PeerHost
+from pagedllm.models.attach import attach
+from pagedllm.options import Options
 from pagedllm.runner import graphs, runner
+from pagedllm.step import Changes, Decodes, Sampling, Seating, StepPlan
 from pagedllm_kernels import AttentionBatch, reference
 
 
@@ -163,6 +168,16 @@ def test_nothing_is_recorded_while_stock_generates(seen):
     assert seen.recorded == 0
     meanwhile(None, None)
     assert seen.recorded > 0
+
+
+def test_a_rank_with_peers_records_whatever_its_callers_are_doing(seen):
+    model = attach(tiny.model(device=seen.device))
+    host = PeerHost(model, mock.Mock())
+    host.share = lambda pending: pending
+    changes = Changes(1, [], [Seating(0, Sampling(), 0, 1)], array("i", [0, 0, 0]))
+    with graphs.no_recording():
+        host.runner(Options(), 1).run(StepPlan(changes, Decodes(*(array("i", [0]) for _ in range(3))), []))()
+    assert seen.recorded == 1
 
 
 def test_a_broken_capture_gives_its_own_cause_and_is_followed_by_a_whole_one():

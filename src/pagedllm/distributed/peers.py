@@ -85,7 +85,7 @@ class PeerHost(LocalHost):
 
 class _PeerRunner(Runner):
     def __init__(self, host: PeerHost, options: Options, pages: int) -> None:
-        super().__init__(host.model, options, pages)
+        super().__init__(host.model, options, pages, has_peers=True)
         self._share = host.share
 
     def run(self, plan: StepPlan) -> Pending:

@@ -134,7 +134,10 @@ class Graphs:
         device: torch.device,
         forward: Callable[[Tensor, Shape], Tensor],
         new_recorder: Callable[[], Recorder] | None,
+        has_peers: bool = False,
     ) -> None:
+        """Ranks with peers must pad and record alike, so they cannot give way to callers, whose timing differs."""
+        self._gives_way = not has_peers
         self._new_recorder = new_recorder
         self._device = device
         self._forward = forward
@@ -164,7 +167,7 @@ class Graphs:
 
     def _record(self, shape: Shape, buffer: Tensor) -> bool:
         with _turn:
-            if _callers or self._new_recorder is None:
+            if (_callers and self._gives_way) or self._new_recorder is None:
                 return False
             self._recorder = self._recorder or self._new_recorder()
             try:

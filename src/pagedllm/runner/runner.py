@@ -29,7 +29,7 @@ def steps_ahead(model: ModelFacts) -> int:
 
 
 class Runner:
-    def __init__(self, model: PagedModel, options: Options, pages: int) -> None:
+    def __init__(self, model: PagedModel, options: Options, pages: int, has_peers: bool = False) -> None:
         self._model = model
         self._page_size = options.block_size
         self.depth = steps_ahead(model)
@@ -41,7 +41,7 @@ class Runner:
         recorder = None if eager else graphs.recorder_for(model.device)
         self._seats = Seats(model.device, ample=recorder is not None)
         self._forward = functools.partial(_forward, model, self.pool, self._seats)
-        self._graphs = graphs.Graphs(model.device, self._forward, recorder)
+        self._graphs = graphs.Graphs(model.device, self._forward, recorder, has_peers)
 
     @property
     def kv_bytes(self) -> int:
