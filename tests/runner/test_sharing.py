@@ -57,8 +57,8 @@ def test_requests_on_shared_contexts_give_stocks_logits(family, device):
     assert [(4, 12), (3, 18)] in [sorted(((len(g.members), g.pages) for g in step), reverse=True) for step in found]
 
 
-def test_a_calls_groups_are_not_applied_to_the_next_calls_prompts():
+def test_short_prompts_do_not_inherit_the_groups_of_an_earlier_call():
     model = tiny.model()
-    llm = LLM(model)
-    tiny.assert_logits_are_stocks(llm, model, tiny.prompts(3, 5, shared=528), 3)
-    tiny.assert_logits_are_stocks(llm, model, tiny.prompts(9, 20, seed=1), 3)
+    llm = LLM(model, speculative_config=None)
+    llm.generate(tiny.as_prompts(tiny.prompts(2, 3, 4, 5, shared=300)), tiny.greedy(4))
+    tiny.assert_logits_are_stocks(llm, model, tiny.prompts(5, 9, 7, 3, seed=1), 4)
