@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import tiny
 from isolation import isolation
-from pagedllm import InvalidRequestError, SamplingParams
+from pagedllm import EngineError, InvalidRequestError, SamplingParams
 
 JOB = Path(__file__).parent / "support" / "ray_job.py"
 
@@ -29,6 +30,35 @@ def test_the_example_keeps_its_engine_full_and_loses_no_row_when_a_replica_dies(
         command = [*isolation(), sys.executable, JOB, tmp_path]
         done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
     assert "all rows are there once" in done.stdout, done.stderr[-4000:]
+
+
+@pytest.fixture
+def replica(tmp_path):
+    stage = pytest.importorskip("pagedllm.ray")
+    tiny.model().save_pretrained(tmp_path)
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{{ '!' if 'name' in m }}{% endfor %}"
+    return stage._Replica(str(tmp_path), {"tokenizer": tokenizer}, tiny.greedy(2), "prompt", True)
+
+
+def test_a_message_does_not_get_the_fields_of_other_rows(replica):
+    import pyarrow as pa
+
+    message = {"role": "user", "content": "Hi"}
+    rows = replica(pa.table({"prompt": [[message], [message | {"name": "Al"}]]}))
+    assert rows["prompt_tokens"].to_pylist() == [2, 3]
+
+
+def test_a_row_is_run_again_if_its_workers_were_replaced_under_it(replica, monkeypatch):
+    import pyarrow as pa
+
+    def fail_once(prompts):
+        monkeypatch.undo()
+        return [EngineError("The workers have ended.")]
+
+    monkeypatch.setattr(replica, "_answers", fail_once)
+    (row,) = replica(pa.table({"prompt": ["Hi"]})).to_pylist()
+    assert (row["error"], row["generated_tokens"]) == (None, 2)
 
 
 @pytest.mark.parametrize(

@@ -96,20 +96,26 @@ class _Replica:
         if taken := [name for name in _RESULT.names if name in block.column_names]:
             raise InvalidRequestError(f"The dataset already has a column {taken[0]}. Rename it.")
         values = block[self._column].to_pylist()
-        prompts = [Chat(value) if isinstance(value, list) else Text(value, self._chat) for value in values]
-        try:
-            outputs = self._answers(prompts)
-        except EngineError:
-            outputs = self._answers(prompts)  # the engine starts afresh, with new workers if one has died
+        prompts = [Chat(_given(value)) if isinstance(value, list) else Text(value, self._chat) for value in values]
+        outputs = self._answers(prompts)
+        # The engine starts afresh, with new workers if one has died. Another block's call may have replaced them.
+        if failed := [index for index, output in enumerate(outputs) if isinstance(output, EngineError)]:
+            for index, output in zip(failed, self._answers([prompts[index] for index in failed]), strict=True):
+                if isinstance(output, EngineError) and output.__cause__ is not None:  # a failed step, not a bad row
+                    raise output
+                outputs[index] = output
         results = pa.Table.from_pylist([_row(output) for output in outputs], _RESULT)
         return pa.Table.from_arrays([*block.columns, *results.columns], [*block.column_names, *_RESULT.names])
 
     def _answers(self, prompts: list[Chat | Text]) -> list[Any]:
-        outputs: list[Any] = self._llm.generate(prompts, self._params, use_tqdm=False, return_exceptions=True)
-        for output in outputs:
-            if isinstance(output, EngineError) and output.__cause__ is not None:  # a failed step, not a bad row
-                raise output
-        return outputs
+        return self._llm.generate(prompts, self._params, use_tqdm=False, return_exceptions=True)
+
+
+def _given(value: Any) -> Any:
+    """Arrow gives every message the fields that any has, as nulls, and templates ask whether a field is there."""
+    if isinstance(value, dict):
+        return {key: _given(item) for key, item in value.items() if item is not None or key == "content"}
+    return [_given(item) for item in value] if isinstance(value, list) else value
 
 
 def _row(output: RequestOutput | PagedLLMError) -> dict[str, Any]:

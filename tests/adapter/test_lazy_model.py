@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -32,6 +33,18 @@ def test_adapters_on_one_name_share_an_engine_until_the_folder_changes(folder):
 
     tiny.model(seed=1).save_pretrained(folder)
     assert LazyModel(folder).llm().stats().generated_tokens == 0
+
+
+def test_split_models_are_told_apart_by_their_chat_template_and_revision(folder, monkeypatch):
+    monkeypatch.setattr(LLM, "_engine", lambda *_: Mock(**{"limits.max_model_len": 9}))  # and so no workers
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    options, tokenizers = {"tensor_parallel_size": 2}, [tiny.tokenizer(), tiny.tokenizer()]
+    tokenizers[1].chat_template = "{{ messages[0].content }}"
+    first, second = (LazyModel(folder, tokenizer, options=options).llm() for tokenizer in tokenizers)
+    assert first.get_tokenizer().chat_template != second.get_tokenizer().chat_template
+
+    old, new = (LazyModel(folder, model_kwargs={"revision": name}, options=options) for name in ("old", "new"))
+    assert old.identity() != new.identity()
 
 
 def test_later_settings_win_only_where_they_are_given():

@@ -13,7 +13,10 @@ from transformers import AutoModelForCausalLM
 import ranks
 import tiny
 from isolation import isolation
-from pagedllm import UnsupportedError
+from pagedllm import LLM, EngineError, UnsupportedError
+from pagedllm.distributed import peers
+from pagedllm.engine import registry
+from pagedllm.step import StepResult
 
 INPUTS = tiny.padded(tiny.prompts(5, 40)) | {"max_new_tokens": 12}
 
@@ -31,6 +34,52 @@ def test_ranks_under_torchrun_take_the_same_steps(tmp_path):
     command = [*isolation(), sys.executable, "-m", "torch.distributed.run", *options, job, tmp_path]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
     assert (done.returncode, len(list(tmp_path.glob("done*")))) == (0, 2), done.stderr[-6000:]
+
+
+@pytest.fixture
+def twin(monkeypatch):
+    """A group whose other rank says what this one does."""
+
+    def gather(values, value, group):
+        values[:] = [value, value]
+
+    monkeypatch.setattr(peers.dist, "new_group", lambda *_, **__: None)
+    monkeypatch.setattr(peers.dist, "get_rank", lambda: 1)
+    monkeypatch.setattr(peers.dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(peers.dist, "all_gather_object", gather)
+    return peers.Peers([0, 1])
+
+
+def test_a_caller_hears_that_another_rank_has_gone(twin, monkeypatch):
+    def gather(*_, **__):
+        raise RuntimeError("Connection closed by peer")
+
+    model = tiny.model()
+    registry.attachment(model).peers = twin
+    llm = LLM(model, tiny.tokenizer())
+    stream = llm.stream("Hello", tiny.greedy(3))
+    monkeypatch.setattr(peers.dist, "all_gather_object", gather)
+    for call in (lambda: next(stream), lambda: llm.generate("Hello")):
+        with pytest.raises(EngineError, match="Another rank has ended"):
+            call()
+
+
+def test_a_rank_that_is_ahead_first_carries_out_what_was_agreed(twin):
+    host = peers.PeerHost(None, twin)
+    assert host.ready(1, idle=False) == 0
+    host.share(StepResult)()
+    assert [host.ready(2, idle=True) for _ in range(2)] == [1, 2]
+
+
+def test_new_options_take_effect_however_far_the_engine_has_got(twin):
+    model = tiny.model()
+    held = registry.attachment(model)
+    held.peers = twin
+    stream = LLM(model, tiny.tokenizer()).stream("Hello", tiny.greedy(200))
+    next(stream)
+    held.configure({"max_num_seqs": 3})
+    assert held.engine(model).options.max_num_seqs == 3
+    assert held.stats().generated_tokens == 200
 
 
 def spread(folder, first, second, **more):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ import torch
 import ranks
 import tiny
 from pagedllm import LLM, EngineError, InvalidRequestError, UnsupportedError
+from pagedllm.engine import parallel
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="workers inherit a socket")
 
@@ -110,7 +112,15 @@ def test_a_script_needs_no_main_guard_and_killing_it_leaves_no_worker(tmp_path):
         ("llama", {"pipeline_parallel_size": 3}, InvalidRequestError, "from 1 to 2 work"),
         ("gpt2", {"tensor_parallel_size": 2}, UnsupportedError, "no plan for tensor"),
         ("gpt2", {"pipeline_parallel_size": 2}, UnsupportedError, "no plan for pipeline"),
+        ("hunyuan_v1_dense", {"tensor_parallel_size": 2}, UnsupportedError, "no plan for tensor"),
+        ("hrm_text", {"tensor_parallel_size": 2}, UnsupportedError, "rearranges"),
         ("llama", {"tensor_parallel_size": 2, "batch_invariant": True}, UnsupportedError, "batch_invariant"),
+        (
+            "llama",
+            {"tensor_parallel_size": 2, "model_kwargs": {"quantization_config": {"quant_method": "fp8"}}},
+            InvalidRequestError,
+            "quantization_config",
+        ),
         (
             "llama",
             {"tensor_parallel_size": 2, "model_kwargs": {"device_map": "auto"}},
@@ -120,7 +130,7 @@ def test_a_script_needs_no_main_guard_and_killing_it_leaves_no_worker(tmp_path):
     ],
 )
 def test_what_cannot_work_is_refused_from_the_config_alone(family, arguments, error, cause, tmp_path):
-    tiny.model(family).config.save_pretrained(tmp_path)
+    tiny.model(family, head_dim=16).config.save_pretrained(tmp_path)
     with pytest.raises(error, match=cause):
         LLM(tmp_path, tiny.tokenizer(), **arguments)
 
@@ -133,6 +143,14 @@ def test_more_ranks_than_gpus_are_refused_and_fewer_are_logged(tmp_path, monkeyp
         LLM(ranks.save("dense", tmp_path), tensor_parallel_size=4)
     LLM(tmp_path)
     assert sum("using 1 of the 3 visible GPUs" in line for line in caplog.messages) == 1
+
+
+def test_workers_are_ended_if_the_engine_cannot_start(tmp_path, monkeypatch):
+    started = Mock(**{"ask.side_effect": InvalidRequestError("too long")})
+    monkeypatch.setattr(parallel, "Workers", lambda *_: started)
+    with pytest.raises(InvalidRequestError, match="too long"):
+        LLM(ranks.save("dense", tmp_path), tensor_parallel_size=2)
+    started.stop.assert_called_once()
 
 
 def test_a_loaded_model_cannot_be_split():

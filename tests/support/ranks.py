@@ -12,6 +12,7 @@ KINDS = {
     "one-kv-head": ("gemma3_text", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
     "granite": ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}),
     "phi3": ("phi3", {}),
+    "masked": ("doge", {}),  # its first layer is refused
 }
 SMALL_POOL = {"max_num_batched_tokens": 48, "max_model_len": 160}
 

@@ -14,7 +14,7 @@ from transformers.distributed import DistributedConfig
 import pagedllm
 import ranks
 import tiny
-from pagedllm import LLM, EngineError, InvalidRequestError, SamplingParams
+from pagedllm import LLM, EngineError, InvalidRequestError, SamplingParams, UnsupportedError
 
 folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
 
@@ -43,11 +43,15 @@ for kind, size in (
         (output,) = llm.generate("Again", SamplingParams(max_tokens=20))
         assert_all_ranks_have((first, output.outputs[0].token_ids, llm.stats().steps))
         with pytest.raises(EngineError, match="different prompts"):
-            llm.generate(f"Rank {rank}")
+            llm.generate([f"Rank {rank}"] * 2)  # the second is cancelled while the next call begins
         llm.generate("Together again")
 
 with pytest.raises(InvalidRequestError, match="torchrun started 2 ranks"):
     LLM(folder / "dense", tensor_parallel_size=4)
+with pytest.raises(UnsupportedError, match="which the kernels lack"):
+    LLM(folder / "masked", pipeline_parallel_size=2)
+with pytest.raises(InvalidRequestError, match="may take 1 bytes"):
+    LLM(folder / "dense", tensor_parallel_size=2, kv_cache_memory_bytes=1 if rank else None)
 
 model = AutoModelForCausalLM.from_pretrained(folder / "dense", distributed_config=DistributedConfig(tp_size=2))
 inputs = tiny.padded(tiny.prompts(5, 40, 18)) | {"max_new_tokens": 20}
@@ -60,6 +64,14 @@ assert pagedllm.stats(model).kv_bytes == pagedllm.stats(model).pages_total * tin
 if rank:
     model.model.layers[0].self_attn.v_proj.weight.data.to_local().neg_()
 tiny.assert_paged_is_stock(model, **inputs)
+
+# The engine that a change replaces is still at work.
+llm = LLM(model, tiny.tokenizer())
+stream = llm.stream("Hello", tiny.greedy(30))
+next(stream)
+time.sleep(0.02 * rank)
+(output,) = LLM(model, tiny.tokenizer(), max_num_seqs=3).generate("Hello", tiny.greedy(30))
+assert [token for delta in stream for token in delta.outputs[0].token_ids] == output.outputs[0].token_ids[1:]
 
 # As under accelerate launch: a whole model in each process, with calls of its own.
 own = tiny.model(seed=rank)

@@ -14,6 +14,7 @@ import torch
 
 from pagedllm.adapter import decoding
 from pagedllm.checks import require
+from pagedllm.engine import registry
 from pagedllm.errors import InvalidRequestError
 from pagedllm.llm import LLM, loaded_model
 from pagedllm.models import changes, loading
@@ -92,9 +93,9 @@ class LazyModel:
         with self._lock:
             if self._llm is None and self._is_split:
                 named = (self._model, self._tokenizer, self._dtype, self._trust_remote_code, self._model_kwargs)
-                self._llm = self._shared(
-                    lambda: LLM(*named, **self._options), self._tokenizer, sorted(self._options.items())
-                )
+                # A tokenizer's repr leaves out its chat template. The LLM holds it, so its id stays its own.
+                which = self._tokenizer if isinstance(self._tokenizer, str | os.PathLike) else id(self._tokenizer)
+                self._llm = self._shared(lambda: LLM(*named, **self._options), which, sorted(self._options.items()))
             elif self._llm is None:
                 model = self._load() if isinstance(self._model, str) else self._model
                 tokenizer = loading.find_tokenizer(
@@ -132,9 +133,10 @@ class LazyModel:
         """A digest of all that decides an answer, beside the prompt and the caller's settings. It loads the model."""
         llm = self.llm()
         model, tokenizer = loaded_model(llm), llm.get_tokenizer()
+        in_workers = model.device.type == "meta"
         parts = (
             changes.contents(model),
-            _place(model.name_or_path) if model.device.type == "meta" else None,  # workers hold the weights
+            (_place(model.name_or_path), registry.attachment(model).version) if in_workers else None,
             sorted(decoding.from_config(model.generation_config).items()),
             model.generation_config.eos_token_id,
             sorted(self._pipeline_settings.items()),

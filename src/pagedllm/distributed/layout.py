@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from pagedllm.errors import InvalidRequestError, UnsupportedError
+from pagedllm.models.stages import runs_layers_in_turn
 from pagedllm.models.support import check_config
 from pagedllm.options import Options
 
@@ -21,6 +23,7 @@ _STYLES = {
     "replicate": None,
 }
 _STAGE_PARTS = {"embed_tokens", "layers", "norm"}
+_STACKING = {"MergeModulelist", "Concatenate"}  # how the loader joins a checkpoint's experts
 
 
 def check_layout(model: Any, options: Options, local_ranks: int) -> None:
@@ -34,15 +37,19 @@ def check_layout(model: Any, options: Options, local_ranks: int) -> None:
 
     shards, stages = options.tensor_parallel_size, options.pipeline_parallel_size
     devices = torch.cuda.device_count()
+    if shards > 1 and (weight := _rearranged(model)):
+        raise UnsupportedError(
+            f"transformers rearranges {weight} of this {name} as it loads it, so a rank cannot read its own slice."
+        )
     if shards > 1 and not _divides(model, shards):
-        fitting = fitting_sizes(model)
+        counts = " or ".join(f"{heads} heads and {kv} KV heads" for heads, kv in sorted(_head_counts(model)))
         raise InvalidRequestError(
-            f"tensor_parallel_size is {shards}, which does not divide the {config.num_attention_heads} heads and "
-            f"{_kv_heads(config)} KV heads of this {name}, or the width of its MLPs. "
-            f"Sizes that do: {', '.join(map(str, fitting))}."
+            f"tensor_parallel_size is {shards}, which does not divide the {counts} of this {name}, or the width of "
+            f"its MLPs. Sizes that do: {', '.join(map(str, fitting_sizes(model)))}."
         )
     if stages > 1:
-        if set(config.base_model_pp_plan or ()) != _STAGE_PARTS or getattr(config, "num_kv_shared_layers", None):
+        planned = set(config.base_model_pp_plan or ()) == _STAGE_PARTS
+        if not planned or getattr(config, "num_kv_shared_layers", None) or not runs_layers_in_turn(model):
             raise UnsupportedError(f"This {name} has no plan for pipeline parallelism that pagedllm can follow.")
         if stages > config.num_hidden_layers:
             raise InvalidRequestError(
@@ -59,15 +66,18 @@ def check_layout(model: Any, options: Options, local_ranks: int) -> None:
 
 def splits(model: Any) -> dict[str, str]:
     """How each module's weights are split over a stage's ranks, by the model's own plan."""
-    plan = model.config.base_model_tp_plan
-    if not plan:
+    plan = model.config.get_text_config(decoder=True).base_model_tp_plan or {}
+    # Some plans name only the embeddings, and would leave the whole of every layer on each rank.
+    if not any("*" in pattern for pattern in plan):
         raise UnsupportedError(f"This {type(model).__name__} has no plan for tensor parallelism.")
+    planned = {module: re.sub(r"\.\d+\b", ".*", name) for name, module in model.get_decoder().named_modules()}
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     found = {}
     for name, module in model.named_modules():
-        style = plan.get(re.sub(r"\.\d+\b", ".*", name.partition(".")[2]))
-        if module is model.get_input_embeddings():
+        style = plan.get(planned.get(module))
+        if module is embeddings:
             found[name] = "vocabulary"
-        elif module is model.get_output_embeddings():
+        elif module is head:
             found[name] = "gathered"
         elif name.endswith(".experts") and _are_plain_experts(module):
             # Each rank takes a slice of every expert. Whole experts would need tokens sent between ranks.
@@ -81,16 +91,47 @@ def splits(model: Any) -> dict[str, str]:
 
 def fitting_sizes(model: Any) -> list[int]:
     """For tensor parallelism."""
-    return [size for size in range(1, model.config.num_attention_heads + 1) if _divides(model, size)]
+    heads, _ = min(_head_counts(model))
+    return [size for size in range(1, heads + 1) if heads % size == 0 and _divides(model, size)]
 
 
-def kv_copies(model: Any, shards: int) -> int:
-    """How many ranks hold each KV head."""
-    return max(1, shards // _kv_heads(model.config))
+def kv_copies(model: Any, shards: int) -> dict[str, int]:
+    """How many ranks hold each KV head, for each attention module whose heads are split."""
+    return {name: max(1, shards // kv_heads) for name, (_, kv_heads) in _split_heads(model).items()}
 
 
-def _kv_heads(config: Any) -> int:
-    return int(getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
+def _split_heads(model: Any) -> dict[str, tuple[int, int]]:
+    """Heads and KV heads, from the modules, since a model's layers need not all have the config's."""
+    styles, found = splits(model), {}
+    for name, module in model.named_modules():
+        if styles.get(f"{name}.q_proj") == "outputs" and hasattr(module, "head_dim"):
+            heads = module.q_proj.out_features // module.head_dim
+            if styles.get(f"{name}.k_proj") == "outputs":
+                found[name] = heads, module.k_proj.out_features // module.head_dim
+            else:  # it reads another layer's keys
+                found[name] = heads, heads // getattr(module, "num_key_value_groups", 1)
+    return found
+
+
+def _head_counts(model: Any) -> set[tuple[int, int]]:
+    if found := set(_split_heads(model).values()):
+        return found
+    config = model.config.get_text_config(decoder=True)
+    return {(config.num_attention_heads, getattr(config, "num_key_value_heads", None) or config.num_attention_heads)}
+
+
+def _rearranged(model: Any) -> str | None:
+    """The loader slices a stored tensor first, so one that it then cuts up or permutes would be the wrong slice."""
+    styles = splits(model)
+    weights = [name for name, _ in model.named_parameters() if name.rpartition(".")[0] in styles]
+    for conversion in get_model_conversion_mapping(model):
+        operations = {type(operation).__name__ for operation in getattr(conversion, "operations", ())}
+        for pattern in conversion.target_patterns if operations else ():
+            ending = ".".join(re.findall(r"[A-Za-z_]\w*", pattern)[-2:])
+            for name in weights:
+                if ending in name and not (operations <= _STACKING and styles[name.rpartition(".")[0]] == "experts"):
+                    return name
+    return None
 
 
 def _can_follow(module: nn.Module, style: str) -> bool:
@@ -104,9 +145,11 @@ def _are_plain_experts(module: Any) -> bool:
 
 
 def _divides(model: Any, shards: int) -> bool:
-    heads, kv_heads = model.config.num_attention_heads, _kv_heads(model.config)
     modules = [(model.get_submodule(name), style) for name, style in splits(model).items()]
     # With equal shapes, all ranks also choose the same kernels.
     widths = [module.down_proj.shape[-1] for module, style in modules if style == "experts"]
     widths += [module.in_features for module, style in modules if style == "inputs"]
-    return all(width % shards == 0 for width in (heads, *widths)) and (kv_heads % shards == 0 or shards % kv_heads == 0)
+    return all(width % shards == 0 for width in widths) and all(
+        heads % shards == 0 and (kv_heads % shards == 0 or shards % kv_heads == 0)
+        for heads, kv_heads in _head_counts(model)
+    )

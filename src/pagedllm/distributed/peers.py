@@ -10,12 +10,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pagedllm.errors import EngineError
+from pagedllm.errors import EngineError, InvalidRequestError, LimitError
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.options import Options
 from pagedllm.runner.host import LocalHost, Steps
 from pagedllm.runner.runner import Pending, Runner
 from pagedllm.step import StepPlan, StepResult
+
+# The options that decide which steps are taken, or their shapes.
+_SHARED_OPTIONS = ("max_num_seqs", "max_num_batched_tokens", "block_size", "enable_prefix_caching", "enforce_eager")
 
 
 class Peers:
@@ -27,32 +30,59 @@ class Peers:
         )
         self.leads = dist.get_rank() == ranks[-1]
         self._thread = ThreadPoolExecutor(1, "pagedllm-peers")
+        self._lost = ""  # why the ranks can no longer be in step
 
     def compare(self, value: Any) -> list[Any]:
         """Every rank's `value`, for a caller's thread."""
-        return _gather(value, self._calls)
+        return self._gather(value, self._calls)
 
     def exchange(self, value: Callable[[], Any]) -> Callable[[], list[Any]]:
         """The same for the engine, in the background, so that a stage can go on to its next step."""
-        return self._thread.submit(lambda: _gather(value(), self._steps)).result
+        return self._thread.submit(lambda: self._gather(value(), self._steps)).result
+
+    def _gather(self, value: Any, group: Any) -> list[Any]:
+        if not self._lost:
+            try:
+                values: list[Any] = [None] * dist.get_world_size(group)
+                dist.all_gather_object(values, value, group=group)
+                return values
+            except (RuntimeError, ValueError) as error:
+                self._lost = f"Another rank has ended or does not answer: {error}"
+        raise EngineError(self._lost)
 
 
 class PeerHost(LocalHost):
     def __init__(self, model: PagedModel, peers: Peers) -> None:
         super().__init__(model)
         self._peers = peers
-        self._sent = self._agreed = 0
+        self._sent = self._agreed = self._given = 0
 
     def page_limit(self, draft: PagedModel | None, options: Options, step_tokens: int) -> tuple[int, str]:
-        return min(self._peers.compare(super().page_limit(draft, options, step_tokens)))
+        try:
+            own = super().page_limit(draft, options, step_tokens)
+        except LimitError as error:
+            own = 0, str(error)  # for all ranks to raise
+        everyone = self._peers.compare((own, {name: getattr(options, name) for name in _SHARED_OPTIONS}))
+        for name in _SHARED_OPTIONS:
+            if len({theirs[name] for _, theirs in everyone}) > 1:
+                raise InvalidRequestError(f"The ranks were given different values of {name}. Give all the same.")
+        pages, text = min(limit for limit, _ in everyone)
+        if not pages:
+            raise LimitError(text)
+        return pages, text
 
     def runner(self, options: Options, pages: int) -> Steps:
         return _PeerRunner(self, options, pages)
 
     def ready(self, sent: int, idle: bool) -> int:
         self._sent = sent
-        if idle and sent > self._agreed:
-            self._agreed = min(self._peers.exchange(lambda: sent)())
+        # What is agreed comes first: it may hold an exchange, which a rank that has been sent less would begin.
+        if idle and self._given == self._agreed < sent:
+            try:
+                self._agreed = min(self._peers.exchange(lambda: sent)())
+            except (EngineError, RuntimeError):  # the latter once the interpreter is exiting
+                self._agreed = sent  # callers hear only through their commands, where `seeds` will fail too
+        self._given = self._agreed
         return self._agreed
 
     def seeds(self, seeds: list[int], identity: Callable[[], object]) -> list[int]:
@@ -90,9 +120,3 @@ class _PeerRunner(Runner):
 
     def run(self, plan: StepPlan) -> Pending:
         return self._share(super().run(plan))
-
-
-def _gather(value: Any, group: Any) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group=group)
-    return values

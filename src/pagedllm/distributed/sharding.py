@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from pagedllm.distributed import layout
-from pagedllm.errors import InvalidRequestError
+from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.models import loading, private_names, shards, stages
 from pagedllm.models.links import Links
 from pagedllm.options import Options
@@ -24,6 +24,15 @@ _WRAPPERS = {
     "whole_inputs": shards.SplitAndSummed,
     "gathered": shards.Gathered,
     "vocabulary": shards.SplitVocabulary,
+}
+_HUB_DEFAULTS = {
+    "cache_dir": None,
+    "force_download": False,
+    "proxies": None,
+    "local_files_only": False,
+    "token": None,
+    "revision": "main",
+    "subfolder": "",
 }
 
 
@@ -37,7 +46,12 @@ class Checkpoint:
     model_kwargs: dict[str, Any]
 
     def outline(self) -> Any:
-        return loading.load_outline(self.name, self.dtype, self.trust_remote_code, self.model_kwargs)
+        model = loading.load_outline(self.name, self.dtype, self.trust_remote_code, self.model_kwargs)
+        # As from_pretrained does it: the defaults may also be given, or lie in config.json.
+        hub = {name: self.model_kwargs.get(name, default) for name, default in _HUB_DEFAULTS.items()}
+        given = self.model_kwargs.get("generation_config")
+        model.adjust_generation_fn(given, True, None, self.name, trust_remote_code=False, **hub)
+        return model
 
 
 def load_shard(checkpoint: Checkpoint, options: Options, device: torch.device) -> tuple[Any, Links]:
@@ -46,11 +60,11 @@ def load_shard(checkpoint: Checkpoint, options: Options, device: torch.device) -
     links = Links(init_device_mesh(device.type, sizes, mesh_dim_names=("stages", "shards")))
     outline = checkpoint.outline()
     styles = layout.splits(outline) if links.shards > 1 else {}
-    copies = layout.kv_copies(outline, links.shards) if styles else 1
-    kv_mesh = mesh = links.mesh["shards"]
-    if copies > 1:
-        names = ("stages", "heads", "copies")
-        kv_mesh = init_device_mesh(device.type, (sizes[0], sizes[1] // copies, copies), mesh_dim_names=names)["heads"]
+    copies = layout.kv_copies(outline, links.shards) if styles else {}
+    meshes = {1: links.mesh["shards"]}  # by how many ranks hold each slice
+    for count in sorted(set(copies.values()) - {1}):
+        shape, names = (sizes[0], sizes[1] // count, count), ("stages", "heads", "copies")
+        meshes[count] = init_device_mesh(device.type, shape, mesh_dim_names=names)["heads"]
     stock = type(outline)
 
     def mark_up(model: Any, *arguments: Any, **named: Any) -> None:
@@ -58,10 +72,10 @@ def load_shard(checkpoint: Checkpoint, options: Options, device: torch.device) -
         _drop_other_stages(model, links)
         for name, module in model.named_modules():
             if name in styles:
-                of_kv = styles[name] == "outputs" and name.endswith((".k_proj", ".v_proj"))
-                _mark(module, styles[name], kv_mesh if of_kv else mesh)
-            if styles.get(f"{name}.k_proj") == "outputs" and hasattr(module, "num_key_value_groups"):
-                module.num_key_value_groups //= copies
+                owner, _, part = name.rpartition(".")
+                _mark(module, styles[name], meshes[copies.get(owner, 1) if part in ("k_proj", "v_proj") else 1])
+            if name in copies and hasattr(module, "num_key_value_groups"):
+                module.num_key_value_groups //= copies[name]
 
     marked: Any = type(stock.__name__, (stock,), {"__init__": mark_up, "__module__": stock.__module__})
     arguments = {"dtype": loading.parse_dtype(checkpoint.dtype), "use_safetensors": True, **checkpoint.model_kwargs}
@@ -69,7 +83,9 @@ def load_shard(checkpoint: Checkpoint, options: Options, device: torch.device) -
     if missing := sorted(report["missing_keys"]):
         # Each rank would fill them with other random numbers.
         raise InvalidRequestError(f"{checkpoint.name} has no weights for {', '.join(missing[:3])}.")
-    model.__class__ = stock
+    if getattr(model, "peft_config", None):
+        raise UnsupportedError(f"{checkpoint.name} holds an adapter, which cannot be split over ranks. Merge it first.")
+    model.__class__, model.generation_config = stock, outline.generation_config
     _make_local(model, styles, links)
     _stand_in(model, links)
     return model.to(device), links
@@ -109,6 +125,9 @@ def _make_local(model: Any, styles: dict[str, str], links: Links) -> None:
     local: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
     for name, module in list(model.named_modules()):
         style = styles.get(name) if next(module.parameters(), None) is not None else None
+        # A whole layer's result would be summed once for each rank, in both of the probe's runs.
+        if style is not None and not any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+            raise UnsupportedError(f"transformers replaced {name} as it loaded it, so it cannot be split over ranks.")
         width = (
             module.weight.shape[style == "whole_inputs"] if style in ("whole_inputs", "gathered", "vocabulary") else 0
         )

@@ -41,10 +41,13 @@ class Workers:
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
             "LOCAL_WORLD_SIZE": str(options.ranks),
-            "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         }
         threads = max(1, torch.get_num_threads() // options.ranks)
-        for rank in range(options.ranks):
+        store = os.path.join(folder, "store")
+        # First, so that an argument which cannot be pickled leaves no process behind.
+        setups = [pickle.dumps(Setup(checkpoint, options, rank, store, threads)) for rank in range(options.ranks)]
+        for setup in setups:
             ours, theirs = Pipe()
             with theirs:
                 command = [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid())]
@@ -53,7 +56,7 @@ class Workers:
                 )
             self._pipes.append(ours)
             self.processes.append(process)
-            ours.send(Setup(checkpoint, options, rank, os.path.join(folder, "store"), threads))
+            ours.send_bytes(setup)
         for rank in range(options.ranks):
             threading.Thread(target=_watch, args=(self.processes, rank, self._first_to_end), daemon=True).start()
 

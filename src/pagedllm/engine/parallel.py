@@ -1,6 +1,7 @@
 """Giving an `LLM` a model that is split over ranks: its own workers, or those that torchrun started."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,26 @@ from pagedllm.distributed.sharding import Checkpoint, load_shard
 from pagedllm.distributed.workers import Workers
 from pagedllm.engine import registry
 from pagedllm.engine.engine import Engine
-from pagedllm.errors import InvalidRequestError
+from pagedllm.errors import InvalidRequestError, UnsupportedError
+from pagedllm.models.attach import attach
+from pagedllm.models.links import Links
 from pagedllm.options import Options
+
+_LAST_STEP_SECONDS = 5.0  # a worker that hangs must not keep `close` from ending it
+# Arguments of from_pretrained that would place, replace or fill in modules behind the back of the split.
+_CLASHING = (
+    "config",
+    "device_map",
+    "device_mesh",
+    "distributed_config",
+    "fusion_config",
+    "gguf_file",
+    "ignore_mismatched_sizes",
+    "kernel_config",
+    "quantization_config",
+    "tp_plan",
+    "tp_size",
+)
 
 
 class WorkerAttachment(registry.Attachment):
@@ -22,7 +41,10 @@ class WorkerAttachment(registry.Attachment):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
+        if os.path.isdir(checkpoint.name):  # later workers may start after a change of directory
+            checkpoint = replace(checkpoint, name=os.path.abspath(checkpoint.name))
         self._checkpoint = checkpoint
+        self.version = [checkpoint.model_kwargs.get(name) for name in ("revision", "subfolder", "variant")]
 
     def forget(self) -> None:
         super().forget()
@@ -33,23 +55,31 @@ class WorkerAttachment(registry.Attachment):
             if self._engine is None or self.workers is None or not self.workers.alive:
                 self.release("The workers have ended.")
                 self.workers = Workers(self._checkpoint, self.options)
-                host = RemoteHost(self.workers)
-                self._engine = Engine(host, None, self.options, self.counters, host.model.device.type == "cuda")
+                try:
+                    host = RemoteHost(self.workers)
+                    self._engine = Engine(host, None, self.options, self.counters, host.model.device.type == "cuda")
+                except BaseException:
+                    self.release()  # a notebook keeps the traceback, and with it the workers and their GPUs
+                    raise
             return self._engine
 
     def release(self, reason: str | None = None) -> None:
         with self._lock:
             engine, workers, self._engine, self.workers = self._engine, self.workers, None, None
-        if engine is not None:
-            engine.stop(reason or "This LLM has been closed.")
-        if workers is not None:
-            workers.stop()
+        try:
+            if engine is not None:
+                engine.stop(reason or "This LLM has been closed.", _LAST_STEP_SECONDS)
+        finally:
+            if workers is not None:
+                workers.stop()
 
 
 def open_model(checkpoint: Checkpoint, options: Options) -> Any:
     """The model to hold on to, with its attachment in place."""
-    if "device_map" in checkpoint.model_kwargs:
-        raise InvalidRequestError("device_map cannot be combined with tensor_parallel_size or pipeline_parallel_size.")
+    if clashing := [name for name in _CLASHING if checkpoint.model_kwargs.get(name) not in (None, False)]:
+        raise InvalidRequestError(
+            f"{clashing[0]} in model_kwargs cannot be combined with tensor_parallel_size or pipeline_parallel_size."
+        )
     outline = checkpoint.outline()
     launched = int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() else 1
     if launched == 1:
@@ -68,7 +98,21 @@ def open_model(checkpoint: Checkpoint, options: Options) -> Any:
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    model, _ = load_shard(checkpoint, options, device)
+    model, links = load_shard(checkpoint, options, device)
     held = registry.attachment(model)
     held.options, held.peers = options, Peers(list(range(launched)))
+    if links.stages > 1 and (refusal := max(held.peers.compare(_own_refusal(model, links)))):
+        raise UnsupportedError(refusal)
     return model
+
+
+def _own_refusal(model: Any, links: Links) -> str:
+    """A stage that refused a layer in the probe that all run together would leave the others waiting."""
+    links.alone = True
+    try:
+        attach(model)
+    except UnsupportedError as error:
+        return str(error)
+    finally:
+        links.alone = False
+    return ""

@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -37,6 +38,7 @@ class Attachment:
         self.warned: dict[str, str] = {}  # each cause of a fallback, and its first message
         self.counters = Counters()
         self.peers: Peers | None = None  # the other ranks, where each runs the same program
+        self.version: object = None  # which of its name's checkpoints the model is, where workers hold the weights
         self.forget()
 
     def forget(self) -> None:
@@ -63,19 +65,17 @@ class Attachment:
             if (
                 engine is not None
                 and not engine.failed
+                and self.peers is None  # ranks would not agree on which calls one look serves
                 and asked < self._inspected[0]
                 and setting == self._inspected[1]
             ):
                 return engine
             self._inspected = (-1, None)
             structure, weights = changes.inspect(model)
-            changed = (
-                structure != self._structure or self.options.batch_invariant != self._invariant,
-                weights != self._weights or self._draft_changed(),
-            )
-            rebuilt, rewritten = (
-                changed if self.peers is None else map(any, zip(*self.peers.compare(changed), strict=True))
-            )
+            rebuilt = structure != self._structure or self.options.batch_invariant != self._invariant
+            rewritten = weights != self._weights or self._draft_changed()
+            if self.peers is not None:
+                rebuilt, rewritten = self._agree(self.peers, rebuilt, rewritten)
             if rebuilt:
                 self._invariant = self.options.batch_invariant
                 self._retire_engine()
@@ -133,6 +133,18 @@ class Attachment:
         if engine is not None and engine.model.device.type == "cuda":
             with no_recording():
                 torch.cuda.empty_cache()
+
+    def _agree(self, peers: Peers, rebuilt: bool, rewritten: bool) -> tuple[bool, bool]:
+        """What any rank has found. Whether an engine is busy depends on the moment, so it must not decide."""
+        engine = self._engine
+        stale = engine is not None and (engine.failed or engine.options != self.options)
+        rebuilt, rewritten, stale = map(any, zip(*peers.compare((rebuilt, rewritten, stale)), strict=True))
+        if engine is not None and (rebuilt or rewritten or stale or engine.model.runs_user_code):
+            # A probe's or a new engine's collectives would mix with this one's, in another order on each rank.
+            engine.release([]).wait()
+            while (stats := engine.stats()).running or stats.waiting:
+                time.sleep(0.001)
+        return rebuilt, rewritten or stale
 
     def _draft(self, model: Any) -> PagedModel | None:
         speculation = self.options.speculation

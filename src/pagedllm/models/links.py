@@ -25,6 +25,7 @@ class Links:
         self.traffic = Traffic()
         self.waited_seconds = 0.0  # for other stages
         self.shares_logits = False  # while the model is probed, so that all ranks come to one verdict
+        self.alone = False  # while a stage is tried by itself, and nothing passes between stages
         self._stage_group, self._shard_group = mesh.get_group(0), mesh.get_group(1)
 
     @property
@@ -46,6 +47,8 @@ class Links:
         return torch.cat(parts, -1)[..., :width]
 
     def send(self, hidden: Tensor) -> None:
+        if self.alone:
+            return
         self._count(hidden, sends=1)
         start = time.perf_counter()
         dist.send(hidden.contiguous(), group=self._stage_group, group_dst=self.stage + 1)
@@ -53,6 +56,8 @@ class Links:
 
     def receive(self, like: Tensor) -> Tensor:
         hidden = torch.empty_like(like, memory_format=torch.contiguous_format)
+        if self.alone:
+            return hidden.copy_(torch.linspace(-1, 1, hidden.shape[-1]))
         start = time.perf_counter()
         dist.recv(hidden, group=self._stage_group, group_src=self.stage - 1)
         self.waited_seconds += time.perf_counter() - start
@@ -60,7 +65,8 @@ class Links:
 
     def from_last_stage(self, value: Tensor) -> Tensor:
         value = value.contiguous()
-        dist.broadcast(value, group=self._stage_group, group_src=self.stages - 1)
+        if not self.alone:
+            dist.broadcast(value, group=self._stage_group, group_src=self.stages - 1)
         return value
 
     def _count(self, tensor: Tensor, collectives: int = 0, sends: int = 0) -> None:

@@ -3,6 +3,8 @@
 The model's own `forward` still runs on every stage, so whatever it does around its layers is done as in stock.
 """
 
+import copy
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pagedllm.models import private_names
 from pagedllm.models.links import Links
 
 
@@ -49,6 +52,35 @@ class StageHead(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = x.new_zeros(()).expand(*x.shape[:-1], self.vocab) if self.inner is None else self.inner(x)
         return self.links.from_last_stage(logits) if self.links.shares_logits else logits
+
+
+def runs_layers_in_turn(outline: Any) -> bool:
+    """Whether each layer runs once, on just what the one before returned, as the stand-ins assume.
+
+    The probe cannot tell, since both of its runs are split. A model that loops over its layers would pass it.
+    """
+    calls: list[tuple[int, bool]] = []
+
+    def relay(index: int, _module: nn.Module, _inputs: Any, hidden: Tensor) -> Tensor:
+        calls.append((index, not index or bool((hidden == 2 + index).all())))
+        return torch.full_like(hidden, 3 + index)
+
+    body: Any = copy.deepcopy(outline.base_model)
+    unlinked: Any = None
+    try:
+        body.embed_tokens, body.norm = AbsentEmbedding(body.config.hidden_size, torch.float32), nn.Identity()
+        body.layers = nn.ModuleList(AbsentLayer(layer, unlinked, torch.float32, False, False) for layer in body.layers)
+        for index, module in enumerate([*body.layers, body.norm]):
+            module.register_forward_hook(functools.partial(relay, index))
+        private_names.set_attention_implementation(body.config, "eager")
+        body.float().to_empty(device="cpu").eval()
+        with torch.no_grad():
+            for tensor in (*body.parameters(), *body.buffers()):
+                tensor.fill_(1)
+            body(input_ids=torch.zeros(1, 2, dtype=torch.long, device="cpu"), use_cache=False)
+    except Exception:
+        return False  # it needs more of its layers than stand-ins have
+    return calls == [(index, True) for index in range(len(body.layers) + 1)]
 
 
 def stage_links(model: Any) -> Links | None:
