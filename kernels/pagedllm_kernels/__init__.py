@@ -7,11 +7,13 @@ import torch
 from pagedllm_kernels import reference
 from pagedllm_kernels.contract import (
     DTYPES,
+    FP8,
     MAX_HEAD_DIM,
     AttentionBatch,
     Decoder,
     DecoderLayer,
     Kernels,
+    Layout,
     Linear,
     Norm,
     Rotation,
@@ -20,11 +22,13 @@ from pagedllm_kernels.contract import (
 
 __all__ = [
     "DTYPES",
+    "FP8",
     "MAX_HEAD_DIM",
     "AttentionBatch",
     "Decoder",
     "DecoderLayer",
     "Kernels",
+    "Layout",
     "Linear",
     "Norm",
     "Rotation",

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FP8 = torch.float8_e4m3fn  # for caches only
 MAX_HEAD_DIM = 512
 
 
@@ -38,9 +39,18 @@ class AttentionBatch:
     query_starts: Tensor  # [requests + 1]
     context_lengths: Tensor  # [requests]
     table_rows: Tensor  # [requests]
-    page_table: Tensor  # [any, pages]; entries past a request's context may hold anything
+    # [any, pages]. Entries past a request's context may hold anything, and those that its window has passed name
+    # some page of the cache, whatever that holds.
+    page_table: Tensor
     max_query_length: int  # a bound that the host knows, so that no launch waits for the device
     shared: SharedPrefixes | None = None
+
+
+class Layout(NamedTuple):
+    """Where one layer's keys and values go, and where it finds them. A step's layouts differ only in their pages."""
+
+    slots: Tensor  # as `write_kv` takes them
+    batch: AttentionBatch
 
 
 class Linear(NamedTuple):
@@ -101,13 +111,12 @@ class Decoder(Protocol):
         self,
         hidden: Tensor,
         rotations: Sequence[Rotation],
-        slots: Tensor,
-        batch: AttentionBatch,
+        layouts: Sequence[Layout],
         caches: Sequence[tuple[Tensor, Tensor]],
     ) -> Tensor:
         """The output for `hidden`, `[tokens, width]`, which is left as it was; in its dtype or in fp32.
 
-        There is a rotation and a cache for each layer. Layers with equal rotations get the same object.
+        There is a rotation, a layout and a cache for each layer. Equal rotations or layouts are the same object.
         """
 
 
@@ -133,13 +142,16 @@ class Kernels(Protocol):
         """Uninitialised keys and values, each `[pages, kv_heads, page_size, dim]`.
 
         The strides are the implementation's own, and its other functions rely on them. `page_size` is a
-        power of two, at least 16.
+        power of two, at least 16. `dtype` is one of `DTYPES`, or `FP8`. Each tensor starts its storage, and any
+        other view of the same shape, save for the number of pages, and strides will do for it, if it is aligned
+        as a page is.
         """
 
     def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
         """Store `key` and `value`, `[tokens, kv_heads, dim]` with any strides, in the cache's dtype.
 
         `slots` is int32 `[tokens]`: page * page_size + offset in the page. A token whose slot is negative is skipped.
+        In `FP8`, a finite number is rounded to the nearest that there is, so it saturates at 448.
 
         A head's value that is not finite is stored as zeros, and its key as NaN. Later tokens get NaN either
         way. But earlier ones, whose pages others may share, mask a score and only multiply a value by zero.
@@ -154,12 +166,23 @@ class Kernels(Protocol):
         scale: float,
         window: int | None = None,
         softcap: float | None = None,
+        *,
+        chunked: bool = False,
+        sinks: Tensor | None = None,
+        slopes: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention of `query`, `[tokens, heads, key_dim]` with any strides, in the cache's dtype.
+        """Causal attention of `query`, `[tokens, heads, key_dim]` with any strides. Returns contiguous
+        `[tokens, heads, value_dim]` in its dtype, which is the cache's unless that is `FP8`.
 
-        Query head `h` reads KV head `h // (heads // kv_heads)`. With a `window`, a token sees itself and
-        the `window - 1` before it. With a `softcap`, a scaled score `s` becomes
-        `softcap * tanh(s / softcap)`. Returns contiguous `[tokens, heads, value_dim]`.
+        Query head `h` reads KV head `h // (heads // kv_heads)`. With a `window`, a token sees itself and the
+        `window - 1` before it; or, if it is `chunked`, those before it whose `position // window` is its own.
+        With a `softcap`, a scaled score `s` becomes `softcap * tanh(s / softcap)`.
+
+        `sinks` and `slopes` are contiguous fp32 `[heads]`. A sink is one more score in the softmax, with no value.
+        A slope, times the distance from the query back to the key, is taken from each score (ALiBi).
+
+        A query that is `key_dim + value_dim` wide is *latent*: the rest of it multiplies the values, which so serve
+        as the rest of the keys. `MAX_HEAD_DIM` bounds each of the two parts.
         """
 
     def linear(self, x: Tensor, part: Linear, invariant: bool = False) -> Tensor:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernel_cases import CPU, IMPLEMENTATIONS, int32_views, load_implementation, nan_filled_cache
-from pagedllm_kernels import AttentionBatch, DecoderLayer, Linear, Norm, Rotation, reference
+from pagedllm_kernels import AttentionBatch, DecoderLayer, Layout, Linear, Norm, Rotation, reference
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
@@ -83,8 +83,7 @@ def run(kernels, device, dtype, style, steps, invariant=False, padding=0):
         output = decoder.run(
             hidden,
             rotations if style == "gemma" else rotations[:1] * 2,
-            slots,
-            AttentionBatch(*views, int(step.max())),
+            [Layout(slots, AttentionBatch(*views, int(step.max())))] * 2,
             caches,
         )
         assert torch.equal(hidden, inputs[owners, positions])

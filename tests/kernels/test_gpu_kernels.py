@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from kernel_cases import IMPLEMENTATIONS, int32_views, load_implementation
-from pagedllm_kernels import AttentionBatch, DecoderLayer, Linear, Norm, Rotation, SharedPrefixes, reference
+from pagedllm_kernels import AttentionBatch, DecoderLayer, Layout, Linear, Norm, Rotation, SharedPrefixes, reference
 
 
 @pytest.fixture(params=IMPLEMENTATIONS[1:])
@@ -97,7 +97,7 @@ def prefill(kernels, layer, hidden):
     turns = maker(device)(tokens, 16)
     cache = kernels.new_cache(pages, 1, 16, 16, 16, hidden.dtype, device)
     rotation, batch = Rotation(turns.cos(), turns.sin()), AttentionBatch(*views, tokens)
-    return kernels.Decoder([layer], False).run(hidden, [rotation], slots, batch, [cache])
+    return kernels.Decoder([layer], False).run(hidden, [rotation], [Layout(slots, batch)], [cache])
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(3, 784), (520, 32)], ids=["split-projections", "library-products"])
@@ -117,7 +117,7 @@ def test_a_changed_weight_is_refused(implementation, change):
     torch.utils.swap_tensors(layer.down.weight, layer.down.weight.to(change))
 
     with pytest.raises(RuntimeError, match="converted or moved"):
-        decoder.run(torch.empty(1, 32, device=device), [], None, None, [])
+        decoder.run(torch.empty(1, 32, device=device), [], [], [])
 
 
 def test_the_nucleus_edge_in_a_wide_vocabulary_and_out_of_reach(implementation):

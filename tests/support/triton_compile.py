@@ -19,7 +19,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
-from pagedllm_kernels import AttentionBatch, DecoderLayer, Linear, Norm, Rotation, SharedPrefixes, gpu
+from pagedllm_kernels import AttentionBatch, DecoderLayer, Layout, Linear, Norm, Rotation, SharedPrefixes, gpu
 from pagedllm_kernels.gpu import tiles
 
 TARGETS = {
@@ -115,7 +115,10 @@ def run_decoder(layer, dtype, query_lengths=(1,), invariant=False, layers=1, **b
     cache = gpu.new_cache(5, layer["kv_heads"], 16, dim, dim, dtype, torch.device("cpu"))
     rotation = Rotation(empty(tokens, dim), empty(tokens, dim))
     gpu.Decoder([made] * layers, invariant).run(
-        empty(tokens, width), [rotation] * layers, *make_batch(query_lengths, **batch), [cache] * layers
+        empty(tokens, width),
+        [rotation] * layers,
+        [Layout(*make_batch(query_lengths, **batch))] * layers,
+        [cache] * layers,
     )
 
 

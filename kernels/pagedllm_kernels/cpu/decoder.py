@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pagedllm_kernels.contract import AttentionBatch, DecoderLayer, Linear, Norm, Rotation
+from pagedllm_kernels.contract import DecoderLayer, Layout, Linear, Norm, Rotation
 from pagedllm_kernels.cpu.attention import attention_ops
 from pagedllm_kernels.cpu.cache import Shape, write_kv_op
 from pagedllm_kernels.cpu.matmul import blas_is_faster, linear_op
@@ -16,11 +16,10 @@ from pagedllm_kernels.cpu.prefixes import Plan
 from pagedllm_kernels.cpu.program import ADD, GELU, PACK, SILU, STORE, Argument, Op, Program, Variable
 from pagedllm_kernels.cpu.rowwise import norm_op, rope_op
 
-# What a step gives, in this order. Each layer's cache and rotation follow, and then the weights.
-_FIXED = 10 + Plan.SIZE
-_TOKENS, _THREADS, _HIDDEN, _SLOTS, *_REST = map(Variable, range(_FIXED))
+# What a step gives, in this order. Each layer's cache, rotation, slots and plan follow, and then the weights.
+_FIXED, _FOR_A_LAYER = 9, 5 + Plan.SIZE
 # The last two are packed.
-(_WIDE, _KEYS, _VALUES, _UNNORMED, _INPUTS, _GATED), _PLAN = _REST[:6], _REST[6:]
+_TOKENS, _THREADS, _HIDDEN, _WIDE, _KEYS, _VALUES, _UNNORMED, _INPUTS, _GATED = map(Variable, range(_FIXED))
 
 
 class _Sum(NamedTuple):
@@ -53,8 +52,7 @@ class Decoder:
         self,
         hidden: Tensor,
         rotations: Sequence[Rotation],
-        slots: Tensor,
-        batch: AttentionBatch,
+        layouts: Sequence[Layout],
         caches: Sequence[tuple[Tensor, Tensor]],
     ) -> Tensor:
         # These aliases keep the memory alive if another thread converts or replaces a weight meanwhile.
@@ -70,15 +68,20 @@ class Decoder:
             packed.zero_()
         distinct = {id(rotation): rotation for rotation in rotations}
         factors = {key: [part.float().contiguous() for part in rotation] for key, rotation in distinct.items()}
-        states = [(*cache, *factors[id(rotation)]) for cache, rotation in zip(caches, rotations, strict=True)]
-        plan = Plan(batch, tokens, self._heads, self._kv_heads, self._head_dim, self._invariant)
+        plans = {
+            key: Plan(layout.batch, tokens, self._heads, self._kv_heads, self._head_dim, self._invariant)
+            for key, layout in {id(layout): layout for layout in layouts}.items()
+        }
+        values = [tokens, torch.get_num_threads(), *map(Tensor.data_ptr, (hidden, *work))]
+        for cache, rotation, layout in zip(caches, rotations, layouts, strict=True):
+            values += map(Tensor.data_ptr, (*cache, *factors[id(rotation)], layout.slots))
+            values += plans[id(layout)].arguments
+        values += map(Tensor.data_ptr, weights)
 
-        layout = (caches[0][0].shape[2], caches[0][0].dtype)
-        if layout not in self._programs:
-            self._programs[layout] = self._record(*layout)
-        fixed = [tokens, torch.get_num_threads(), *map(Tensor.data_ptr, (hidden, slots, *work)), *plan.arguments]
-        values = [*fixed, *map(Tensor.data_ptr, itertools.chain(*states, weights))]
-        for piece in self._programs[layout]:
+        form = (caches[0][0].shape[2], caches[0][0].dtype)
+        if form not in self._programs:
+            self._programs[form] = self._record(*form)
+        for piece in self._programs[form]:
             if isinstance(piece, Program):
                 piece.run(values)
             elif piece.is_residual:
@@ -88,7 +91,7 @@ class Decoder:
         return hidden
 
     def _record(self, page_size: int, dtype: torch.dtype) -> list[Program | _Sum]:
-        first_weight = _FIXED + 4 * len(self._layers)
+        first_weight = _FIXED + _FOR_A_LAYER * len(self._layers)
         places = {id(weight): Variable(first_weight + index) for index, weight in enumerate(self._weights)}
 
         def linear(part: Linear, x: Argument, out: Argument, ending: int = STORE) -> Op:
@@ -109,9 +112,10 @@ class Decoder:
             dim = layer.head_dim
             heads, kv_heads = len(layer.query.weight) // dim, len(layer.key.weight) // dim
             shape = Shape(heads, dim, kv_heads, page_size, dim, dtype)
-            key_cache, value_cache, cos, sin = (Variable(_FIXED + 4 * index + part) for part in range(4))
+            own = (Variable(_FIXED + _FOR_A_LAYER * index + part) for part in range(_FOR_A_LAYER))
+            key_cache, value_cache, cos, sin, slots, *plan = own
             prefixes, attention = attention_ops(
-                _WIDE, key_cache, value_cache, _INPUTS, _PLAN, shape, layer.scale, layer.window, layer.softcap, PACK
+                _WIDE, key_cache, value_cache, _INPUTS, plan, shape, layer.scale, layer.window, layer.softcap, PACK
             )
             projections = ((layer.query, _WIDE), (layer.key, _KEYS), (layer.value, _VALUES))
             stages += [
@@ -120,7 +124,7 @@ class Decoder:
                 norm(layer.query_norm, _WIDE, _WIDE, STORE, heads)
                 + norm(layer.key_norm, _KEYS, _KEYS, STORE, kv_heads),
                 [rope_op(_WIDE, cos, sin, _TOKENS, heads, dim), rope_op(_KEYS, cos, sin, _TOKENS, kv_heads, dim)],
-                [write_kv_op([_KEYS, _VALUES, key_cache, value_cache, _SLOTS], _TOKENS, shape)],
+                [write_kv_op([_KEYS, _VALUES, key_cache, value_cache, slots], _TOKENS, shape)],
                 [prefixes],
                 [attention],
                 *residual(layer.output, _INPUTS, layer.attention_output_norm, layer),

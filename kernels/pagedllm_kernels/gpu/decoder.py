@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pagedllm_kernels.contract import AttentionBatch, DecoderLayer, Linear, Rotation
+from pagedllm_kernels.contract import DecoderLayer, Layout, Linear, Rotation
 from pagedllm_kernels.gpu.attention import MOST_SPLIT_TOKENS, paged_attention
 from pagedllm_kernels.gpu.matmul import gated, products_for, project, suits_library
 from pagedllm_kernels.gpu.norm import add_and_norm, rms_norm
@@ -39,8 +39,7 @@ class Decoder:
         self,
         hidden: Tensor,
         rotations: Sequence[Rotation],
-        slots: Tensor,
-        batch: AttentionBatch,
+        layouts: Sequence[Layout],
         caches: Sequence[tuple[Tensor, Tensor]],
     ) -> Tensor:
         if self._current_forms() != self._forms:
@@ -49,11 +48,13 @@ class Decoder:
                 "Let them finish before calling to(), half() or the like."
             )
         invariant, dtype = self._invariant, self._dtype
-        apart = hidden.shape[0] > MOST_SPLIT_TOKENS and batch.shared is None and not invariant
+        apart = hidden.shape[0] > MOST_SPLIT_TOKENS and layouts[0].batch.shared is None and not invariant
         hidden = hidden.contiguous()
         x = rms_norm(hidden, self._layers[0].attention_norm, dtype)
         # The last layer's second norm is not used. Leaving it out would take another compiled kernel.
-        for layer, next_norm, rotation, cache in zip(self._layers, self._next_norms, rotations, caches, strict=True):
+        for layer, next_norm, rotation, (slots, batch), cache in zip(
+            self._layers, self._next_norms, rotations, layouts, caches, strict=True
+        ):
             parts = layer.query, layer.key, layer.value
             states = [self._product(x, part) for part in parts] if apart else project(x, parts, invariant)
             query = rotate_and_write(states, layer, rotation, cache, slots)

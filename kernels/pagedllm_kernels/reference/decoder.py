@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pagedllm_kernels.contract import AttentionBatch, DecoderLayer, Linear, Norm, Rotation
+from pagedllm_kernels.contract import DecoderLayer, Layout, Linear, Norm, Rotation
 from pagedllm_kernels.reference.attention import paged_attention
 from pagedllm_kernels.reference.cache import write_kv
 
@@ -32,11 +32,10 @@ class Decoder:
         self,
         hidden: Tensor,
         rotations: Sequence[Rotation],
-        slots: Tensor,
-        batch: AttentionBatch,
+        layouts: Sequence[Layout],
         caches: Sequence[tuple[Tensor, Tensor]],
     ) -> Tensor:
-        for layer, rotation, cache in zip(self._layers, rotations, caches, strict=True):
+        for layer, rotation, (slots, batch), cache in zip(self._layers, rotations, layouts, caches, strict=True):
             reduce = layer.reduce or (lambda whole: whole)
             x = rms_norm(hidden.float(), layer.attention_norm)
             query, key, value = (
@@ -46,7 +45,7 @@ class Decoder:
                 _rotate(_normed(query, layer.query_norm), rotation),
                 _rotate(_normed(key, layer.key_norm), rotation),
             )
-            write_kv(key.to(cache[0].dtype), value.to(cache[1].dtype), *cache, slots)
+            write_kv(key, value, *cache, slots)
             mixed = paged_attention(query, *cache, batch, layer.scale, layer.window, layer.softcap).flatten(1)
             hidden = (hidden + _normed(reduce(linear(mixed, layer.output)), layer.attention_output_norm)).to(
                 hidden.dtype
