@@ -35,14 +35,15 @@ _SIZES = {
     8: "qk_rope_head_dim rotary_dim n_routed_experts num_experts num_local_experts moe_num_experts mamba_n_heads "
     "mamba_num_heads index_block_size",
     REACH: "sliding_window sliding_window_size window_size attention_window_size keep_window_size index_topk "
-    "floor_scale log_scaling_n_floor rel_extent indexer_budget",
+    "local_attention_window_len floor_scale log_scaling_n_floor rel_extent indexer_budget",
     24: "attention_chunk_size v_head_dim query_pre_attn_scalar original_max_position_embeddings",
     32: "kv_lora_rank q_lora_rank moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size "
     "shared_experts_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size global_head_dim "
     "dim_model_base",
     2 * REACH: "local_attention",
     64: "hidden_size n_embd d_model emb_dim embed_dim embedding_dim embedding_size input_embedding_size "
-    "output_embedding_size word_embed_proj_dim out_hidden_size pronunciation_embed_dim shape_embed_dim",
+    "output_embedding_size word_embed_proj_dim out_hidden_size pronunciation_embed_dim shape_embed_dim "
+    "hidden_size_global adapter_in_dim adapter_out_dim adapter_input_size output_channels vision_output_dim",
     96: "intermediate_size intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size "
     "mlp_only_intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff dim_ff d_inner "
     "feed_forward_size",
@@ -70,18 +71,51 @@ _ALWAYS = {
 }
 _KINDS_OF_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type", "indexer_types")
 
-_MIXED = ["sliding_attention", "full_attention"] * 2
 _HYBRID = ["linear_attention", "full_attention"] * 2
 _EXCEPTIONS = {
     "bamba": {"attn_layer_indices": [1, 3]},
+    "cohere_compass_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "rope_parameters": {
+            kind: {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [3, 3, 2]}
+            for kind in ("sliding_attention", "full_attention")
+        },
+    },
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 10000.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2, "first_k_dense_replace": 1},
+    "deepseek_v4": {
+        "num_key_value_heads": 1,
+        "partial_rotary_factor": 0.5,
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": REACH},
+    },
+    "dory": {"n_input_layers": 1, "n_output_layers": 1},
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2, "first_k_dense_replace": 1},
+    "dots3_note_text": {"sliding_window": REACH, "per_layer_config": {}},
+    "dots3_note_vision_encoder": {"mlp_layer_types": ["dense"] * LAYERS},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": _HYBRID, "position_embedding_type": "rope"},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "hy_v4": {"indexer_types": ["full", "shared"] * 2},
+    "inkling2_loop_text": {"loop_layer_index_start": 2, "loop_layer_index_end": 4},
+    "kolibri1_1": {"index_compression": 4, "index_pool_size": 32, "index_num_local_tokens": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_text": {"interleave_moe_layer_step": 2, "attn_scale": 0.5},
+    "longcat_flash": {"head_dim": 8, "num_layers": 2},
     "mamba2": {"num_heads": 8},
+    "ministral": {"head_dim": 16},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": REACH,
+        "indexer_compress_ratio": 4,
+    },
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": REACH},
     "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -113,11 +147,16 @@ VARIANTS = {
     ),
     "llama:yarn": _rope("yarn", factor=4.0, original_max_position_embeddings=256),
     "llama4:multimodal": {},
+    "minimax_m3_vl_text:indexed": {"layer_types": ["full_attention", "indexed_attention"] * 2},
     "mistral3:multimodal": {},
+    "mixtral:window": {"sliding_window": REACH},
     "phi3:longrope": _LONGROPE,
     "phi3:window": {"sliding_window": REACH},
+    "phimoe:longrope": {"rope_parameters": _LONGROPE["rope_parameters"] | {"short_mscale": 1.1, "long_mscale": 1.3}},
+    "phimoe:window": {"sliding_window": REACH},
     "qwen3_5:multimodal": {},
     "qwen3_5_moe:multimodal": {},
+    "starcoder2:window": {"sliding_window": REACH},
 }
 
 
@@ -135,7 +174,7 @@ def build(name, seed=0, **changes):
     model_type, _, variant = name.partition(":")
     changes = copy.deepcopy({**(VARIANTS[name] if variant else {}), **changes})
     loading = {"dtype": torch.float32, "attn_implementation": changes.pop("attn_implementation", None)}
-    config = AutoConfig.for_model(model_type, **_settings(_default(model_type), changes))
+    config = AutoConfig.for_model(model_type, **_settings(AutoConfig.for_model(model_type), changes))
     auto = AutoModelForImageTextToText if variant == "multimodal" else AutoModelForCausalLM
     with torch.device("meta"):
         size = auto.from_config(copy.deepcopy(config), **loading).num_parameters()
@@ -146,10 +185,6 @@ def build(name, seed=0, **changes):
     _widen(model)
     _check(model)
     return model
-
-
-def _default(model_type):
-    return AutoConfig.for_model(model_type)
 
 
 def _settings(default, changes):
@@ -165,6 +200,8 @@ def _settings(default, changes):
             settings[name] = _ALWAYS[name]
         elif name in _SIZE_OF and field.default:
             settings[name] = _SIZE_OF[name]
+        elif name == "rope_parameters" and "original_max_position_embeddings" in (value or {}):
+            settings[name] = value | {"original_max_position_embeddings": 24}
         elif name in _KINDS_OF_LAYER and value and len(kinds := list(dict.fromkeys(value))) > 1:
             # Some types insist that the last layer is of the kind that it is by default.
             kinds.sort(key=lambda kind: kind == value[-1])
