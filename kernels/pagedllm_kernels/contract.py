@@ -60,6 +60,20 @@ class Linear(NamedTuple):
     bias: Tensor | None
 
 
+class Experts(NamedTuple):
+    """A stack of linears, held as `Linear` is. Both their depth and their columns are multiples of 16."""
+
+    weight: Tensor  # [experts, columns, depth], or if it is `transposed`, [experts, depth, columns]
+    bias: Tensor | None  # [experts, columns]
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The experts, columns and depth."""
+        count, outer, inner = self.weight.shape
+        return (count, inner, outer) if self.transposed else (count, outer, inner)
+
+
 class Norm(NamedTuple):
     """RMSNorm over a width that is a multiple of 16, times `offset + weight`."""
 
@@ -189,6 +203,13 @@ class Kernels(Protocol):
         """`x @ weight.T + bias` for `x` of `[..., depth]`, in its dtype, which may differ from the weight's.
 
         If it is `invariant`, a row's bits do not depend on the other rows, or on how many there are.
+        """
+
+    def expert_linear(self, x: Tensor, choices: Tensor, part: Experts) -> Tensor:
+        """Each token through each expert that it chose: contiguous `[tokens, chosen, columns]`, in the dtype of `x`.
+
+        `choices` is int64 `[tokens, chosen]`. `x` is `[tokens, chosen, depth]`, or `[tokens, 1, depth]` to give all
+        of a token's experts the same row. A choice that names no expert gives zeros, whatever its row holds.
         """
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:

@@ -4,10 +4,21 @@ from pagedllm_kernels.cpu import simd, threads
 from pagedllm_kernels.cpu.attention import paged_attention
 from pagedllm_kernels.cpu.cache import new_cache, write_kv
 from pagedllm_kernels.cpu.decoder import Decoder
+from pagedllm_kernels.cpu.experts import expert_linear
 from pagedllm_kernels.cpu.matmul import linear
 from pagedllm_kernels.cpu.rowwise import rms_norm
 from pagedllm_kernels.reference import nucleus_edge  # it waits only for this same processor
 
-__all__ = ["SUPPORTED", "Decoder", "linear", "new_cache", "nucleus_edge", "paged_attention", "rms_norm", "write_kv"]
+__all__ = [
+    "SUPPORTED",
+    "Decoder",
+    "expert_linear",
+    "linear",
+    "new_cache",
+    "nucleus_edge",
+    "paged_attention",
+    "rms_norm",
+    "write_kv",
+]
 
 SUPPORTED = simd.SUPPORTED and threads.SUPPORTED

@@ -3,6 +3,7 @@
 from pagedllm_kernels.gpu.attention import paged_attention
 from pagedllm_kernels.gpu.cache import write_kv
 from pagedllm_kernels.gpu.decoder import Decoder
+from pagedllm_kernels.gpu.experts import expert_linear
 from pagedllm_kernels.gpu.matmul import linear
 from pagedllm_kernels.gpu.norm import rms_norm
 from pagedllm_kernels.gpu.nucleus import nucleus_edge
@@ -10,4 +11,4 @@ from pagedllm_kernels.gpu.nucleus import nucleus_edge
 # The reference's layout suits: contiguous, so one head's part of a page is one run of memory.
 from pagedllm_kernels.reference.cache import new_cache
 
-__all__ = ["Decoder", "linear", "new_cache", "nucleus_edge", "paged_attention", "rms_norm", "write_kv"]
+__all__ = ["Decoder", "expert_linear", "linear", "new_cache", "nucleus_edge", "paged_attention", "rms_norm", "write_kv"]

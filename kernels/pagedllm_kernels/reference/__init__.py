@@ -3,6 +3,7 @@
 from pagedllm_kernels.reference.attention import paged_attention
 from pagedllm_kernels.reference.cache import new_cache, write_kv
 from pagedllm_kernels.reference.decoder import Decoder, linear, rms_norm
+from pagedllm_kernels.reference.experts import expert_linear
 from pagedllm_kernels.reference.nucleus import nucleus_edge
 
-__all__ = ["Decoder", "linear", "new_cache", "nucleus_edge", "paged_attention", "rms_norm", "write_kv"]
+__all__ = ["Decoder", "expert_linear", "linear", "new_cache", "nucleus_edge", "paged_attention", "rms_norm", "write_kv"]

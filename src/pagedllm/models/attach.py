@@ -7,7 +7,7 @@ from typing import Any
 
 import pagedllm_kernels
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import attention, fusion, linears, stages
+from pagedllm.models import attention, experts, fusion, linears, stages
 from pagedllm.models.changes import autocast_dtype
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import Probe
@@ -43,6 +43,8 @@ def _attach(model: Any, invariant: bool) -> PagedModel:
         has_head=links is None or links.is_last,
     )
     fast = paged.kernels is not pagedllm_kernels.reference
+    if fast:
+        experts.install(paged.shadow, paged.kernels)
     # On a GPU, a launch from Python costs more than our linear kernel gains.
     if fast and model.device.type == "cpu":
         linears.install(paged.shadow, paged.kernels, False)
@@ -62,6 +64,7 @@ def _fuse(model: Any, plain: PagedModel, probe: Probe, invariant: bool) -> Paged
     shadow = make_shadow(model, attention.NAME)
     count, whole = fusion.install(shadow, plain.kernels, plain.layers, invariant)
     if count or plain.stages > 1:  # the stages of a pipeline run the probe together
+        experts.install(shadow, plain.kernels)
         if whole or model.device.type == "cpu":
             linears.install(shadow, plain.kernels, invariant)
         fused = replace(

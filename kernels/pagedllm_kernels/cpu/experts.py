@@ -1,0 +1,186 @@
+"""Products with a stack of experts, as one program: sort the rows by expert, multiply, and put them back.
+
+A *pair* is a token and one of its choices. Sorting writes a call of the linear kernel for each expert that was
+chosen, and the threads go through these calls without waiting for each other.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagedllm_kernels.contract import Experts
+from pagedllm_kernels.cpu.matmul import linear_op
+from pagedllm_kernels.cpu.packing import BAND, store_packed, whole_bands
+from pagedllm_kernels.cpu.program import STORE, Op, Program, Variable
+from pagedllm_kernels.cpu.simd import (
+    ELEMENTS,
+    FP32,
+    INT64,
+    LANES,
+    advance,
+    load,
+    parts,
+    pointer,
+    scratch,
+    splat,
+    store,
+)
+from pagedllm_kernels.cpu.threads import call_kernel, claim, compile_kernel
+from pagedllm_kernels.cpu.tiles import OUTER_ROWS, OUTER_VECTORS, outer_tile
+
+# Every stage takes the same arguments, at these places. The last four are work space.
+_X, _CHOICES, _WEIGHT, _BIAS, _OUT, _PAIRS, _SHARING, _EXPERTS, _COLUMNS, _DEPTH, _THREADS = range(1, 12)
+_INPUTS, _RESULTS, _PLACES, _CALLS = range(12, 16)
+# Then come constants: the product's kernel, the bytes of a weight, and whether the inputs are to be packed.
+_PRODUCT, _ITEM_SIZE, _PACKS = range(16, 19)
+# A call is a task counter and the arguments of `linear_op`, in cache lines of its own.
+_CALL = 16
+_PAIRS_A_TASK = 16
+
+_TILE = OUTER_VECTORS * LANES
+_PANEL, _SPAN, _PIECE = 8 * OUTER_ROWS, 512, 32
+_SUMS = _PANEL * _SPAN
+
+
+def expert_linear(x: Tensor, choices: Tensor, part: Experts) -> Tensor:
+    part = Experts(part.weight.data, None if part.bias is None else part.bias.data, part.transposed)
+    (count, columns, depth), (tokens, chosen), (weight, bias, _) = part.shape, choices.shape, part
+    fits = x.shape in ((tokens, 1, depth), (tokens, chosen, depth)) and (bias is None or bias.dtype == weight.dtype)
+    if not (fits and x.is_cpu and choices.is_cpu and weight.is_cpu):
+        raise ValueError(f"Cannot multiply {list(x.shape)} on {x.device} by {list(weight.shape)} on {weight.device}.")
+    wide, choices, pairs = x.float().contiguous(), choices.long().contiguous(), tokens * chosen
+    # Each expert's rows start a band.
+    rows = whole_bands(pairs + min(pairs, count) * (BAND - 1))
+    out = wide.new_empty(tokens, chosen, columns)
+    work = wide.new_empty(rows, depth), wide.new_empty(rows, columns)
+    tables = choices.new_empty(pairs + count), choices.new_empty(1 + min(pairs, count), _CALL)
+    places = wide.data_ptr(), choices.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
+    sizes = pairs, chosen // x.shape[1], count, columns, depth, torch.get_num_threads()
+    _program(weight.dtype, part.transposed).run(
+        (*places, out.data_ptr(), *sizes, *map(Tensor.data_ptr, (*work, *tables)))
+    )
+    return out.to(x.dtype)
+
+
+@functools.cache
+def _program(dtype: torch.dtype, transposed: bool) -> Program:
+    like = torch.empty(0, 0, dtype=dtype)
+    product = _transposed(dtype) if transposed else linear_op(0, 0, 0, 0, 0, like, 0, False).kernel
+    arguments = (*map(Variable, range(_CALLS)), product.address, dtype.itemsize, not transposed)
+    return Program([[Op(kernel, arguments)] for kernel in _stages()])
+
+
+@functools.cache
+def _stages() -> list[Any]:
+    def sort(args: Any) -> None:
+        """Give each pair its row, or -1, and write the calls after their number."""
+        if claim(args):
+            return
+        choices, places, calls = (
+            pointer(args[_CHOICES], INT64),
+            pointer(args[_PLACES], INT64),
+            pointer(args[_CALLS], INT64),
+        )
+        pairs, experts, columns, depth = args[_PAIRS], args[_EXPERTS], args[_COLUMNS], args[_DEPTH]
+        counts, inputs = advance(places, pairs), pointer(args[_INPUTS], FP32)
+        for expert in range(experts):
+            counts[expert] = 0
+        for pair in range(pairs):
+            if 0 <= choices[pair] < experts:
+                counts[choices[pair]] += 1
+        calls[0], top = 0, 0
+        for expert in range(experts):
+            rows, counts[expert] = counts[expert], top
+            if rows:
+                calls[0] += 1
+                call, offset = advance(calls, calls[0] * _CALL), expert * columns * args[_ITEM_SIZE]
+                call[0], call[1], call[2] = 0, args[_INPUTS] + 4 * top * depth, args[_WEIGHT] + offset * depth
+                call[3], call[4] = args[_BIAS] + offset if args[_BIAS] else 0, args[_RESULTS] + 4 * top * columns
+                call[5], call[6], call[7], call[9], call[10], call[11] = rows, columns, depth, 0, STORE, 0
+                top += parts(rows, BAND) * BAND
+                # The rest of a band is multiplied too, and denormal junk there would be slow.
+                for index in range((top - BAND) * depth, top * depth if rows % BAND else 0, LANES):
+                    store(inputs, index, splat(0))
+        for number in range(1, calls[0] + 1):
+            # The threads that a call is to find tasks for. Among many calls, its longest tasks are short enough.
+            calls[number * _CALL + 8] = min(args[_THREADS], 2 * args[_THREADS] // calls[0])
+        for pair in range(pairs):
+            places[pair] = -1
+            if 0 <= choices[pair] < experts:
+                places[pair] = counts[choices[pair]]
+                counts[choices[pair]] += 1
+
+    def gather(args: Any) -> None:
+        places, inputs, depth = pointer(args[_PLACES], INT64), pointer(args[_INPUTS], FP32), args[_DEPTH]
+        first = claim(args) * _PAIRS_A_TASK
+        while first < args[_PAIRS]:
+            for pair in range(first, min(first + _PAIRS_A_TASK, args[_PAIRS])):
+                source, row = advance(pointer(args[_X], FP32), pair // args[_SHARING] * depth), places[pair]
+                for index in range(0, depth if row >= 0 else 0, LANES):
+                    if args[_PACKS]:
+                        store_packed(inputs, row, depth, index, load(source, index))
+                    else:
+                        store(inputs, row * depth + index, load(source, index))
+            first = claim(args) * _PAIRS_A_TASK
+
+    def multiply(args: Any) -> None:
+        calls = pointer(args[_CALLS], INT64)
+        for number in range(1, calls[0] + 1):
+            call_kernel(args[_PRODUCT], advance(calls, number * _CALL))
+
+    def scatter(args: Any) -> None:
+        places, results, columns = pointer(args[_PLACES], INT64), pointer(args[_RESULTS], FP32), args[_COLUMNS]
+        first = claim(args) * _PAIRS_A_TASK
+        while first < args[_PAIRS]:
+            for pair in range(first, min(first + _PAIRS_A_TASK, args[_PAIRS])):
+                target, row = advance(pointer(args[_OUT], FP32), pair * columns), places[pair]
+                for index in range(0, columns, LANES):
+                    store(target, index, load(results, row * columns + index) if row >= 0 else splat(0))
+            first = claim(args) * _PAIRS_A_TASK
+
+    return [compile_kernel(stage) for stage in (sort, gather, multiply, scatter)]
+
+
+@functools.cache
+def _transposed(dtype: torch.dtype) -> Any:
+    """What the linear kernel is to `[columns, depth]`, for weights of `[depth, columns]` and plain rows."""
+    element = ELEMENTS[dtype]
+
+    def transposed(args: Any) -> None:
+        x, weight, bias = pointer(args[1], FP32), pointer(args[2], element), pointer(args[3], element)
+        out, rows, columns, depth, threads = pointer(args[4], FP32), args[5], args[6], args[7], args[8]
+        sums, lines, vectors = scratch(_SUMS, FP32), scratch(_PIECE, INT64), scratch(OUTER_VECTORS, INT64)
+        for line in range(_PIECE):
+            lines[line] = line * columns
+        span = parts(columns, max(2 * threads, parts(columns, _SPAN)) * _TILE) * _TILE
+        spans = parts(columns, span)
+
+        task = claim(args)
+        while task < parts(rows, _PANEL) * spans:
+            top, left = task // spans * _PANEL, task % spans * span
+            height, width = min(_PANEL, rows - top), min(span, columns - left)
+            for row in range(height):
+                for column in range(0, span, LANES):
+                    biased = args[3] != 0 and column < width
+                    store(sums, row * span + column, load(bias, left + column) if biased else splat(0))
+            for start in range(0, depth, _PIECE):
+                length, weights = min(_PIECE, depth - start), advance(weight, start * columns + left)
+                ahead = advance(weights, _PIECE * columns)
+                for column in range(0, width, _TILE):
+                    # A tile that passes the edge repeats the last vector.
+                    for vector in range(OUTER_VECTORS):
+                        vectors[vector] = min(column + vector * LANES, width - LANES)
+                    for row in range(0, height, OUTER_ROWS):
+                        inputs, target = advance(x, (top + row) * depth + start), advance(sums, row * span + column)
+                        count, fetch = min(OUTER_ROWS, height - row), row == 0 and start + _PIECE < depth
+                        outer_tile(
+                            count, length, inputs, depth, weights, lines, vectors, target, span, 1, ahead, lines, fetch
+                        )
+            for row in range(height):
+                for column in range(0, width, LANES):
+                    store(out, (top + row) * columns + left + column, load(sums, row * span + column))
+            task = claim(args)
+
+    return compile_kernel(transposed, dtype)
