@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from kernel_cases import CPU, IMPLEMENTATIONS, int32_views, laid_out, load_implementation, nan_filled_cache
-from pagedllm_kernels import AttentionBatch, SharedPrefixes, reference
+from pagedllm_kernels import FP8, AttentionBatch, SharedPrefixes, reference
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
@@ -35,10 +35,31 @@ class Case:
     first_page: int = 0
     groups: tuple = ()  # each the pages that some requests share, and those requests
     padding: tuple = (0, 0)  # requests and rows
+    chunked: bool = False
+    sinks: bool = False
+    slopes: bool = False
+    latent: bool = False
+    fp8: bool = False
+
+    @property
+    def query_dim(self):
+        return self.key_dim + self.latent * self.value_dim
 
     @property
     def scale(self):
-        return self.spread / self.key_dim**0.5
+        return self.spread / self.query_dim**0.5
+
+    def per_head(self, device):
+        """The sinks and the slopes. One head's sink outweighs its keys, and one head has none."""
+        sinks = torch.linspace(1, 9, self.heads, device=device)
+        sinks[0] = -torch.inf
+        slopes = torch.logspace(-1, -8, self.heads, base=2, device=device)
+        return sinks if self.sinks else None, slopes if self.slopes else None
+
+    def oldest_seen(self, position):
+        if self.window is None:
+            return 0
+        return position // self.window * self.window if self.chunked else max(0, position + 1 - self.window)
 
 
 def decoding(*lengths):
@@ -63,14 +84,40 @@ BATCHES = {
     "shared-long": Case(decoding(1100, 1030, 5), groups=((64, (1, 0)),)),
     "shared-past-a-window": Case(decoding(100, 97, 140), groups=((6, (0, 1, 2)),), window=20),
     "window-past-int32": Case(window=2**40),
+    "chunked-inside-a-tile": Case(((1, 200), (40, 140), *decoding(7, 8, 14), (9, 9)), window=7, chunked=True),
+    "chunked-over-tiles": Case(((1, 440), (30, 310), *decoding(150, 151)), window=150, chunked=True),
+    "chunked-in-parts": Case(((5, 602),), window=300, chunked=True),
+    "shared-past-a-chunk": Case(decoding(100, 97, 140), groups=((6, (0, 1, 2)),), window=50, chunked=True),
 }
+SHARED = Case((*decoding(300, 40, 261), (3, 50)), 4, 2, 16, 32, 32, groups=((16, (2, 0)),))
+LONG = Case(((2, 530),), 4, 1, 16, 32, 32)
+LATENT = Case(((1, 300), (19, 70), (1, 1)), 16, 1, 16, 64, 512, latent=True)
 CASES = {
-    # One KV head halves the interpreter's work. The cases below have more.
+    # One KV head halves the interpreter's work, and no dtype changes where rows and keys lie.
+    **{batch: replace(case, heads=4, kv_heads=1) for batch, case in BATCHES.items()},
     **{
-        f"{batch}-{name}": replace(case, heads=4, kv_heads=1, dtype=dtype)
-        for batch, case in BATCHES.items()
-        for name, dtype in DTYPES.items()
+        f"{batch}-{name}": replace(BATCHES[batch], heads=4, kv_heads=1, dtype=DTYPES[name])
+        for batch in ("mixed", "window-inside-a-tile", "shared")
+        for name in ("fp32", "bf16")
     },
+    "sinks-window": Case(key_dim=64, value_dim=64, sinks=True, window=20, padding=(1, 2)),
+    "sinks-unsplit": Case((*decoding(*[3] * 8), (20, 20)), 4, 2, 16, 32, 32, sinks=True),
+    "sinks-in-parts": replace(LONG, sinks=True),
+    "sinks-shared": replace(SHARED, sinks=True),
+    "slopes": Case(heads=2, key_dim=32, value_dim=32, dtype=FP32, slopes=True),
+    "slopes-in-parts": replace(LONG, slopes=True),
+    "slopes-shared": replace(SHARED, slopes=True),
+    "slopes-sinks-softcap-chunked": replace(SHARED, slopes=True, sinks=True, softcap=3.0, window=33, chunked=True),
+    "latent": replace(LATENT, requests=((1, 70), (3, 35), (1, 1))),
+    "latent-bf16": replace(LATENT, dtype=BF16),
+    "latent-128-heads": replace(LATENT, requests=((1, 20), (2, 5)), heads=128),
+    "latent-odd-window": Case(((1, 300), (19, 270)), 6, 2, 16, 7, 13, FP32, window=90, latent=True),
+    "latent-in-parts": replace(LONG, key_dim=16, latent=True, layout="unaligned"),
+    "latent-shared": replace(SHARED, key_dim=16, latent=True),
+    "latent-fp8": replace(LATENT, requests=((1, 40), (3, 18)), fp8=True),
+    **{f"fp8-{name}": Case(heads=4, kv_heads=1, dtype=dtype, fp8=True) for name, dtype in DTYPES.items()},
+    "fp8-odd-heads-window": Case(heads=6, key_dim=7, value_dim=13, window=20, fp8=True),
+    "fp8-shared": replace(SHARED, fp8=True),
     "two-kv-heads-bf16": Case(dtype=BF16),
     "huge-scores": Case(spread=200.0),
     "contiguous-query": Case(layout="contiguous"),
@@ -106,12 +153,12 @@ def dense_inputs(case):
     """For each request its queries, keys and values, each `[tokens, heads, dim]`."""
     generator = torch.Generator().manual_seed(0)
 
-    def states(*shape):
-        return torch.randn(shape, generator=generator).to(case.dtype)
+    def states(*shape, stored=True):
+        return torch.randn(shape, generator=generator).to(FP8 if stored and case.fp8 else case.dtype)
 
     inputs = [
         (
-            states(query_length, case.heads, case.key_dim),
+            states(query_length, case.heads, case.query_dim, stored=False),
             states(length, case.kv_heads, case.key_dim),
             states(length, case.kv_heads, case.value_dim),
         )
@@ -131,7 +178,7 @@ def paged_result(kernels, device, case):
     page_counts = (-(-lengths // case.page_size)).tolist()
     pages = sum(page_counts) + 3
     shape = case.kv_heads, case.page_size, case.key_dim, case.value_dim
-    caches = nan_filled_cache(kernels, case.first_page, pages, *shape, case.dtype, device)
+    caches = nan_filled_cache(kernels, case.first_page, pages, *shape, keys[0].dtype, device)
 
     shuffled = case.first_page + torch.randperm(pages, generator=torch.Generator().manual_seed(1))
     # Past each context lie pages far outside the pool, on either side.
@@ -149,6 +196,8 @@ def paged_result(kernels, device, case):
         table[list(group), :count], shared[list(group)] = table[group[0], :count].clone(), count * case.page_size
         members += group
         ends.append(len(members))
+    for row, (query_length, length) in zip(table, case.requests, strict=True):
+        row[: case.oldest_seen(length - query_length) // case.page_size] = shuffled[0]
     members = pad(torch.tensor(members, dtype=torch.long), (0, len(lengths) - len(members)))
     starts = torch.tensor([0, *query_lengths.cumsum(0)])
     rows = pad(torch.arange(len(table)).flip(0), (0, spare_requests))
@@ -157,7 +206,10 @@ def paged_result(kernels, device, case):
     )
     batch = AttentionBatch(*views[:4], int(query_lengths.max()), SharedPrefixes(*views[4:]) if case.groups else None)
     query = laid_out(pad(torch.cat(queries), (0, 0, 0, 0, 0, spare_rows), value=torch.nan), case.layout, device)
-    output = kernels.paged_attention(query, *caches, batch, case.scale, case.window, case.softcap)
+    sinks, slopes = case.per_head(device)
+    output = kernels.paged_attention(
+        query, *caches, batch, case.scale, case.window, case.softcap, chunked=case.chunked, sinks=sinks, slopes=slopes
+    )
     return output[: starts[-1]].cpu()
 
 
@@ -165,14 +217,24 @@ def dense_result(case, *states):
     """One request's attention in fp64, by PyTorch's own function."""
     query, key, value = (tensor.double().transpose(0, 1) for tensor in states)
     key, value = (tensor.repeat_interleave(case.heads // case.kv_heads, 0) for tensor in (key, value))
-    past = key.shape[1] - query.shape[1]
+    if case.latent:
+        key = torch.cat((key, value), -1)
+    past, positions = key.shape[1] - query.shape[1], torch.arange(key.shape[1])
     visible = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(past)
-    if case.window is not None:
+    if case.chunked:
+        visible &= positions[past:, None] // case.window == positions // case.window
+    elif case.window is not None:
         visible = visible.triu(past - case.window + 1)
     # It has no soft cap, but it adds its mask to the scores, so the mask can carry the difference.
     scores = query @ key.mT * case.scale
     capped = scores if case.softcap is None else case.softcap * torch.tanh(scores / case.softcap)
     mask = (capped - scores).masked_fill(~visible, -torch.inf)
+    sinks, slopes = case.per_head(CPU)
+    if case.slopes:
+        mask += slopes.double()[:, None, None] * (positions - positions[past:, None])
+    if case.sinks:
+        key, value = pad(key, (0, 0, 0, 1)), pad(value, (0, 0, 0, 1))
+        mask = torch.cat((mask, sinks.double()[:, None, None].expand(-1, query.shape[1], 1)), -1)
     return scaled_dot_product_attention(query, key, value, mask, scale=case.scale).transpose(0, 1)
 
 
@@ -196,3 +258,19 @@ def test_the_reference_matches_dense_attention(case):
     actual = paged_result(reference, CPU, case)
 
     torch.testing.assert_close(actual, expected, rtol=TOLERANCE[case.dtype], atol=TOLERANCE[case.dtype])
+
+
+@pytest.mark.parametrize("dtype", [FP32, FP16], ids=["fp32", "fp16"])
+def test_every_fp8_number_is_read_exactly_and_a_key_of_nan_shows(implementation, dtype):
+    kernels, device = implementation
+    numbers = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num()
+    keys, values = nan_filled_cache(kernels, 0, 3, 1, 16, 16, 256, FP8, device)
+    keys[:, 0, 0] = torch.tensor([[0], [0x7F], [0xFF]], dtype=torch.uint8).view(FP8)
+    values[:, 0, 0] = numbers
+    order = torch.arange(4)
+    batch = AttentionBatch(*int32_views(order, torch.ones(3), order[:3], order[:, None], device=device), 1)
+
+    output = kernels.paged_attention(torch.ones(3, 1, 16, dtype=dtype, device=device), keys, values, batch, 1.0).cpu()
+
+    assert torch.equal(output[0, 0].float(), numbers)
+    assert output[1:].isnan().all()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kernel_cases import CPU, IMPLEMENTATIONS, int32_views, laid_out, load_implementation, nan_filled_cache
-from pagedllm_kernels import reference
+from pagedllm_kernels import FP8, reference
 
 PAGES = 7
 
@@ -22,12 +22,17 @@ class Case:
     key_layout: str = "heads-first"
     value_layout: str = "fused"
     first_page: int = 0
+    fp8: bool = False
 
 
 CASES = {
     "fp32": Case(dtype=torch.float32),
     "fp16": Case(),
     "bf16": Case(dtype=torch.bfloat16),
+    "fp8-from-fp16": Case(fp8=True),
+    "fp8-from-bf16": Case(dtype=torch.bfloat16, fp8=True),
+    "fp8-odd-heads": Case(kv_heads=5, key_dim=7, value_dim=13, dtype=torch.float32, fp8=True),
+    "latent": Case(kv_heads=1, key_dim=64, value_dim=512),
     "one-token": Case(tokens=1),
     "every-slot": Case(tokens=PAGES * 16),
     "contiguous": Case(key_layout="contiguous", value_layout="contiguous"),
@@ -55,10 +60,10 @@ def make_inputs(case):
 def written_pages(kernels, device, case, first_page):
     key, value, slots = make_inputs(case)
     shape = case.kv_heads, case.page_size, case.key_dim, case.value_dim
-    caches = nan_filled_cache(kernels, first_page, PAGES, *shape, case.dtype, device)
+    caches = nan_filled_cache(kernels, first_page, PAGES, *shape, FP8 if case.fp8 else case.dtype, device)
     key, value = laid_out(key, case.key_layout, device), laid_out(value, case.value_layout, device)
     kernels.write_kv(key, value, *caches, *int32_views(slots + first_page * case.page_size, device=device))
-    return [cache[first_page:].cpu() for cache in caches]
+    return [cache[first_page:].cpu().float() for cache in caches]
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -84,17 +89,36 @@ def test_the_reference_puts_each_token_in_its_slot():
             assert torch.equal(cache[page, :, offset], token)
 
 
+@pytest.mark.parametrize("name", ["reference", *IMPLEMENTATIONS])
+def test_fp8_takes_the_nearest_number_and_the_even_one_on_a_tie(name):
+    kernels, device = (reference, CPU) if name == "reference" else load_implementation(name)
+    numbers = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    low, high = numbers[:-1], numbers[1:]
+    ties, even = (low + high) / 2, torch.where(torch.arange(126) % 2 == 0, low, high)
+    given = torch.cat((numbers, ties, ties.nextafter(low), ties.nextafter(high), torch.tensor([1e-40, 464, 470, 3e38])))
+    nearest = torch.cat((numbers, even, low, high, torch.tensor([0, 448, 448, 448])))
+    given, nearest = (torch.stack((part, -part))[:, None] for part in (given, nearest))
+    caches = kernels.new_cache(1, 1, 16, given.shape[2], given.shape[2], FP8, device)
+
+    kernels.write_kv(given.to(device), given.to(device), *caches, *int32_views(torch.arange(2), device=device))
+
+    for cache in caches:
+        assert torch.equal(cache[0, 0, :2].cpu().float(), nearest[:, 0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, FP8], ids=["fp16", "fp8"])
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
-def test_a_value_that_is_not_finite_becomes_a_key_of_nan(implementation, bad):
+def test_a_value_that_is_not_finite_becomes_a_key_of_nan(implementation, bad, dtype):
     kernels, device = implementation
     key, value = torch.ones(2, 3, 2, 24, dtype=torch.float16, device=device)
-    value[1, 0, 20] = bad
-    keys, values = kernels.new_cache(1, 2, 16, 24, 24, torch.float16, device)
+    value[1, 0, 20] = key[2, 1, 3] = bad
+    keys, values = kernels.new_cache(1, 2, 16, 24, 24, dtype, device)
 
     kernels.write_kv(key, value, keys, values, *int32_views(torch.arange(3), device=device))
 
-    assert keys[0, :, :3].isnan().sum(-1).tolist() == [[0, 24, 0], [0, 0, 0]]
-    assert values[0, :, :3].sum(-1).tolist() == [[24, 0, 24], [24, 24, 24]]
+    assert (~keys[0, :, :3].float().isfinite()).sum(-1).tolist() == [[0, 24, 0], [0, 0, 1]]
+    assert keys[0, 0, 1].float().isnan().all()
+    assert values[0, :, :3].float().sum(-1).tolist() == [[24, 0, 24], [24, 24, 24]]
 
 
 def test_a_token_with_a_negative_slot_is_skipped(implementation):

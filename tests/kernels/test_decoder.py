@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from kernel_cases import CPU, IMPLEMENTATIONS, int32_views, load_implementation, nan_filled_cache
-from pagedllm_kernels import AttentionBatch, DecoderLayer, Layout, Linear, Norm, Rotation, reference
+from pagedllm_kernels import FP8, AttentionBatch, DecoderLayer, Layout, Linear, Norm, Rotation, reference
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 # The root mean square of the error, as a share of the result's.
 TOLERANCE = {FP32: 1e-5, FP16: 4e-3, BF16: 3e-2}
-WIDTH, HEADS, KV_HEADS, HEAD_DIM, INNER = 80, 4, 2, 48, 720
+WIDTH, HEADS, KV_HEADS, HEAD_DIM, INNER, WINDOW = 80, 4, 2, 48, 720, 9
 STYLES = ["llama", "qwen", "gemma"]
 
 
@@ -59,33 +59,32 @@ def layers(style, random):
             made = made._replace(softcap=2.0, gelu=True, attention_output_norm=norm(WIDTH), mlp_output_norm=norm(WIDTH))
         return made
 
-    return [layer(None), layer(9)]
+    return [layer(None), layer(WINDOW)]
 
 
-def run(kernels, device, dtype, style, steps, invariant=False, padding=0):
+def run(kernels, device, dtype, style, steps, invariant=False, padding=0, fp8=False):
     """Each step gives, for each of three requests, how many more tokens it computes. Returns each one's output."""
     random = maker(dtype, device)
     decoder = kernels.Decoder(layers(style, random), invariant)
     inputs, turns = random(3, 160, WIDTH), random(2, 160, HEAD_DIM // 2).float().repeat(1, 1, 2)
-    caches = [nan_filled_cache(kernels, 0, 30, KV_HEADS, 16, HEAD_DIM, HEAD_DIM, dtype, device) for _ in range(2)]
-    table = torch.arange(30).view(10, 3).T
+    # Both layers use one pool, through tables of different widths. Page 0 stays NaN.
+    cache = nan_filled_cache(kernels, 0, 64, KV_HEADS, 16, HEAD_DIM, HEAD_DIM, FP8 if fp8 else dtype, device)
+    tables = torch.arange(1, 31).view(10, 3).T, torch.arange(31, 64).view(3, 11)
     outputs, done = [[], [], []], torch.zeros(3, dtype=torch.long)
     for step in map(torch.tensor, steps):
         owners = torch.arange(3).repeat_interleave(step)
         positions = torch.cat([torch.arange(start, start + count) for start, count in zip(done, step, strict=True)])
+        tables[1][torch.arange(11) < (done[:, None] + 1 - WINDOW) // 16] = 0
         done, live = done + step, step.nonzero()[:, 0]
-        slots = torch.cat((table[owners, positions // 16] * 16 + positions % 16, torch.full((padding,), -1)))
-        starts = torch.tensor([0, *step[live].cumsum(0)])
-        slots, *views = int32_views(slots, starts, done[live], live, table, device=device)
+        starts, layouts = torch.tensor([0, *step[live].cumsum(0)]), []
+        for table in tables:
+            slots = torch.cat((table[owners, positions // 16] * 16 + positions % 16, torch.full((padding,), -1)))
+            slots, *views = int32_views(slots, starts, done[live], live, table, device=device)
+            layouts.append(Layout(slots, AttentionBatch(*views, int(step.max()))))
         owners, positions = (torch.nn.functional.pad(index, (0, padding)) for index in (owners, positions))
         rotations = [Rotation(turn[positions].cos().to(dtype), turn[positions].sin().to(dtype)) for turn in turns]
         hidden = inputs[owners, positions]
-        output = decoder.run(
-            hidden,
-            rotations if style == "gemma" else rotations[:1] * 2,
-            [Layout(slots, AttentionBatch(*views, int(step.max())))] * 2,
-            caches,
-        )
+        output = decoder.run(hidden, rotations if style == "gemma" else rotations[:1] * 2, layouts, [cache] * 2)
         assert torch.equal(hidden, inputs[owners, positions])
         for parts, part in zip(outputs, output[: starts[-1]].cpu().split(step.tolist()), strict=True):
             parts.append(part)
@@ -103,6 +102,18 @@ def test_layers_match_the_reference(implementation, dtype, style):
     steps = [(70, 3, 0), (1, 1, 5), (1, 0, 0)]
     expected = run(reference, CPU, dtype, style, steps)
     assert_near(torch.cat(run(*implementation, dtype, style, steps, padding=2)), torch.cat(expected), dtype)
+
+
+def test_layers_keep_keys_and_values_in_fp8(implementation, dtype):
+    keep_short(implementation, dtype, [FP32])
+    steps = [(9, 2, 0), (1, 1, 0)]
+    expected, unrounded = (torch.cat(run(reference, CPU, dtype, "llama", steps, fp8=fp8)) for fp8 in (True, False))
+
+    actual = torch.cat(run(*implementation, dtype, "llama", steps, padding=1, fp8=True))
+
+    # Where a number lies near a tie, the least difference rounds it the other way.
+    share = {FP32: 0.05, FP16: 0.4, BF16: 1.0}[dtype]
+    assert (actual - expected).float().norm() < share * (unrounded - expected).float().norm()
 
 
 @pytest.mark.parametrize("style", ["qwen", "gemma"])

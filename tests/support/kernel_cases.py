@@ -50,8 +50,13 @@ def int32_views(*tensors, device):
 
 
 def nan_filled_cache(kernels, first_page, pages, kv_heads, page_size, key_dim, value_dim, dtype, device):
-    """A pool with `pages` of NaN from `first_page` on. Those before are untouched, and so cost no memory."""
-    caches = kernels.new_cache(first_page + pages, kv_heads, page_size, key_dim, value_dim, dtype, device)
-    for cache in caches:
-        cache[first_page:] = torch.nan
-    return caches
+    """A pool with `pages` of NaN from `first_page` on. Those before are untouched, and so cost no memory.
+
+    As the engine's are, each tensor is a view some pages into a larger buffer.
+    """
+    caches = []
+    for form in kernels.new_cache(first_page + pages, kv_heads, page_size, key_dim, value_dim, dtype, "meta"):
+        buffer = torch.empty((1 + len(form)) * form.stride(0), dtype=dtype, device=device)
+        buffer[(1 + first_page) * form.stride(0) :] = torch.nan
+        caches.append(buffer.as_strided(form.shape, form.stride(), form.stride(0)))
+    return tuple(caches)

@@ -32,9 +32,9 @@ class Shape(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, heads: Tensor, value_cache: Tensor) -> "Shape":
+    def of(cls, heads: int, key_cache: Tensor, value_cache: Tensor) -> "Shape":
         _, kv_heads, page_size, value_dim = value_cache.shape
-        return cls(heads.shape[1], heads.shape[2], kv_heads, page_size, value_dim, value_cache.dtype)
+        return cls(heads, key_cache.shape[3], kv_heads, page_size, value_dim, value_cache.dtype)
 
     @property
     def value_row(self) -> int:
@@ -56,7 +56,7 @@ def new_cache(
 
 def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
     tensors = (key.float().contiguous(), value.float().contiguous(), key_cache, value_cache, slots)
-    shape = Shape.of(key, value_cache)
+    shape = Shape.of(key.shape[1], key_cache, value_cache)
     launch(write_kv_op([tensor.data_ptr() for tensor in tensors], len(key), shape))
 
 

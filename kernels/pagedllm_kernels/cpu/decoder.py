@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels.contract import DecoderLayer, Layout, Linear, Norm, Rotation
-from pagedllm_kernels.cpu.attention import attention_ops
+from pagedllm_kernels.cpu.attention import Scoring, attention_ops
 from pagedllm_kernels.cpu.cache import Shape, write_kv_op
 from pagedllm_kernels.cpu.matmul import blas_is_faster, linear_op
 from pagedllm_kernels.cpu.packing import whole_bands
@@ -114,9 +114,8 @@ class Decoder:
             shape = Shape(heads, dim, kv_heads, page_size, dim, dtype)
             own = (Variable(_FIXED + _FOR_A_LAYER * index + part) for part in range(_FOR_A_LAYER))
             key_cache, value_cache, cos, sin, slots, *plan = own
-            prefixes, attention = attention_ops(
-                _WIDE, key_cache, value_cache, _INPUTS, plan, shape, layer.scale, layer.window, layer.softcap, PACK
-            )
+            scoring = Scoring(layer.scale, layer.window, layer.softcap)
+            prefixes, attention = attention_ops(_WIDE, key_cache, value_cache, _INPUTS, plan, shape, scoring, PACK)
             projections = ((layer.query, _WIDE), (layer.key, _KEYS), (layer.value, _VALUES))
             stages += [
                 norm(layer.attention_norm, _HIDDEN, _INPUTS, PACK),

@@ -25,7 +25,7 @@ from pagedllm_kernels.cpu.threads import (
 
 # A row of a program: the kernel's task counter and arguments, then its address. A stage's first row also has the
 # number of its ops, and of the threads that are in it.
-_ROW = 32
+_ROW = 40
 _KERNEL, _OPS, _INSIDE = range(_ROW - 3, _ROW)
 _SPINS_BEFORE_YIELDING = 2000
 

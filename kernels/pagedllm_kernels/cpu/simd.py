@@ -1,8 +1,8 @@
 """Pointers and SIMD vectors for Numba, which has no bf16 or fp16 and vectorises only simple loops.
 
-A pointer's type says what it points to: float32, uint16 for bf16, int16 for fp16. A vector is always
-`LANES` fp32 values, converted as it is loaded. Functions that take a `builder` emit LLVM IR; the rest are
-called from compiled code.
+A pointer's type says what it points to: float32, uint16 for bf16, int16 for fp16, uint8 for fp8. A vector
+is always `LANES` fp32 values, converted as it is loaded. Functions that take a `builder` emit LLVM IR; the
+rest are called from compiled code.
 """
 
 import math
@@ -19,13 +19,15 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
+from pagedllm_kernels.contract import FP8
+
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 _ENABLED = set(_FEATURES.split(","))
 
 IS_X86 = _TRIPLE.startswith("x86")
 SUPPORTED = _TRIPLE.startswith(("aarch64", "arm64")) or {"+avx2", "+fma", "+f16c"} <= _ENABLED
 LANES = 16 if "+avx512f" in _ENABLED else 8
-ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
+ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0), FP8: np.uint8(0)}
 FP32, INT32, INT64 = np.float32(0), np.int32(0), np.int64(0)
 
 I32, I64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -78,8 +80,39 @@ def emit_load(builder: Any, address: Any, element: Any, count: int = LANES) -> A
         return raw(FLOAT)
     if element == types.int16:
         return builder.fpext(raw(ir.HalfType()), floats)
+    if element == types.uint8:
+        return _emit_from_fp8(builder, raw(ir.IntType(8)))
     wide = builder.zext(raw(ir.IntType(16)), integers)
     return builder.bitcast(builder.shl(wide, ir.Constant(integers, [16] * count)), floats)
+
+
+def _emit_from_fp8(builder: Any, codes: Any) -> Any:
+    """A code's bits, moved to their places in fp16, are its number over 256, even if that is subnormal."""
+    shorts, halves, floats = (ir.VectorType(kind, codes.type.count) for kind in (ir.IntType(16), ir.HalfType(), FLOAT))
+
+    def short(value: int) -> Any:
+        return ir.Constant(shorts, [value] * shorts.count)
+
+    bits = builder.and_(builder.shl(builder.sext(codes, shorts), short(7)), short(~0x4000))
+    # Only NaN, which is all ones, carries into the exponent's top bit.
+    bits = builder.or_(bits, builder.and_(builder.add(bits, short(0x80)), short(0x4000)))
+    return builder.fmul(
+        builder.fpext(builder.bitcast(bits, halves), floats), ir.Constant(floats, [256.0] * floats.count)
+    )
+
+
+def _emit_to_fp8(builder: Any, value: Any) -> Any:
+    bits = builder.bitcast(value, I32)
+    size = builder.and_(bits, I32(0x7FFFFFFF))
+    odd = builder.and_(builder.lshr(size, I32(20)), I32(1))
+    # The exponent's bias goes from 127 to 7.
+    normal = builder.lshr(builder.add(size, builder.add(odd, I32(0x7FFFF - (120 << 23)))), I32(20))
+    # The last place of 2^14 is worth the least subnormal, so this sum rounds to a count of those.
+    subnormal = builder.bitcast(builder.fadd(builder.bitcast(size, FLOAT), FLOAT(2.0**14)), I32)
+    code = subnormal
+    for least, above in ((2.0**-6, normal), (448.0, I32(0x7E)), (math.inf, I32(0x7F))):
+        code = builder.select(builder.fcmp_ordered("<", builder.bitcast(size, FLOAT), FLOAT(least)), code, above)
+    return builder.trunc(builder.or_(code, builder.and_(builder.lshr(bits, I32(24)), I32(0x80))), ir.IntType(8))
 
 
 def emit_store(builder: Any, address: Any, value: Any) -> None:
@@ -133,7 +166,10 @@ def read(_: Any, start: Any, index: Any) -> Any:
     """One value, as fp32."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        value = builder.load(builder.gep(args[0], [args[1]]))
+        address = builder.gep(args[0], [args[1]])
+        if start.dtype == types.uint8:
+            return builder.extract_element(emit_load(builder, address, start.dtype, 1), I32(0))
+        value = builder.load(address)
         if start.dtype == types.uint16:
             return builder.bitcast(builder.shl(builder.zext(value, I32), I32(16)), FLOAT)
         return builder.fpext(builder.bitcast(value, ir.HalfType()), FLOAT) if start.dtype == types.int16 else value
@@ -143,7 +179,7 @@ def read(_: Any, start: Any, index: Any) -> Any:
 
 @intrinsic
 def write(_: Any, start: Any, index: Any, value: Any) -> Any:
-    """Store one fp32 value, rounded to the nearest, and to even on a tie."""
+    """Store one fp32 value, rounded to the nearest, and to even on a tie. In fp8, infinity becomes NaN."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         value, short = args[2], ir.IntType(16)
@@ -154,6 +190,8 @@ def write(_: Any, start: Any, index: Any, value: Any) -> Any:
             value = builder.select(builder.fcmp_unordered("uno", value, value), short(0x7FC0), rounded)
         elif start.dtype == types.int16:
             value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), short)
+        elif start.dtype == types.uint8:
+            value = _emit_to_fp8(builder, value)
         builder.store(value, builder.gep(args[0], [args[1]]))
 
     return types.void(start, types.int64, types.float32), emit
@@ -162,6 +200,11 @@ def write(_: Any, start: Any, index: Any, value: Any) -> Any:
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
     return vector_type(types.float32), lambda _, builder, __, args: emit_splat(builder, args[0])
+
+
+@intrinsic
+def lane_numbers(_: Any) -> Any:
+    return vector_type(), lambda *_: ir.Constant(VECTOR, [float(index) for index in range(LANES)])
 
 
 @intrinsic

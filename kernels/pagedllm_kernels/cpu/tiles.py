@@ -1,4 +1,4 @@
-"""The two matrix tiles that do all heavy arithmetic, unrolled so that their sums stay in registers."""
+"""The matrix tiles that do all heavy arithmetic, unrolled so that their sums stay in registers."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -201,6 +201,26 @@ def dot_tile(
     return types.void(
         number, number, _FP32_POINTER, number, w, number, _FP32_POINTER, number, ahead, number, number
     ), emit
+
+
+@intrinsic
+def transpose_tile(_: Any, source: Any, rows: Any, out: Any, out_stride: Any) -> Any:
+    """`out[:LANES, :LANES]` becomes the transpose of the vectors at `source[rows[:LANES]]`."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        start, rows, out, out_stride = args
+        offsets, half = [builder.load(builder.gep(rows, [I64(row)])) for row in range(LANES)], LANES // 2
+        vectors = [emit_load(builder, builder.gep(start, [offset]), source.dtype) for offset in offsets]
+        for _ in range(LANES.bit_length() - 1):
+            vectors = [
+                emit_pick(builder, a, b, (first + lane // 2 + lane % 2 * LANES for lane in range(LANES)))
+                for a, b in zip(vectors[:half], vectors[half:], strict=True)
+                for first in (0, half)
+            ]
+        for row, vector in enumerate(vectors):
+            emit_store(builder, _at(builder, out, row, out_stride, I64(0)), vector)
+
+    return types.void(source, types.CPointer(types.int64), _FP32_POINTER, types.int64), emit
 
 
 @intrinsic(prefer_literal=True)
