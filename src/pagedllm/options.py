@@ -43,6 +43,7 @@ class Options:
     kv_cache_memory_bytes: int | None = None
     block_size: int = 16
     enable_prefix_caching: bool = True
+    kv_cache_dtype: str = "auto"
     enforce_eager: bool = False
     batch_invariant: bool = False
     speculative_config: Mapping[str, Any] | None = field(default_factory=lambda: {"method": "ngram"})
@@ -60,12 +61,20 @@ class Options:
         require(is_number(share) and 0 < share <= 1, "gpu_memory_utilization", "above 0 and at most 1", share)
         size = self.block_size
         require(is_integer(size) and size in (16, 32, 64, 128, 256), "block_size", "16, 32, 64, 128 or 256", size)
+        require(
+            self.kv_cache_dtype in ("auto", "fp8", "fp8_e4m3"), "kv_cache_dtype", '"auto" or "fp8"', self.kv_cache_dtype
+        )
         for name in ("enable_prefix_caching", "enforce_eager", "batch_invariant"):
             require(isinstance(getattr(self, name), bool), name, "True or False", getattr(self, name))
         if self.speculation is not None:
             object.__setattr__(
                 self, "speculative_config", dict(self.speculative_config or {})
             )  # the caller's may change
+
+    @property
+    def for_shadow(self) -> tuple[object, ...]:
+        """Those that decide how the model is attached."""
+        return self.batch_invariant, self.kv_cache_dtype
 
     @property
     def ranks(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 NO_TOKEN = -1  # drawn from logits that hold NaN, or that allow nothing
 LAST_DRAWN = -2  # stands for the token that the seat drew in a step whose result is not back yet
+BLANK = -1  # the state of a request that has computed nothing
 MOST_SCORED_TOKENS = 256  # prompt tokens scored in a step: each takes a row of logits
 
 
@@ -41,6 +42,7 @@ class Seating(NamedTuple):
     sampling: Sampling
     seed: int
     prompt_length: int
+    first_pass: int = 0  # see `Request`
 
 
 class Draw(NamedTuple):
@@ -91,7 +93,9 @@ class Changes:
     pool_pages: int  # the pool grows to this
     copies: list[tuple[int, int]] = field(default_factory=list)  # of pages, each (from, to)
     seatings: list[Seating] = field(default_factory=list)
-    pages: array[int] = field(default_factory=lambda: array("i"))  # seat, place in its table, page; and so on
+    pages: array[int] = field(default_factory=lambda: array("i"))  # seat, index in `Request.pages`, page; and so on
+    state_slots: int = 0  # where layers are recurrent, so many seats have states
+    states: dict[int, int] = field(default_factory=dict)  # these seats take another's state, or `BLANK`
 
 
 @dataclass(slots=True)

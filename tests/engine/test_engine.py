@@ -18,8 +18,7 @@ import pagedllm_kernels
 import tiny
 from gate import gate
 from pagedllm import LLM, EngineError, InvalidRequestError
-from pagedllm.models.attention import LayerSpec
-from pagedllm.runner.pool import page_bytes
+from pagedllm.runner.pool import Pool, page_bytes
 from pagedllm_kernels import reference
 
 
@@ -28,7 +27,8 @@ def engine_threads():
 
 
 def room_for(model, pages):
-    return pages * page_bytes(pagedllm.engine.registry.attachment(model).engine(model).model, 16)
+    paged = pagedllm.engine.registry.attachment(model).engine(model).model
+    return pages * len(paged.paging.windows) * page_bytes(paged, 16)
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
@@ -88,9 +88,15 @@ def test_the_whole_engine_runs_on_the_other_kernels(name):
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("block_size", [16, 64])
 def test_a_pool_full_of_nan_gives_the_same_answers(device, block_size):
-    new_cache = LayerSpec.new_cache
-    model = tiny.model("qwen2", device)
-    with mock.patch.object(LayerSpec, "new_cache", lambda *args: tuple(c.fill_(torch.nan) for c in new_cache(*args))):
+    grow, model = Pool.grow, tiny.model("qwen2", device)
+
+    def grow_with_nan(pool, pages):
+        had = pool.pages
+        grow(pool, pages)
+        for keys, values in pool.past.caches:
+            keys[had:] = values[had:] = torch.nan
+
+    with mock.patch.object(Pool, "grow", grow_with_nan):
         tiny.assert_logits_are_stocks(LLM(model, block_size=block_size), model, tiny.prompts(1, 17, 70))
 
 
@@ -176,7 +182,7 @@ def test_a_kept_error_does_not_keep_a_replaced_pool():
     model = tiny.model()
     llm = LLM(model, tiny.tokenizer())
     kept = llm.generate(["", "abc"], return_exceptions=True)
-    page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._runner.pool.caches[0][0])
+    page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._runner.pool.past.caches[0][0])
     model.lm_head.weight.data.neg_()
     llm.generate("abc")
     assert page() is None
@@ -217,7 +223,7 @@ def test_memory_and_thread_are_given_back(way):
     model = tiny.model()
     llm = LLM(model)
     llm.generate(tiny.as_prompts(tiny.prompts(20)), tiny.greedy(3))
-    page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._runner.pool.caches[0][0])
+    page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._runner.pool.past.caches[0][0])
     weight = weakref.ref(model.lm_head.weight)
 
     if way == "delete":

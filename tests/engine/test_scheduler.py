@@ -6,7 +6,7 @@ from collections import deque
 
 import pytest
 
-from pagedllm.engine.allocator import PageAllocator
+from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Extension, Request
 from pagedllm.engine.scheduler import Counters, Scheduler
@@ -21,9 +21,10 @@ def next_token(context):
 
 class Simulation:
     def __init__(self, pages=1000, seats=8, budget=64, caching=True):
-        self.allocator = PageAllocator(pages)
+        tables = PageTables(Capacity(pages, PAGE, budget), caching)
+        self.allocator = tables.allocator
         self.counters = Counters()
-        self.scheduler = Scheduler(PageTables(self.allocator, PAGE, caching), seats, budget, self.counters)
+        self.scheduler = Scheduler(tables, seats, budget, self.counters)
         self.slots, self.pages, self.drawn = {}, {}, {}
         self.computed = 0
 

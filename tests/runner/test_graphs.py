@@ -171,7 +171,7 @@ def test_nothing_is_recorded_while_stock_generates(seen):
 
 
 def test_a_rank_with_peers_records_whatever_its_callers_are_doing(seen):
-    model = attach(tiny.model(device=seen.device))
+    model = attach(tiny.model(device=seen.device), Options())
     host = PeerHost(model, mock.Mock())
     host.share = lambda pending: pending
     changes = Changes(1, [], [Seating(0, Sampling(), 0, 1)], array("i", [0, 0, 0]))

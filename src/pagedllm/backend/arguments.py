@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from pagedllm.errors import UnsupportedError
 
 _OTHER_CACHE = "the engine keeps keys and values in its own pages"
@@ -34,6 +36,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "use_mtp": ((False,), _INNER_LAYERS),
 }
 
+_TOKEN_KINDS = ("mm_token_type_ids", "token_type_ids")
 _MODEL_INPUTS = ("attention_mask", "input_ids", "inputs_embeds", "logits_to_keep", "position_ids")
 
 
@@ -47,6 +50,15 @@ def check_settings(settings: dict[str, Any]) -> None:
         value = settings.get(name)
         if value is not None and not (isinstance(value, str | int | float) and value in off):
             raise refuse(name, reason)
+
+
+def without_text_marks(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model's processor marks each token's kind, with zero for text."""
+    if model.config.get_text_config(decoder=True) is model.config:
+        return given
+    return {
+        name: x for name, x in given.items() if not (name in _TOKEN_KINDS and isinstance(x, Tensor) and not x.any())
+    }
 
 
 def check_model_inputs(inputs: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from pagedllm.backend.free_running import FreeRun
 from pagedllm.backend.session import Session
 from pagedllm.engine import registry
 from pagedllm.errors import LimitError, UnsupportedError
+from pagedllm.models import rope
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.user_code import from_library
 from pagedllm.runner.graphs import no_recording
@@ -30,6 +31,13 @@ _LOOP_HELPERS = (
     "_prefill",
     "_prepare_position_ids_for_generation",
     "_update_model_kwargs_for_generation",
+)
+# In these models, transformers overrides the two only for images and sound, or to drop the cache where the engine does.
+_INPUT_HELPERS = ("prepare_inputs_for_generation", "_prepare_position_ids_for_generation")
+_PLAIN_FOR_TEXT = (
+    *("gemma3", "gemma3n", "gemma4", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
+    *rope.RESTARTING,
 )
 _NEED_STOCKS_LOOP = ("inputs_embeds", "position_ids", "streamer")
 
@@ -48,16 +56,19 @@ def start(stock: Callable[..., Any], model: Any, given: dict[str, Any], submit_o
     `UnsupportedError` and `LimitError` come only before any work, so stock can still run the call.
     """
     arguments.check_settings(given)
+    given = arguments.without_text_marks(model, given)
     session = Session(model, registry.attachment(model).engine(model), given)
     for name in _LOOPS:
         if _overrides(model, name):
             raise arguments.refuse(f"a model with its own {name}", "the engine stands in for transformers' loop only")
+    facade: Any = object.__new__(_facade_class(model.__class__))
     plain = (
-        not any(_overrides(model, name) for name in _LOOP_HELPERS)
+        not any(
+            _overrides(model, name) for name in _LOOP_HELPERS if name not in vars(type(facade)) or name in vars(model)
+        )
         and all(given.get(name) is None for name in _NEED_STOCKS_LOOP)
         and not (given.get("logits_processor") or given.get("stopping_criteria"))
     )
-    facade: Any = object.__new__(_facade_class(model.__class__))
     vars(facade).update(vars(model), _session=session, _plain=plain, _submit_only=submit_only)
     try:
         with closing(session):
@@ -123,8 +134,10 @@ def _facade_class(base: Any) -> type:
             super()._validate_model_kwargs(model_kwargs)  # first, so that a typo gets stock's error
             arguments.check_model_inputs(model_kwargs)
 
-        def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> None:
-            pass
+        def _prepare_cache_for_generation(self, generation_config: Any, *args: Any, **kwargs: Any) -> None:
+            by_length = self._session.engine.model.paging.rope
+            if by_length and not generation_config.use_cache and generation_config.max_length > by_length.threshold + 1:
+                raise arguments.refuse("use_cache=False here", "past its RoPE's threshold, it would change the answer")
 
         def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
             return False
@@ -149,5 +162,8 @@ def _facade_class(base: Any) -> type:
         _beam_search = _lockstep(base._beam_search)
         _assisted_decoding = _lockstep(base._assisted_decoding)
 
+    for name in _INPUT_HELPERS if getattr(base.config_class, "model_type", None) in _PLAIN_FOR_TEXT else ():
+        if from_library(getattr(base, name)):
+            setattr(Facade, name, getattr(GenerationMixin, name))
     Facade.__name__, Facade.__qualname__ = base.__name__, base.__qualname__  # stock goes by the name in places
     return Facade

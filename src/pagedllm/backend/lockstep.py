@@ -125,6 +125,7 @@ class LockstepCache(DynamicCache):
             extension=extension,
             positions=_integers(positions) if len(places) else None,
             embeddings=embeddings,
+            first_pass=int(positions.max()) + 1 if extension.parent is None else extension.parent.first_pass,
         )
 
     def _check_room(self, positions: np.ndarray) -> None:

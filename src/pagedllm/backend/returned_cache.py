@@ -7,7 +7,7 @@ from transformers import DynamicCache
 
 from pagedllm.backend.history import History
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import changes
+from pagedllm.models import changes, rope
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.shadow import make_shadow
 
@@ -41,6 +41,7 @@ class ReturnedCache(DynamicCache):
         )
         embedded = 0 if history.embeddings is None else history.embeddings.shape[1]
         shadow: Any = make_shadow(model)
+        rope.detach(shadow)
         cache = DynamicCache(config=model.config.get_text_config(decoder=True))
         for start, end, inputs in (
             (0, embedded, {"inputs_embeds": history.embeddings}),

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from pagedllm.engine.allocator import PageAllocator
+from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
 from pagedllm.engine.scheduler import Counters, Scheduler
 from pagedllm.options import Options
+from pagedllm.paging import Paging
 from pagedllm.runner.batch import pack
 from pagedllm.runner.seats import Seats
 from pagedllm.runner.sharing import GroupFinder
@@ -55,14 +56,14 @@ def occupancy() -> Occupancy:
 def host_step_seconds(requests: int = 256, context: int = 512, queued: int = 0) -> HostCost:
     """The means over steps in which all `requests` decode, some of them at the end of a page."""
     scheduler = _scheduler([(context + index % 16, 96) for index in range(requests)] + [(1, 1)] * queued, requests)
-    seats, finder = Seats(torch.device("cpu")), GroupFinder(_OPTIONS.block_size)
+    seats, finder, paging = Seats(torch.device("cpu")), GroupFinder(_OPTIONS.block_size), Paging()
     times: list[tuple[float, float]] = []
     while len(times) < 64:
         start = time.perf_counter()
         plan = scheduler.plan({})
         assert plan is not None
         seats.apply(plan.changes)
-        packed = pack(plan.decodes, plan.chunks, seats, _OPTIONS.block_size, finder)
+        packed = pack(plan.decodes, plan.chunks, seats, _OPTIONS.block_size, paging, finder)
         packed.buffer(packed.shape)
         prepared = time.perf_counter()
         scheduler.record(_result(plan))
@@ -72,7 +73,7 @@ def host_step_seconds(requests: int = 256, context: int = 512, queued: int = 0) 
 
 
 def _scheduler(lengths: list[tuple[int, int]], seats: int, step_tokens: int = 2**24) -> Scheduler:
-    tables = PageTables(PageAllocator(2**24), _OPTIONS.block_size, prefix_caching=True)
+    tables = PageTables(Capacity(2**24, _OPTIONS.block_size, step_tokens), prefix_caching=True)
     scheduler = Scheduler(tables, seats, step_tokens, Counters())
     for index, (prompt, answer) in enumerate(lengths):
         scheduler.add(Request(array("i", [index]) * prompt, answer))

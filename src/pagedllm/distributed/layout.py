@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.models.stages import runs_layers_in_turn
-from pagedllm.models.support import check_config
+from pagedllm.models.support import check_config, is_recurrent
 from pagedllm.options import Options
 
 # transformers' names for the ways to split a layer, in ours.
@@ -34,6 +34,9 @@ def check_layout(model: Any, options: Options, local_ranks: int) -> None:
         raise UnsupportedError("A quantised checkpoint cannot be split over ranks. Load it with device_map instead.")
     if options.batch_invariant or (options.speculation and options.speculation.model is not None):
         raise UnsupportedError("batch_invariant and a draft model work only where the model is on one rank.")
+
+    if is_recurrent(model):
+        raise UnsupportedError(f"This {name} has recurrent layers, which pagedllm cannot split over ranks.")
 
     shards, stages = options.tensor_parallel_size, options.pipeline_parallel_size
     devices = torch.cuda.device_count()

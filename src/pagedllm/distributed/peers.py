@@ -18,7 +18,14 @@ from pagedllm.runner.runner import Pending, Runner
 from pagedllm.step import StepPlan, StepResult
 
 # The options that decide which steps are taken, or their shapes.
-_SHARED_OPTIONS = ("max_num_seqs", "max_num_batched_tokens", "block_size", "enable_prefix_caching", "enforce_eager")
+_SHARED_OPTIONS = (
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "block_size",
+    "enable_prefix_caching",
+    "kv_cache_dtype",
+    "enforce_eager",
+)
 
 
 class Peers:

@@ -44,7 +44,7 @@ class Worker:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.FileStore(setup.store, size), rank=setup.rank, world_size=size)
         self._source, self._links = load_shard(setup.checkpoint, setup.options, device)
-        self._model = attach(self._source)
+        self._model = attach(self._source, setup.options)
 
     def serve(self) -> None:
         while True:
@@ -78,8 +78,7 @@ class Worker:
 
     def report(self) -> RankReport:
         storages = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in self._source.parameters()}
-        caches = [] if self._runner is None else [cache for pair in self._runner.pool.caches for cache in pair]
-        kv_bytes = sum(cache.untyped_storage().nbytes() for cache in caches)
+        kv_bytes = 0 if self._runner is None else self._runner.kv_bytes
         return RankReport(sum(storages.values()), kv_bytes, self._model.fused, self._links.traffic, self._busy_seconds)
 
     def _reply(self, result: Pending) -> None:

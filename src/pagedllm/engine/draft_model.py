@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from pagedllm.engine.allocator import PageAllocator
+from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
 from pagedllm.models.paged_model import PagedModel
@@ -26,11 +26,11 @@ class DraftModel:
     """Each request has a twin here, with its seed. So the two draw the same noise, and sampled drafts hold too."""
 
     def __init__(
-        self, model: PagedModel, options: Options, pages: int, step_tokens: int, rows: int, most_tokens: int, vocab: int
+        self, model: PagedModel, options: Options, capacity: Capacity, rows: int, most_tokens: int, vocab: int
     ) -> None:
         """The other model has `rows` nearly free ones in a step, and `vocab` tokens."""
-        self._model, self._options, self._pages = model, options, pages
-        self._step_tokens, self._rows, self._most_tokens = step_tokens, rows, most_tokens
+        self._model, self._options, self._capacity = model, options, capacity
+        self._rows, self._most_tokens = rows, most_tokens
         self._vocab = min(vocab, model.vocab_size)
         self._start()
 
@@ -62,7 +62,7 @@ class DraftModel:
     def _start(self) -> None:
         options = self._options
         self._runner = Runner(self._model, options, 0)
-        self._tables = PageTables(PageAllocator(self._pages), options.block_size, options.enable_prefix_caching)
+        self._tables = PageTables(self._capacity, options.enable_prefix_caching)
         self._twins: dict[Request, _Twin] = {}
 
     def _spare(self, running: Collection[Request]) -> int:
@@ -75,7 +75,7 @@ class DraftModel:
             return None
         if held is None:
             twin = Request(tokens[:], 0, request.sampling, request.seed, request.stop_tokens, request.min_tokens)
-            twin.prompt_length, twin.salt = request.prompt_length, request.salt
+            twin.prompt_length, twin.first_pass, twin.salt = request.prompt_length, request.first_pass, request.salt
             if (seen := request.penalised_prompt) is not None:  # it holds the padding, which `tokens` does not
                 twin.penalised_prompt = array("i", [token for token in seen if token < self._vocab])
             if not self._tables.open(twin, self._tables.find_prefix(twin)[0]):
@@ -94,7 +94,7 @@ class DraftModel:
         return twin if self._tables.reserve(twin, end - 1) else None
 
     def _step(self, twins: list[Request]) -> None:
-        share = max(1, self._step_tokens // len(twins))
+        share = max(1, self._capacity.step_tokens // len(twins))
         chunks = [twin.plan_chunk(min(twin.next_chunk_limit, share)) for twin in twins]
         result = self._runner.run(StepPlan(self._tables.take_changes(), Decodes.none(), chunks))()
         for index, (twin, chunk) in enumerate(zip(twins, chunks, strict=True)):

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from pagedllm.engine.allocator import PageAllocator
+from pagedllm.engine.capacity import UNBOUNDED, divide
 from pagedllm.engine.limits import Limits
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
@@ -21,7 +21,6 @@ from pagedllm.runner.host import Host
 from pagedllm.runner.runner import Pending
 from pagedllm.step import StepPlan
 
-_UNBOUNDED = 2**31 - 1
 _LAST_STEP_SECONDS = 1.0  # for an idle thread to end, unless another caller has just given it work
 _EXIT_SECONDS = 30.0  # other ranks may never take the step that this one waits in
 _active: set["Engine"] = set()
@@ -41,14 +40,17 @@ class Engine:
         self._models = [model] if draft is None else [model, draft]
         self.options = options
         self._counters = counters
-        self._step_tokens = options.max_num_batched_tokens or memory.default_step_tokens(model.device)
-        self._page_limit, pool_setting = host.page_limit(draft, options, self._step_tokens)
-        self._proposer = make_proposer(model, draft, options, self._page_limit, self._step_tokens)
+        step_tokens = options.max_num_batched_tokens or memory.default_step_tokens(model.device)
+        pages, pool_setting = host.page_limit(draft, options, step_tokens)
+        self._capacity = divide(
+            pages, pool_setting, options.block_size, step_tokens, model.paging, options.max_num_seqs
+        )
+        self._proposer = make_proposer(model, draft, options, self._capacity)
         self.limits = Limits(
             model.vocab_size,
             _max_model_len(model, options),
             model.extrapolates and options.max_model_len is None,
-            self._page_limit * options.block_size,
+            self._capacity.longest,
             pool_setting,
         )
         # Re-entrant, because the garbage collector may close a stream, and so cancel, on any thread at any time.
@@ -59,7 +61,7 @@ class Engine:
         self._live: set[Request] = set()  # their listeners have yet to hear of their end
         self._retired = False
         self.failed = False  # its memory limit may no longer hold, so a new engine should measure it again
-        self._reset(self._page_limit if preallocate else 0)
+        self._reset(self._capacity.pages if preallocate else 0)
 
     @property
     def busy(self) -> bool:
@@ -217,14 +219,16 @@ class Engine:
 
     def _reset(self, pages: int) -> None:
         options = self.options
-        tables = PageTables(PageAllocator(self._page_limit, pages), options.block_size, options.enable_prefix_caching)
-        self._scheduler = Scheduler(tables, options.max_num_seqs, self._step_tokens, self._counters, self.model.stages)
+        tables = PageTables(self._capacity, options.enable_prefix_caching, pages)
+        self._scheduler = Scheduler(
+            tables, options.max_num_seqs, self._capacity.step_tokens, self._counters, self.model.stages
+        )
         self._in_flight: deque[Pending] = deque()
         self._runner = self._host.runner(options, pages)  # last: should it fail, the freed one can serve
 
 
 def _max_model_len(model: ModelFacts, options: Options) -> int:
-    trained = model.max_positions or _UNBOUNDED
+    trained = model.max_positions or UNBOUNDED
     if (options.max_model_len or 0) > trained and not model.extrapolates:
         raise InvalidRequestError(
             f"max_model_len is {options.max_model_len:,}, but the model has only {trained:,} positions. Lower it."

@@ -1,34 +1,63 @@
 """Which seat and pages each request holds.
 
-The scheduler speaks only of tokens, so layers that keep their past in another way belong behind this class.
+The scheduler speaks only of tokens. A request has a page in each of its tables for every `page_size` of them, and
+`Request.pages` holds those place by place, with `HOLE` where a window has passed.
 """
 
 from array import array
 
 from pagedllm.engine.allocator import PageAllocator
+from pagedllm.engine.capacity import KEPT_FOR_CROPS, UNBOUNDED, Capacity
 from pagedllm.engine.prefix_cache import extend_keys
 from pagedllm.engine.request import Request
-from pagedllm.step import Changes, Seating
+from pagedllm.step import BLANK, Changes, Seating
+
+HOLE = -1
 
 
 class PageTables:
-    def __init__(self, allocator: PageAllocator, page_size: int, prefix_caching: bool) -> None:
-        self.allocator = allocator
-        self.page_size = page_size
-        self._prefix_caching = prefix_caching
+    def __init__(self, capacity: Capacity, prefix_caching: bool, initial_pages: int = 0) -> None:
+        self.allocator = PageAllocator(capacity.pages, initial_pages)
+        self.page_size = capacity.page_size
+        self._capacity = capacity
+        self._windows = capacity.paging.windows
+        self._rope = capacity.paging.rope
+        self._stateful = capacity.paging.state_tokens > 0
+        self.width = len(self._windows)  # the pages of one place
+        self._suffixes = [bytes([table]) if table else b"" for table in range(self.width)]
+        # Pages are of no use without the state that went with them, and no state is kept for the middle of a text.
+        self._prefix_caching = prefix_caching and not self._stateful
         self._changes = Changes(0)
         self._seats = 0
         self._free_seats: list[int] = []
 
+    def prepare(self, request: Request) -> None:
+        """For a request that holds no pages: settle which frequencies its tokens are to have."""
+        if (rope := self._rope) is not None and rope.restarts:
+            if not rope.stretch(request.first_pass) and len(request.tokens) > rope.threshold:
+                request.first_pass = len(request.tokens)
+                request.page_keys.clear()
+            request.restart_at = UNBOUNDED if rope.stretch(request.first_pass) else rope.threshold
+
     def find_prefix(self, request: Request) -> tuple[list[int], bytes | None]:
         """The cached pages that `request` can start from, and the key of the next that it could use."""
+        keys = self._keys(request)[: request.reusable_tokens // self.page_size]
         pages: list[int] = []
-        for key in self._keys(request)[: request.reusable_tokens // self.page_size]:
-            page = self.allocator.cache.find(key)
-            if page is None:
-                return pages, key
-            pages.append(page)
-        return pages, None
+        gaps = [-1] * self.width  # each table's last place that is not cached
+        usable = 0
+        for place, key in enumerate(keys):
+            for table, suffix in enumerate(self._suffixes):
+                page = self.allocator.cache.find(key + suffix)
+                pages.append(HOLE if page is None else page)
+                if page is None:
+                    gaps[table] = place
+            if max(gaps) < 0:
+                usable = place + 1
+            elif any(gap >= 0 and window is None for gap, window in zip(gaps, self._windows, strict=True)):
+                break
+            elif all(gap < first for gap, first in zip(gaps, self._firsts((place + 1) * self.page_size), strict=True)):
+                usable = place + 1
+        return self._needed(pages, usable * self.page_size), keys[usable] if usable < len(keys) else None
 
     def key_in_progress(self, request: Request) -> bytes | None:
         """The key of the next full page that `request` will publish, if its tokens are known."""
@@ -37,82 +66,133 @@ class PageTables:
 
     def open(self, request: Request, prefix: list[int]) -> bool:
         """Start `request` on `prefix`, if all the tokens that it has so far would fit."""
-        revived = sum(1 for page in prefix if not self.allocator.holders(page))
-        if self._pages_for(len(request.tokens)) - len(prefix) + revived > self.allocator.available:
+        held = [page for page in prefix if page != HOLE]
+        revived = sum(1 for page in held if not self.allocator.holders(page))
+        if not (self._has_seat() and self._fits(request, len(held) - revived)):
             return False
-        self.allocator.share(prefix)
-        self._seat(request, array("i", prefix), len(prefix) * self.page_size)
+        self.allocator.share(held)
+        self._seat(request, prefix, len(prefix) // self.width * self.page_size, BLANK)
         return True
 
     def fork(self, request: Request, parent: Request, tokens: int, last_heir: bool) -> bool:
         """Start `request` on the first `tokens` of `parent`, if all its own fit. The last heir closes `parent`."""
-        pages = parent.pages[: self._pages_for(tokens)]
-        # A page that is part full is about to be written to, so nobody else may read it.
-        copies = bool(tokens % self.page_size) and not (last_heir and self.allocator.is_private(pages[-1]))
-        if self._pages_for(len(request.tokens)) - len(pages) + copies > self.allocator.available:
+        if not self._can_inherit(request, parent, tokens) or not (last_heir or self._has_seat()):
             return False
-        self.allocator.share(pages[:-1] if copies else pages)
-        if copies:
-            source, pages[-1] = pages[-1], self.allocator.take()
-            self._changes.copies.append((source, pages[-1]))
+        pages = self._needed(parent.pages.tolist(), tokens)
+        # A page that is part full is about to be written to, so nobody else may read it.
+        last = range(len(pages) - self.width, len(pages)) if tokens % self.page_size else ()
+        copied = [index for index in last if not (last_heir and self.allocator.is_private(pages[index]))]
+        shared = [page for index, page in enumerate(pages) if page != HOLE and index not in copied]
+        if not self._fits(request, len(shared)):
+            return False
+        self.allocator.share(shared)
+        for index in copied:
+            source, pages[index] = pages[index], self.allocator.take()
+            self._changes.copies.append((source, pages[index]))
+        state = parent.seat
         if last_heir:
             self.close(parent)
-        self._seat(request, pages, tokens)
+        self._seat(request, pages, tokens, state)
         return True
 
     def take_changes(self) -> Changes:
         """What the runner has yet to hear."""
         changes, self._changes = self._changes, Changes(0)
         changes.pool_pages = self.allocator.total
+        if self._stateful:
+            changes.state_slots = min(1 << max(self._seats - 1, 0).bit_length(), self._capacity.seats)
         return changes
+
+    def room(self, request: Request) -> int:
+        """How many tokens its tables reach to."""
+        return len(request.pages) // self.width * self.page_size
 
     def reserve(self, request: Request, tokens: int) -> bool:
         """Give `request` room for its first `tokens`, if the pool has it."""
-        missing = self._pages_for(tokens) - len(request.pages)
+        missing = -(-tokens // self.page_size) - len(request.pages) // self.width
         if missing > 0:
-            if missing > self.allocator.available:
+            if missing * self.width > self.allocator.available:
                 return False
             for _ in range(missing):
-                self.add_page(request)
+                self.add_place(request)
         return True
 
-    def add_page(self, request: Request) -> None:
-        """The pool must have one."""
-        page = self.allocator.take()
-        self._changes.pages.extend((request.seat, len(request.pages), page))
-        request.pages.append(page)
+    def add_place(self, request: Request) -> None:
+        """The pool must have a page for each table."""
+        for _ in self._windows:
+            page = self.allocator.take()
+            self._changes.pages.extend((request.seat, len(request.pages), page))
+            request.pages.append(page)
 
     def publish(self, request: Request, start: int) -> None:
-        """Offer the pages that the tokens computed from `start` on have filled."""
+        """Offer the pages that the tokens computed from `start` on have filled, and let go of those passed."""
         first, end = start // self.page_size, request.computed // self.page_size
         if first < end:
-            keys = self._keys(request)
-            for index in range(first, min(end, len(keys))):
-                self.allocator.cache.add(keys[index], request.pages[index])
+            for place, key in enumerate(self._keys(request)[first:end], first):
+                for index, suffix in enumerate(self._suffixes, place * self.width):
+                    self.allocator.cache.add(key + suffix, request.pages[index])
+        if self._windows[-1] is not None:
+            kept = 0 if request.extension is None else KEPT_FOR_CROPS
+            for table, needed in enumerate(self._firsts(request.computed - kept)):
+                passed = []
+                for index in range((needed - 1) * self.width + table, -1, -self.width):
+                    if request.pages[index] == HOLE:
+                        break
+                    passed.append(request.pages[index])
+                    request.pages[index] = HOLE
+                self.allocator.release(reversed(passed))
 
     def close(self, request: Request) -> None:
         # Last page first, so that it is evicted first: a page is of no use without those before it.
-        self.allocator.release(reversed(request.pages))
+        self.allocator.release(page for page in reversed(request.pages) if page != HOLE)
         del request.pages[:]
         if request.seat >= 0:
             self._free_seats.append(request.seat)
         request.seat = -1
         request.computed = request.planned = request.coasts_until = 0
 
-    def _seat(self, request: Request, pages: "array[int]", tokens: int) -> None:
+    def _seat(self, request: Request, pages: list[int], tokens: int, state: int) -> None:
         if not self._free_seats:
             self._free_seats.append(self._seats)
             self._seats += 1
-        request.seat, request.pages = self._free_seats.pop(), pages
+        request.seat, request.pages = self._free_seats.pop(), array("i", pages)
         request.computed = request.planned = tokens
-        self._changes.seatings.append(Seating(request.seat, request.sampling, request.seed, request.prompt_length))
-        for place, page in enumerate(pages):
-            self._changes.pages.extend((request.seat, place, page))
+        self._changes.seatings.append(
+            Seating(request.seat, request.sampling, request.seed, request.prompt_length, request.first_pass)
+        )
+        if self._stateful and state != request.seat:
+            self._changes.states[request.seat] = state
+        for index, page in enumerate(pages):
+            if page != HOLE:
+                self._changes.pages.extend((request.seat, index, page))
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+    def _has_seat(self) -> bool:
+        return bool(self._free_seats) or self._seats < self._capacity.seats
+
+    def _fits(self, request: Request, held: int) -> bool:
+        return self._capacity.pages_for(len(request.tokens)) - held <= self.allocator.available
+
+    def _can_inherit(self, request: Request, parent: Request, tokens: int) -> bool:
+        if self._stateful and tokens != parent.computed:
+            return False
+        firsts = (first * self.width + table for table, first in enumerate(self._firsts(tokens)))
+        return self._stretch(request) == self._stretch(parent) and all(parent.pages[index] != HOLE for index in firsts)
+
+    def _firsts(self, tokens: int) -> list[int]:
+        """Each table's first place that is needed to go on after `tokens`."""
+        return [0 if window is None else max(0, tokens - window) // self.page_size for window in self._windows]
+
+    def _needed(self, pages: list[int], tokens: int) -> list[int]:
+        needed = pages[: -(-tokens // self.page_size) * self.width]
+        for table, first in enumerate(self._firsts(tokens)):
+            needed[table : first * self.width : self.width] = [HOLE] * first
+        return needed
+
+    def _stretch(self, request: Request) -> int:
+        return 0 if self._rope is None else int(self._rope.stretch(request.first_pass))
 
     def _keys(self, request: Request) -> list[bytes]:
         if self._prefix_caching:
-            extend_keys(request.page_keys, request.tokens, request.salt, self.page_size)
+            salt = b"" if request.page_keys else self._stretch(request).to_bytes(8) + request.salt
+            extend_keys(request.page_keys, request.tokens, salt, self.page_size)
         return request.page_keys

@@ -110,7 +110,7 @@ def _own_refusal(model: Any, links: Links) -> str:
     """A stage that refused a layer in the probe that all run together would leave the others waiting."""
     links.alone = True
     try:
-        attach(model)
+        attach(model, Options())
     except UnsupportedError as error:
         return str(error)
     finally:

@@ -46,7 +46,7 @@ class Attachment:
         self._engine: Engine | None = None
         self._model: PagedModel | None = None
         self._refusal = ""
-        self._invariant = False
+        self._attached_for: object = None
         self._drafts: dict[object, nn.Module] = {}  # the draft model that was last loaded, by name
         self._borrowed: tuple[nn.Module, object] | None = None  # the engine's draft, if the user's, and its state
         self._structure: object = None
@@ -72,16 +72,16 @@ class Attachment:
                 return engine
             self._inspected = (-1, None)
             structure, weights = changes.inspect(model)
-            rebuilt = structure != self._structure or self.options.batch_invariant != self._invariant
+            rebuilt = structure != self._structure or self.options.for_shadow != self._attached_for
             rewritten = weights != self._weights or self._draft_changed()
             if self.peers is not None:
                 rebuilt, rewritten = self._agree(self.peers, rebuilt, rewritten)
             if rebuilt:
-                self._invariant = self.options.batch_invariant
+                self._attached_for = self.options.for_shadow
                 self._retire_engine()
                 self._model = self._structure = None
                 try:
-                    self._model = attach(model, self._invariant)
+                    self._model = attach(model, self.options)
                 except UnsupportedError as error:
                     if has_user_code(model):
                         raise  # the code's state may be the cause, so the next call tries again
@@ -156,7 +156,7 @@ class Attachment:
             draft = self._drafts[draft].to(model.device)
         if (draft := loading.unwrap(draft)) is model:
             raise InvalidRequestError("The draft model is the model itself. Give a smaller one.")
-        paged = attach(draft)
+        paged = attach(draft, Options(), keeps_all=True)
         if isinstance(speculation.model, nn.Module):
             self._borrowed = draft, changes.inspect(draft)
         return paged

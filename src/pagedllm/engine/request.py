@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from pagedllm.engine.capacity import UNBOUNDED
 from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.step import NO_TOKEN, Chunk, Draw, Sampling, Scoring, StepResult, TokenLogprobs
 
@@ -65,6 +66,8 @@ class Request:
     extension: Extension | None = None
     positions: array[int] | None = None  # one for each token, if they do not count from zero
     embeddings: Any = None  # a tensor that stands in for the first tokens
+    # The length that stock's first forward pass would have had, for RoPE that depends on it. By default, the prompt's.
+    first_pass: int = 0
     streams: bool = False  # report every token, not only the end
     listener: Callable[[Update], None] = lambda update: None
 
@@ -82,12 +85,14 @@ class Request:
     pages: array[int] = field(default_factory=lambda: array("i"), init=False)
     page_keys: list[bytes] = field(default_factory=list, init=False)
     seat: int = field(default=-1, init=False)
+    restart_at: int = field(default=UNBOUNDED, init=False)  # before it computes this position, it starts again
     # While `planned` and `computed` are below these, a step is planned and recorded with no further checks.
     coasts_until: int = field(default=0, init=False)
     quiet_until: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.first_pass = self.first_pass or self.prompt_length
 
     @property
     def generated(self) -> int:
@@ -99,8 +104,8 @@ class Request:
 
     @property
     def last_position(self) -> int:
-        """That of the answer's last token, which is drawn but never computed."""
-        return self.prompt_length + self.max_tokens - 1
+        """That of the last token before it ends or starts again, which is drawn but not computed."""
+        return min(self.prompt_length + self.max_tokens - 1, self.restart_at)
 
     @property
     def draws_plainly(self) -> bool:
@@ -119,7 +124,7 @@ class Request:
         """How many tokens may be guessed after its last."""
         decoding = self.generated and self.planned >= len(self.tokens) - 1 and self.finish_reason is None
         guessable = decoding and self.constraint is None and self.sampling.logprobs is None
-        return self.last_position - len(self.tokens) if guessable else 0
+        return max(0, self.last_position - len(self.tokens)) if guessable else 0
 
     @property
     def scores_prompt(self) -> bool:

@@ -88,6 +88,7 @@ class Scheduler:
         return not any(step.blocks or (step.needs_tokens and self._stages == 1) for step in self._outstanding)
 
     def add(self, request: Request) -> None:
+        self.tables.prepare(request)
         self.waiting[request] = None
         if request.extension is not None and request.extension.parent is not None:
             self.waiting.move_to_end(request, last=False)  # it continues a call that was admitted long ago
@@ -170,17 +171,19 @@ class Scheduler:
             self._retire(request)
             advanced = request in self._ending
             self._ending.discard(request)
+        elif len(request.tokens) > request.restart_at:
+            self._requeue(request)
         if advanced:
             news.append(request)
 
     def _turn_pages(self, requests: list[Request], step: _Step) -> list[Request]:
         """Where pages are plenty, let those coast on that have only come to the end of one. Returns the others."""
         tables, others = self.tables, []
-        if tables.allocator.available < self._max_tokens // tables.page_size + len(requests):
+        if tables.allocator.available < (self._max_tokens // tables.page_size + len(requests)) * tables.width:
             return requests
         for request in requests:
             if request.coasts_until and step.budget and request.planned < (last := request.last_position):
-                tables.add_page(request)
+                tables.add_place(request)
                 request.coasts_until = min(request.planned + tables.page_size, last)
                 step.budget -= 1
             else:
@@ -204,13 +207,14 @@ class Scheduler:
                 newest = next(reversed(self.running))
                 if newest.in_flight:
                     return False
-                self._preempt(newest)
+                self._requeue(newest)
+                self._counters.preemptions += 1
                 if newest is request:
                     return False
             if coasts:
                 step.budget -= 1
                 last = request.last_position
-                request.coasts_until = min(len(request.pages) * self.tables.page_size, last)
+                request.coasts_until = min(self.tables.room(request), last)
                 request.quiet_until = 0 if request.streams or request.stop_check is not None else last
             else:
                 step.add(request, count)
@@ -299,11 +303,10 @@ class Scheduler:
         self.tables.close(request)
         del self.parked[request]
 
-    def _preempt(self, request: Request) -> None:
+    def _requeue(self, request: Request) -> None:
         self._retire(request)
-        self.waiting[request] = None
+        self.add(request)
         self.waiting.move_to_end(request, last=False)
-        self._counters.preemptions += 1
 
     def _retire(self, request: Request) -> None:
         self.tables.close(request)

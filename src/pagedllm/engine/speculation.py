@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Protocol
 
+from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.draft_model import DraftModel
 from pagedllm.engine.prompt_lookup import PromptLookup
 from pagedllm.engine.request import Request
+from pagedllm.errors import UnsupportedError
 from pagedllm.models.paged_model import ModelFacts, PagedModel
 from pagedllm.options import Options
 
@@ -30,15 +33,16 @@ class Proposer(Protocol):
     def free(self) -> None: ...
 
 
-def make_proposer(
-    model: ModelFacts, draft: PagedModel | None, options: Options, pages: int, step_tokens: int
-) -> Proposer | None:
+def make_proposer(model: ModelFacts, draft: PagedModel | None, options: Options, capacity: Capacity) -> Proposer | None:
     settings = options.speculation
+    if draft is not None and (model.paging.state_tokens or draft.paging.state_tokens):
+        raise UnsupportedError("A draft model cannot be used with recurrent layers: their state cannot be taken back.")
     # A hook would see the drafts, and may keep count.
-    if settings is None or (model.runs_user_code and draft is None):
+    if settings is None or model.paging.state_tokens or (model.runs_user_code and draft is None):
         return None
     rows = _GPU_ROWS if model.device.type == "cuda" else _CPU_ROWS
     most = settings.num_speculative_tokens
     if draft is not None:
-        return DraftModel(draft, options, pages, step_tokens, rows, most or 3, model.vocab_size)
+        own = replace(capacity, pages=capacity.pages // len(model.paging.windows), paging=draft.paging)
+        return DraftModel(draft, options, own, rows, most or 3, model.vocab_size)
     return PromptLookup(rows, _LEAST_CHANCE, most or 7, settings.prompt_lookup_min, settings.prompt_lookup_max)

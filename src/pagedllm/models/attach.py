@@ -7,40 +7,48 @@ from typing import Any
 
 import pagedllm_kernels
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import attention, experts, fusion, linears, stages
+from pagedllm.models import attention, experts, fusion, latent, linears, placement, positions, rope, stages
 from pagedllm.models.changes import autocast_dtype
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import Probe
 from pagedllm.models.shadow import make_shadow
-from pagedllm.models.support import check_model, rope_settings
+from pagedllm.models.support import check_model, refuse
 from pagedllm.models.user_code import has_user_code
+from pagedllm.options import Options
+from pagedllm.paging import Paging
 
 
-def attach(model: Any, invariant: bool = False) -> PagedModel:
-    """Build and probe the shadow of `model`, for this thread's autocast setting."""
+def attach(model: Any, options: Options, keeps_all: bool = False) -> PagedModel:
+    """Build and probe the shadow of `model`, for this thread's autocast setting.
+
+    If it `keeps_all`, its windows give no page back.
+    """
     with stages.sharing_logits(model):
-        return _attach(model, invariant)
+        paged = _probed(model, options.batch_invariant)
+    # The stages of a pipeline have the same tables, and none knows the others' layers.
+    return _placed(paged, options.kv_cache_dtype != "auto", by_window=not keeps_all and paged.stages == 1)
 
 
-def _attach(model: Any, invariant: bool) -> PagedModel:
+def _probed(model: Any, invariant: bool) -> PagedModel:
     check_model(model)
     links = stages.stage_links(model)
     attention.register()
     config = model.config.get_text_config(decoder=True)
     paged = PagedModel(
-        shadow=make_shadow(model, attention.NAME),
+        shadow=_shadow(model),
         kernels=pagedllm_kernels.for_device(model.device),
         device=model.device,
         autocast=autocast_dtype(model.device),
         layers=(),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        max_positions=getattr(config, "max_position_embeddings", None),
-        extrapolates=bool(rope_settings(config)),
+        max_positions=getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None),
+        extrapolates=bool(rope.settings(config)),
         keeps_logits="logits_to_keep" in inspect.signature(type(model).forward).parameters,
         runs_user_code=has_user_code(model),
         stages=1 if links is None else links.stages,
         has_head=links is None or links.is_last,
+        paging=Paging(rope=next(iter(rope.by_length(config)), None)),
     )
     fast = paged.kernels is not pagedllm_kernels.reference
     if fast:
@@ -50,7 +58,7 @@ def _attach(model: Any, invariant: bool) -> PagedModel:
         linears.install(paged.shadow, paged.kernels, False)
     probe = Probe(model, paged)
     paged = probe.discover(paged)
-    if fast:
+    if fast and not paged.mixers:
         paged = _fuse(model, paged, probe, invariant)
     if invariant and not paged.invariant:
         raise UnsupportedError(
@@ -60,8 +68,17 @@ def _attach(model: Any, invariant: bool) -> PagedModel:
     return paged
 
 
-def _fuse(model: Any, plain: PagedModel, probe: Probe, invariant: bool) -> PagedModel:
+def _shadow(model: Any) -> Any:
     shadow = make_shadow(model, attention.NAME)
+    latent.install(shadow)
+    positions.install(shadow)
+    if rope.by_length(model.config.get_text_config(decoder=True)) and not rope.install(shadow):
+        raise refuse(model, "its RoPE depends on the length, but is not computed by transformers' own module")
+    return shadow
+
+
+def _fuse(model: Any, plain: PagedModel, probe: Probe, invariant: bool) -> PagedModel:
+    shadow = _shadow(model)
     count, whole = fusion.install(shadow, plain.kernels, plain.layers, invariant)
     if count or plain.stages > 1:  # the stages of a pipeline run the probe together
         experts.install(shadow, plain.kernels)
@@ -75,3 +92,13 @@ def _fuse(model: Any, plain: PagedModel, probe: Probe, invariant: bool) -> Paged
             probe.check(fused)
             return fused
     return plain
+
+
+def _placed(paged: PagedModel, fp8: bool, by_window: bool) -> PagedModel:
+    layers = [replace(layer, cache_dtype=pagedllm_kernels.FP8 if fp8 else None) for layer in paged.layers]
+    placed = placement.place(layers, paged.kernels, by_window)
+    layers = [replace(layer, table=place.table) for layer, place in zip(layers, placed.places, strict=True)]
+    state_bytes = sum(state.bytes for mixer in paged.mixers for state in mixer.states)
+    token_bytes = sum(sum(placement.token_bytes(column, paged.kernels)) for column in placed.columns)
+    paging = replace(paged.paging, windows=placed.windows, state_tokens=-(-state_bytes // token_bytes))
+    return replace(paged, layers=layers, placement=placed, paging=paging)

@@ -3,21 +3,23 @@
 The step reaches it through a context variable, because some models drop keyword arguments on the way down.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from pagedllm_kernels import AttentionBatch, Kernels, SharedPrefixes
+from pagedllm_kernels import AttentionBatch, Kernels, Layout, SharedPrefixes
 
 NAME = "pagedllm"
+_DETOUR = "_pagedllm_detour"
 
 LayerCache = tuple[Tensor, Tensor]  # keys and values
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,10 +29,12 @@ class PackedRow:
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     logit_rows: Tensor  # the places in the row whose logits are wanted
-    slots: Tensor  # [tokens], where their keys and values go
-    attention: AttentionBatch
+    layouts: Sequence[Layout]  # one for each of a request's page tables
     embeddings: Tensor | None = None  # [tokens, width], in place of the tokens
     padded: bool = False  # it may end in rows of no request, whose slots are negative
+    runs: Sequence[tuple[int, int]] = ()  # for recurrent layers: so many requests in a row, with so many tokens each
+    stretch: Tensor | None = None  # [tokens], for RoPE that depends on the length
+    stretches: Sequence[int] = ()  # the values other than zero that `stretch` may hold
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,39 +48,56 @@ class LayerSpec:
     window: int | None
     softcap: float | None
     device: torch.device
+    chunked: bool = False  # its window starts at multiples of its length
+    source: int | None = None  # an earlier call, whose keys and values it reads
+    table: int = 0
+    cache_dtype: torch.dtype | None = None  # if not `dtype`
 
     def new_cache(self, kernels: Kernels, pages: int, page_size: int, device: torch.device | None = None) -> LayerCache:
-        device = device or self.device
-        return kernels.new_cache(pages, self.kv_heads, page_size, self.key_dim, self.value_dim, self.dtype, device)
+        dtype, device = self.cache_dtype or self.dtype, device or self.device
+        return kernels.new_cache(pages, self.kv_heads, page_size, self.key_dim, self.value_dim, dtype, device)
+
+
+@dataclass
+class Past:
+    """What a model's layers keep from step to step."""
+
+    caches: list[LayerCache] = field(default_factory=list)  # one for each call of attention
+    states: Mapping[str, list[Tensor]] = field(default_factory=dict)  # of each recurrent module, `[seats + 1, ...]`
 
 
 class Step:
     """One forward pass. Attention calls take the caches in turn."""
 
-    def __init__(
-        self, row: PackedRow, kernels: Kernels, layers: Sequence[LayerSpec], caches: Sequence[LayerCache]
-    ) -> None:
+    def __init__(self, row: PackedRow, kernels: Kernels, layers: Sequence[LayerSpec], past: Past) -> None:
         self.row = row
+        self.past = past
         self._kernels = kernels
         self._layers = layers
-        self._caches = caches
         self._taken = 0
-        self._layouts = {row.slots.device: (row.slots, row.attention)}
-        self._padding = row.slots < 0 if row.padded else None
+        self._layouts = {(layout.slots.device, table): layout for table, layout in enumerate(row.layouts)}
+        self._padding = row.layouts[0].slots < 0 if row.padded else None
         self.waiting: list[dict[str, Any]] = []  # the arguments of fused layers that have yet to run
 
-    def take(self, count: int) -> Sequence[LayerCache]:
+    def take(self, count: int) -> tuple[list[Layout], Sequence[LayerCache]]:
+        taken = slice(self._taken, self._taken + count)
         self._taken += count
-        return self._caches[self._taken - count : self._taken]
+        return [self._layout(layer) for layer in self._layers[taken]], self.past.caches[taken]
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
         """From three tensors of `[1, heads, tokens, dim]` to `[tokens, heads, dim]`."""
-        layer, (cache,) = self._layers[self._taken], self.take(1)
+        layer = self._layers[self._taken]
+        ((slots, batch),), (cache,) = self.take(1)
         query, key, value = (tensor[0].transpose(0, 1).to(layer.dtype) for tensor in (query, key, value))
         scale = layer.key_dim**-0.5 if arguments.get("scaling") is None else float(arguments["scaling"])
-        slots, batch = self.layout(layer.device)
-        self._kernels.write_kv(key, value, *cache, slots)
-        return self.cleared(self._kernels.paged_attention(query, *cache, batch, scale, layer.window, layer.softcap))
+        if layer.source is None:
+            self._kernels.write_kv(key, value, *cache, slots)
+        extras: dict[str, Any] = {"chunked": True} if layer.chunked else {}
+        for name, given in (("sinks", arguments.get("s_aux")), ("slopes", arguments.get("alibi_slopes"))):
+            if given is not None:
+                extras[name] = given.to(query.device, torch.float32).contiguous()
+        output = self._kernels.paged_attention(query, *cache, batch, scale, layer.window, layer.softcap, **extras)
+        return self.cleared(output)
 
     def cleared(self, output: Tensor) -> Tensor:
         """The kernels leave junk in rows of padding, and a quantised layer may take one scale from all its rows."""
@@ -84,10 +105,11 @@ class Step:
             output.masked_fill_(self._padding.view(-1, *[1] * (output.ndim - 1)), 0)
         return output
 
-    def layout(self, device: torch.device) -> tuple[Tensor, AttentionBatch]:
-        """The row's slots and requests. A model may be spread over several devices, and each gets one copy."""
-        if device not in self._layouts:
-            batch = self.row.attention
+    def _layout(self, layer: LayerSpec) -> Layout:
+        """A model may be spread over several devices, and each gets one copy."""
+        device = layer.device
+        if (device, layer.table) not in self._layouts:
+            slots, batch = self.row.layouts[layer.table]
             moved = AttentionBatch(
                 batch.query_starts.to(device),
                 batch.context_lengths.to(device),
@@ -96,8 +118,8 @@ class Step:
                 batch.max_query_length,
                 batch.shared and SharedPrefixes(*(part.to(device) for part in batch.shared)),
             )
-            self._layouts[device] = self.row.slots.to(device), moved
-        return self._layouts[device]
+            self._layouts[device, layer.table] = Layout(slots.to(device), moved)
+        return self._layouts[device, layer.table]
 
 
 _step: ContextVar[Step] = ContextVar("pagedllm_step")
@@ -113,11 +135,17 @@ def running(step: Step) -> Iterator[None]:
         _step.reset(token)
 
 
+def divert(module: nn.Module, detour: Attend) -> None:
+    """Give a shadow's module's calls of attention to `detour`, which is to end in `Step.attend`."""
+    vars(module)[_DETOUR] = detour
+
+
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **arguments: Any
 ) -> tuple[Tensor, None]:
     arguments["attention_mask"] = attention_mask
-    return current_step().attend(module, query, key, value, arguments)[None], None
+    attend = vars(module).get(_DETOUR) or current_step().attend
+    return attend(module, query, key, value, arguments)[None], None
 
 
 def register() -> None:

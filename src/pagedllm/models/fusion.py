@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from pagedllm.models import attention, linears, stages
 from pagedllm.models.attention import LayerSpec
 from pagedllm.models.shards import Summed
-from pagedllm.models.user_code import is_plain
-from pagedllm_kernels import DTYPES, Decoder, DecoderLayer, Kernels, Layout, Linear, Norm, Rotation
+from pagedllm.models.user_code import is_plain, is_stock
+from pagedllm_kernels import DTYPES, Decoder, DecoderLayer, Kernels, Linear, Norm, Rotation
 
 # In these, the model does nothing between two layers.
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
@@ -61,9 +61,7 @@ def _run(decoder: Decoder, unfused: list[Callable[..., Tensor]], hidden_states: 
     embeddings = [given["position_embeddings"] for given in calls]
     distinct = {key: Rotation(cos[0], sin[0]) for key, (cos, sin) in {id(e): e for e in embeddings}.items()}
     rotations = [distinct[id(pair)] for pair in embeddings]
-    output = decoder.run(
-        hidden_states[0], rotations, [Layout(*step.layout(hidden_states.device))] * len(calls), step.take(len(calls))
-    )
+    output = decoder.run(hidden_states[0], rotations, *step.take(len(calls)))
     return step.cleared(output)[None].to(hidden_states.dtype)
 
 
@@ -72,7 +70,7 @@ def _normalise(kernels: Kernels, norm: Norm, x: Tensor) -> Tensor:
 
 
 def _is_stock(module: Any, family: str, part: str) -> bool:
-    return bool(type(module).__name__ == family + part and type(module).__module__.startswith("transformers."))
+    return is_stock(module, family + part)
 
 
 def _is_norm(module: Any, family: str) -> bool:

@@ -2,13 +2,16 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pagedllm.models.attention import LayerCache, LayerSpec, PackedRow, Step, running
+from pagedllm.models.attention import LayerSpec, PackedRow, Past, Step, running
+from pagedllm.models.mixers import Mixer
+from pagedllm.models.placement import Placement
+from pagedllm.paging import Paging
 from pagedllm_kernels import Kernels
 
 
@@ -24,6 +27,7 @@ class ModelFacts:
     runs_user_code: bool  # it has hooks or patched forwards, whose state nobody can watch
     stages: int = 1
     windowed: bool = False  # some layer has a sliding window
+    paging: Paging = field(default_factory=Paging)
 
     def aliases(self) -> list[Tensor]:
         """Tensors that keep the weights' memory alive, if this process holds it."""
@@ -35,6 +39,8 @@ class PagedModel(ModelFacts):
     shadow: nn.Module
     kernels: Kernels
     layers: Sequence[LayerSpec]
+    mixers: Sequence[Mixer] = ()
+    placement: Placement = field(default_factory=lambda: Placement([], [], (), ()))
     hidden_size: int
     keeps_logits: bool  # its forward takes logits_to_keep
     has_head: bool = True  # an earlier stage of a pipeline gives no logits
@@ -50,11 +56,11 @@ class PagedModel(ModelFacts):
         return [tensor.data for tensor in tensors]
 
     def facts(self) -> ModelFacts:
-        return ModelFacts(**{field.name: getattr(self, field.name) for field in fields(ModelFacts)})
+        return ModelFacts(**{each.name: getattr(self, each.name) for each in fields(ModelFacts)})
 
-    def forward(self, row: PackedRow, caches: Sequence[LayerCache]) -> Tensor:
-        """Write the row's keys and values to `caches`, and return the logits, `[logit rows, vocab]`."""
-        return self.run(Step(row, self.kernels, self.layers, caches))
+    def forward(self, row: PackedRow, past: Past) -> Tensor:
+        """Write the row's keys and values to `past`, and return the logits, `[logit rows, vocab]`."""
+        return self.run(Step(row, self.kernels, self.layers, past))
 
     def run(self, step: Step) -> Tensor:
         row = step.row

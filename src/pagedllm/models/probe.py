@@ -1,7 +1,7 @@
 """Running a few tokens through a shadow beside stock, to learn its layers and to catch a wrong answer."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from pagedllm.errors import UnsupportedError
-from pagedllm.models.attention import LayerCache, PackedRow
+from pagedllm.models import mixers, rope
+from pagedllm.models.attention import PackedRow, Past
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.recorder import RecordingStep
 from pagedllm.models.shadow import make_shadow
-from pagedllm.models.support import check_layers, refuse
-from pagedllm_kernels import AttentionBatch
+from pagedllm.models.support import check_layers, is_recurrent, refuse
+from pagedllm_kernels import AttentionBatch, Layout
 
 # Two sequences with a page each. The first step prefills both; the second decodes one and continues the other.
 _LENGTH = 8
@@ -32,34 +33,46 @@ class Probe:
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(paged.vocab_size, (2, _LENGTH), generator=generator, device="cpu").to(paged.device)
         self._rows = [_row(tokens, spans) for spans in _STEPS]
+        if paged.paging.rope is not None and paged.paging.rope.threshold < _LENGTH:
+            raise refuse(model, f"its RoPE changes at a length under {_LENGTH}")
         # A shadow here too: the model itself may be in train mode, and must stay so.
         with self._trial(), paged.precision():
             positions = torch.arange(_LENGTH, device=paged.device).repeat(2, 1)
-            self._expected = make_shadow(model)(input_ids=tokens, position_ids=positions, use_cache=False).logits
+            stock = make_shadow(model)
+            rope.detach(stock)
+            self._expected = stock(input_ids=tokens, position_ids=positions, use_cache=False).logits
 
     def discover(self, paged: PagedModel) -> PagedModel:
         """`paged`, with its layers filled in."""
         with self._trial():
             row = self._rows[0]
-            step = RecordingStep(self._model, row, paged.kernels, 2, _PAGE_SIZE)
+            if is_recurrent(self._model):
+                with paged.precision():
+                    paged = dataclasses.replace(paged, mixers=mixers.discover(self._model))
+                mixers.install(paged.shadow, paged.mixers)
+            step = RecordingStep(self._model, row, paged.kernels, _blank(paged), 2, _PAGE_SIZE)
             early = paged.run(step)
-            check_layers(self._model, step.layers)
+            check_layers(self._model, step.layers, paged.mixers)
             paged = dataclasses.replace(
                 paged, layers=tuple(step.layers), windowed=any(layer.window for layer in step.layers)
             )
-            self._compare(paged, early, step.caches)
+            self._compare(paged, early, step.past)
             # In half precision, the wrong positions can hide within the tolerance.
-            if step.layers[0].dtype != torch.float32 and not paged.extrapolates:
+            if step.layers[0].dtype != torch.float32 and not (paged.extrapolates or paged.mixers or step.has_slopes):
                 stretched = dataclasses.replace(row, positions=2 * row.positions)
-                if torch.equal(paged.forward(stretched, step.caches), early):
+                if torch.equal(paged.forward(stretched, step.past), early):
                     raise refuse(self._model, "it ignores position_ids")
         return paged
 
     def check(self, paged: PagedModel) -> None:
         """For a shadow whose layers are known."""
         with self._trial():
-            caches = [layer.new_cache(paged.kernels, 2, _PAGE_SIZE) for layer in paged.layers]
-            self._compare(paged, paged.forward(self._rows[0], caches), caches)
+            layers = [dataclasses.replace(layer, table=0, cache_dtype=None) for layer in paged.layers]
+            paged, past = dataclasses.replace(paged, layers=layers), _blank(paged)
+            for layer in layers:
+                own = layer.source is None
+                past.caches.append(layer.new_cache(paged.kernels, 2, _PAGE_SIZE) if own else past.caches[layer.source])
+            self._compare(paged, paged.forward(self._rows[0], past), past)
 
     @contextmanager
     def _trial(self) -> Iterator[None]:
@@ -71,9 +84,9 @@ class Probe:
         except Exception as error:
             raise refuse(self._model, f"a trial run failed with {type(error).__name__}: {error}") from error
 
-    def _compare(self, paged: PagedModel, early: Tensor, caches: Sequence[LayerCache]) -> None:
-        order = torch.cat([row.slots for row in self._rows]).argsort()
-        actual = torch.cat((early, paged.forward(self._rows[1], caches)))[order].view(2, _LENGTH, -1).float()
+    def _compare(self, paged: PagedModel, early: Tensor, past: Past) -> None:
+        order = torch.cat([row.layouts[0].slots for row in self._rows]).argsort()
+        actual = torch.cat((early, paged.forward(self._rows[1], past)))[order].view(2, _LENGTH, -1).float()
         expected = self._expected.to(actual)
         dtype = paged.layers[0].dtype
         if (
@@ -97,6 +110,10 @@ class Probe:
             )
 
 
+def _blank(paged: PagedModel) -> Past:
+    return Past([], {mixer.name: [state.zeros(2) for state in mixer.states] for mixer in paged.mixers})
+
+
 def _row(tokens: Tensor, spans: tuple[tuple[int, int], ...]) -> PackedRow:
     def tensor(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=tokens.device)
@@ -107,4 +124,5 @@ def _row(tokens: Tensor, spans: tuple[tuple[int, int], ...]) -> PackedRow:
     starts, lengths = tensor([0, counts[0], sum(counts)]), tensor([end for _, end in spans])
     everywhere = torch.arange(sum(counts), device=tokens.device)
     batch = AttentionBatch(starts, lengths, tensor([0, 1]), tensor([[0], [1]]), max(counts))
-    return PackedRow(tokens[owners, positions], positions.long(), everywhere, owners * _PAGE_SIZE + positions, batch)
+    layouts, runs = [Layout(owners * _PAGE_SIZE + positions, batch)], [(1, count) for count in counts]
+    return PackedRow(tokens[owners, positions], positions.long(), everywhere, layouts, runs=runs, stretch=0 * owners)

@@ -1,5 +1,6 @@
 """Refusing a model for what its config and modules say, where a short probe would see nothing wrong."""
 
+import inspect
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,11 +8,22 @@ from typing import Any
 from torch import nn
 
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import private_names, stages
+from pagedllm.models import private_names, rope, stages
 from pagedllm.models.attention import LayerSpec
+from pagedllm.models.mixers import Mixer
+from pagedllm.models.user_code import is_stock
 from pagedllm_kernels import DTYPES
 
-_STATIC_ROPE = {"default", "linear", "llama3", "yarn", "proportional"}
+# The types of layer that attend, each with the setting that holds its window.
+_ATTENDING = {
+    "full_attention": None,
+    "sliding_attention": "sliding_window",
+    "chunked_attention": "attention_chunk_size",
+    "hybrid": None,
+    "hybrid_sliding": "sliding_window",
+}
+_RECURRENT = {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
+_MEMORYLESS = {"mlp", "moe"}
 
 
 def refuse(model: nn.Module, cause: str) -> UnsupportedError:
@@ -37,25 +49,49 @@ def tensor_parallel_ranks(model: Any) -> list[int] | None:
     return None if mesh is None else sorted(mesh.mesh.flatten().tolist())
 
 
-def check_layers(model: Any, layers: Sequence[LayerSpec]) -> None:
-    """Stock takes windows from the config, through its masks; the kernels take them from attention's arguments."""
-    config = model.config.get_text_config(decoder=True)
-    expected = [
-        getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
-        for kind in stages.held(model, _layer_types(config))
-    ]
+def is_recurrent(model: Any) -> bool:
+    return private_names.is_stateful(model) or not _RECURRENT.isdisjoint(_layer_types(_text_config(model)))
+
+
+def masked_window(model: Any, module: nn.Module) -> tuple[int | None, bool]:
+    """The window that stock's masks give an attention module, if they do, and whether it is one of fixed chunks."""
+    config = _text_config(model)
+    kinds, index = _layer_types(config), getattr(module, "layer_idx", None)
+    if not isinstance(index, int) or index >= len(kinds):
+        return None, False
+    # A config may name a window that the model's code never looks at.
+    chunked = kinds[index] == "chunked_attention"
+    maker = "create_chunked_causal_mask" if chunked else "create_sliding_window_causal_mask"
+    return (
+        (_window(config, kinds[index]), chunked) if hasattr(inspect.getmodule(type(module)), maker) else (None, False)
+    )
+
+
+def check_layers(model: Any, layers: Sequence[LayerSpec], mixers: Sequence[Mixer]) -> None:
+    """Stock takes windows from the config, through its masks, so those that the kernels have must be the same."""
+    config = _text_config(model)
+    kinds = stages.held(model, _layer_types(config))
+    found = {state.layer for mixer in mixers for state in mixer.states}
+    if is_recurrent(model) and not (found and all(n in found for n, kind in enumerate(kinds) if kind in _RECURRENT)):
+        raise refuse(model, "it keeps a recurrent state outside transformers' cache layers")
+    expected = [_window(config, kind) for kind in kinds if kind in _ATTENDING]
+    if not expected:
+        raise refuse(model, "it has no attention layer, and so nothing to page")
     if not layers or len(layers) % len(expected):
         cause = f"only {len(layers)} calls from its {len(expected)} layers go through transformers' attention interface"
         raise refuse(model, cause)
     calls = len(layers) // len(expected)
-    if [layer.window for layer in layers] != [window or None for window in expected for _ in range(calls)]:
+    if [layer.window for layer in layers] != [window for window in expected for _ in range(calls)]:
         raise refuse(model, "its layers do not pass attention the sliding windows that its config gives")
 
 
-def rope_settings(config: Any) -> list[dict[str, Any]]:
-    """The model's RoPE settings: none, one, or one for each type of layer."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    return [rope] if "rope_type" in rope else [value for value in rope.values() if isinstance(value, dict)]
+def _text_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def _window(config: Any, kind: str) -> int | None:
+    name = _ATTENDING.get(kind)
+    return (getattr(config, name, None) or None) if name else None
 
 
 def _layer_types(config: Any) -> list[str]:
@@ -70,19 +106,20 @@ def _layer_types(config: Any) -> list[str]:
 def _config_causes(model: Any) -> Iterator[str]:
     if model.config.is_encoder_decoder:
         yield "it is an encoder-decoder model"
-    config = model.config.get_text_config(decoder=True)
-    if unknown := set(_layer_types(config)) - {"full_attention", "sliding_attention"}:
+    config = _text_config(model)
+    if unknown := set(_layer_types(config)) - {*_ATTENDING, *_RECURRENT, *_MEMORYLESS}:
         yield f"it has layers of type {', '.join(sorted(unknown))}"
     attention = private_names.attention_implementation(config) or "eager"
     if attention not in ("eager", "sdpa", "flex_attention") and not re.search("flash.att", attention):
         yield f"its attention implementation, {attention}, may compute something other than plain attention"
-    if getattr(config, "attn_temperature_tuning", False):
+    if getattr(config, "attn_temperature_tuning", False) and not is_stock(model.get_decoder(), "Llama4TextModel"):
         yield "its attn_temperature_tuning goes by the place in the row, not by position_ids"
-    if private_names.is_stateful(model):
-        yield "it keeps a recurrent state"
-    for rope in rope_settings(config):
-        if rope.get("rope_type", "default") not in _STATIC_ROPE:
-            yield f"its {rope['rope_type']} RoPE depends on the length, so requests would change each other's answers"
+    if config.model_type == "falcon" and config.alibi:
+        yield "it rounds its ALiBi biases to bfloat16, and the kernels do not"
+    for kind in {each.get("rope_type", "default") for each in rope.settings(config)} - rope.STATIC - rope.BY_LENGTH:
+        yield f"its {kind} RoPE may depend on the length in a way that is not known"
+    if len(rope.by_length(config)) > 1:
+        yield "its layers' RoPEs depend on the length in different ways"
     for adapter in getattr(model, "peft_config", {}).values():
         if getattr(adapter, "alora_invocation_tokens", None):
             yield "its activated LoRA (alora_invocation_tokens) applies to part of each row"

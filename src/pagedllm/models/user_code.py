@@ -38,6 +38,11 @@ def is_plain(module: nn.Module) -> bool:
     return "forward" not in vars(module) and not hooks(module) and from_library(type(module).forward)
 
 
+def is_stock(module: nn.Module, name: str) -> bool:
+    """Whether it is of transformers' own class of that name."""
+    return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
+
+
 def has_user_code(model: nn.Module) -> bool:
     """Such code may have state that nobody can watch, and may depend on the batch's shape."""
     return not all(

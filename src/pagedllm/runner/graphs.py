@@ -36,7 +36,7 @@ class CudaRecorder:
         self._stream.wait_stream(ours)
         try:
             with torch.cuda.stream(self._stream):
-                # Kernels compile and cuBLAS takes its workspace here. A step that runs twice writes the same twice.
+                # Kernels compile and cuBLAS takes its workspace here.
                 work()
                 with _no_collection():
                     output = self._capture(graph, work)
@@ -148,11 +148,11 @@ class Graphs:
         """The step's logits, which the next step overwrites. `None` if it has to run eagerly."""
         if self._new_recorder is None or (shape := bucket(packed.shape)) is None:
             return None
-        sent = to_device(packed.buffer(shape), self._device)
-        if shape not in self._graphs and not self._record(shape, sent.clone()):
+        # Recording runs the step, which must not move a recurrent state on.
+        if shape not in self._graphs and not self._record(shape, to_device(packed.idle().buffer(shape), self._device)):
             return None
         buffer, replay = self._graphs[shape]
-        buffer.copy_(sent)
+        buffer.copy_(to_device(packed.buffer(shape), self._device))
         return replay()[: packed.shape.logit_rows]
 
     def drop(self) -> None:
@@ -189,11 +189,13 @@ def bucket(shape: Shape) -> Shape | None:
         longest > _LONGEST
         or requests * longest > min(_MOST_TOKENS, max(64, 2 * shape.tokens))
         or shape.logit_rows > shape.tokens
+        or shape.runs
     ):
         return None
-    # Steps that fill their bucket share its graph with those that do not, unless no other could be in it.
     tokens = requests * longest
-    return Shape(tokens, requests, tokens, longest, shape.shares, padded=tokens > 2)
+    # Steps that fill their bucket share its graph with those that do not, unless no other could be in it.
+    padded = tokens > 2 or shape.runs is not None
+    return shape._replace(tokens=tokens, requests=requests, logit_rows=tokens, longest=longest, padded=padded)
 
 
 def _round_up(requests: int) -> int:

@@ -26,7 +26,7 @@ def page_limit(model: PagedModel, draft: PagedModel | None, options: Options, st
     """The most pages that the pool may have, and the option that would allow more."""
     models = [each for each in (model, draft) if each is not None]
     limits = []
-    for device in {layer.device for each in models for layer in each.layers}:
+    for device in {layer.device for each in models for layer in each.placement.columns}:
         setting = "kv_cache_memory_bytes"
         if options.kv_cache_memory_bytes is not None:
             budget = options.kv_cache_memory_bytes
@@ -34,13 +34,15 @@ def page_limit(model: PagedModel, draft: PagedModel | None, options: Options, st
             budget, setting = _gpu_budget(model, device, options, step_tokens), "gpu_memory_utilization"
         else:
             budget = psutil.virtual_memory().available // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        size = sum(page_bytes(each, options.block_size, device) for each in models)
+        # The draft model has one table, and so needs fewer pages.
+        drafts = 0 if draft is None else page_bytes(draft, options.block_size, device)
+        size = page_bytes(model, options.block_size, device) - (-drafts // len(model.paging.windows))
         if budget < size:
             raise LimitError(
                 f"The KV pool may take {max(budget, 0):,} bytes, but one page of this model takes {size:,}. "
                 f"Raise {setting}."
             )
-        limits.append((min(budget // size, _MOST_SLOTS // options.block_size), setting))
+        limits.append((min(budget // size, _MOST_SLOTS // options.block_size // max(model.placement.parts)), setting))
     return min(limits)
 
 

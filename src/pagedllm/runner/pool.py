@@ -1,4 +1,4 @@
-"""The tensors that hold the pages."""
+"""The tensors that hold the pages, and the states of recurrent layers."""
 
 import itertools
 
@@ -6,54 +6,93 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pagedllm.models.attention import Past
 from pagedllm.models.paged_model import PagedModel
+from pagedllm.models.placement import token_bytes
 from pagedllm.runner.graphs import no_recording
 from pagedllm.runner.transfer import to_device
+from pagedllm.step import BLANK, Changes
 
 
 def page_bytes(model: PagedModel, page_size: int, device: torch.device | None = None) -> int:
-    """The size of one page over all layers, or those on `device`, with any padding that the kernels add."""
-    meta = torch.device("meta")
-    layers = [layer for layer in model.layers if device in (None, layer.device)]
-    caches = (cache for layer in layers for cache in layer.new_cache(model.kernels, 1, page_size, meta))
-    return sum(cache.untyped_storage().nbytes() for cache in caches)
+    """The size of one page over all columns, or those on `device`."""
+    columns = [column for column in model.placement.columns if device in (None, column.device)]
+    return page_size * sum(sum(token_bytes(column, model.kernels)) for column in columns)
 
 
 class Pool:
     def __init__(self, model: PagedModel, page_size: int) -> None:
         self._model = model
         self._page_size = page_size
-        self._page_bytes = page_bytes(model, page_size)
-        self.pages = 0
-        self.caches: list[tuple[Tensor, Tensor]] = []  # keys and values, for each attention call
+        self.pages = self._slots = 0
+        self._columns: list[list[Tensor]] = []  # keys and values, each `[pages, bytes]`
+        self._states: dict[str, list[Tensor]] = {}
+        self.past = Past([], self._states)
 
     @property
     def bytes(self) -> int:
-        return self.pages * self._page_bytes
+        return sum(tensor.nbytes for held in (*self._columns, *self._states.values()) for tensor in held)
+
+    def grows(self, changes: Changes) -> bool:
+        return changes.pool_pages > self.pages or changes.state_slots > self._slots
+
+    def apply(self, changes: Changes) -> None:
+        self.grow(changes.pool_pages)
+        self._grow_states(changes.state_slots)
+        self._copy(changes.copies, list(itertools.chain(*self._columns)) if changes.copies else [])
+        if changes.states:
+            states = list(itertools.chain(*self._states.values()))
+            self._copy([(source, seat) for seat, source in changes.states.items() if source != BLANK], states)
+            if blank := [seat for seat, source in changes.states.items() if source == BLANK]:
+                seats = to_device(np.array(blank), self._model.device)
+                for state in states:
+                    state.index_fill_(0, seats.to(state.device), 0)
 
     def grow(self, pages: int) -> None:
-        """Make room for `pages`, a layer at a time, so that the old and the new pool never both exist."""
+        """Make room for `pages`, a column at a time, so that the old and the new pool never both exist."""
         if pages <= self.pages:
             return
         model = self._model
-        for index, layer in enumerate(model.layers):
-            grown = layer.new_cache(model.kernels, pages, self._page_size)
+        self.past.caches.clear()
+        for index, column in enumerate(model.placement.columns):
+            widths = [self._page_size * size for size in token_bytes(column, model.kernels)]
+            grown = [torch.empty(pages, width, dtype=torch.uint8, device=column.device) for width in widths]
             if self.pages:
-                for new, old in zip(grown, self.caches[index], strict=True):
-                    new[: self.pages] = old
-            self.caches[index : index + 1] = [grown]
+                for part, new in enumerate(grown):
+                    new[: self.pages] = self._columns[index][part]
+            self._columns[index : index + 1] = [grown]
         if self.pages and model.device.type == "cuda":
             with no_recording():
                 torch.cuda.empty_cache()  # the old tensors fit nothing else, and other processes could use the room
         self.pages = pages
-
-    def copy(self, pairs: list[tuple[int, int]]) -> None:
-        """Copy pages, each (from, to). All are read before any is written."""
-        if pairs:
-            sources, targets = to_device(np.array(pairs), self._model.device).T
-            for cache in itertools.chain.from_iterable(self.caches):
-                cache[targets.to(cache.device)] = cache[sources.to(cache.device)]
+        for layer, (table, index, part) in zip(model.layers, model.placement.places, strict=True):
+            rows = pages * model.placement.parts[table]
+            likes = layer.new_cache(model.kernels, rows, self._page_size, torch.device("meta"))
+            keys, values = (
+                raw.view(like.dtype).as_strided(like.shape, like.stride())[part:]
+                for raw, like in zip(self._columns[index], likes, strict=True)
+            )
+            self.past.caches.append((keys, values))
 
     def free(self) -> None:
-        self.caches.clear()
-        self.pages = 0
+        self.past.caches.clear()
+        self._columns.clear()
+        self._states.clear()
+        self.pages = self._slots = 0
+
+    def _grow_states(self, slots: int) -> None:
+        if slots <= self._slots:
+            return
+        for mixer in self._model.mixers:
+            grown = [spec.zeros(slots + 1) for spec in mixer.states]
+            for new, old in zip(grown, self._states.get(mixer.name, ()), strict=False):
+                new[: self._slots] = old[:-1]
+            self._states[mixer.name] = grown
+        self._slots = slots
+
+    def _copy(self, pairs: list[tuple[int, int]], tensors: list[Tensor]) -> None:
+        """Copy rows, each (from, to). All are read before any is written."""
+        if pairs:
+            sources, targets = to_device(np.array(pairs), self._model.device).T
+            for tensor in tensors:
+                tensor.index_copy_(0, targets.to(tensor.device), tensor.index_select(0, sources.to(tensor.device)))

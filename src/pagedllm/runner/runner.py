@@ -35,11 +35,11 @@ class Runner:
         self.depth = steps_ahead(model)
         self.pool = Pool(model, options.block_size)
         self.pool.grow(pages)
-        self._finder = None if model.invariant else GroupFinder(options.block_size)
+        self._finder = None if model.invariant or model.paging.windows[0] else GroupFinder(options.block_size)
         # A graph would replay a hook's first effect for ever, and belongs to one device.
         eager = options.enforce_eager or model.runs_user_code or len(model.devices) > 1
         recorder = None if eager else graphs.recorder_for(model.device)
-        self._seats = Seats(model.device, ample=recorder is not None)
+        self._seats = Seats(model.device, model.placement.parts, ample=recorder is not None)
         self._forward = functools.partial(_forward, model, self.pool, self._seats)
         self._graphs = graphs.Graphs(model.device, self._forward, recorder, has_peers)
 
@@ -90,10 +90,9 @@ class Runner:
         return stack
 
     def _apply(self, changes: Changes) -> None:
-        if changes.pool_pages > self.pool.pages:
+        if self.pool.grows(changes):
             self._graphs.drop()
-        self.pool.grow(changes.pool_pages)
-        self.pool.copy(changes.copies)
+        self.pool.apply(changes)
         self._seats.apply(changes, self._graphs.drop)
         if changes.seatings and self._finder is not None:
             self._finder.forget()
@@ -101,9 +100,11 @@ class Runner:
     def _start(
         self, decodes: Decodes, chunks: dict[int, Chunk], embedded: bool, result: StepResult
     ) -> Callable[[], None]:
-        seats, device = self._seats, self._model.device
-        packed = pack(decodes, list(chunks.values()), seats, self._page_size, self._finder)
-        logits = None if embedded else self._graphs.run(packed)
+        seats, device, paging = self._seats, self._model.device, self._model.paging
+        packed = pack(decodes, list(chunks.values()), seats, self._page_size, paging, self._finder)
+        # Each length would need a graph of its own.
+        stretched = paging.rope is not None and paging.rope.dynamic and packed.shape.stretches
+        logits = None if embedded or stretched else self._graphs.run(packed)
         settings = seats.settings[packed.draw_seats]
         if logits is None:
             embeddings = torch.cat([chunk.embeddings for chunk in chunks.values()]) if embedded else None
@@ -126,4 +127,4 @@ class Runner:
 def _forward(
     model: PagedModel, pool: Pool, seats: Seats, buffer: Tensor, shape: Shape, embeddings: Tensor | None = None
 ) -> Tensor:
-    return model.forward(unpack(buffer, shape, seats, embeddings), pool.caches)
+    return model.forward(unpack(buffer, shape, seats, embeddings), pool.past)

@@ -1,6 +1,6 @@
 """What a runner keeps for each running request, from step to step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,36 +11,42 @@ from pagedllm.step import Changes
 
 
 class Seats:
-    def __init__(self, device: torch.device, ample: bool = False) -> None:
-        """`ample` starts them large enough for most loads, where growing would cost the graphs that use them."""
+    def __init__(self, device: torch.device, parts: Sequence[int] = (1,), ample: bool = False) -> None:
+        """For each table, the layers see a page as so many `parts`.
+
+        `ample` starts them large enough for most loads, where growing would cost the graphs that use them.
+        """
         self._device = device
+        self._parts = np.array(parts, np.int32)
         self.settings = np.zeros(0, SETTINGS)
-        self.pages = np.zeros((0, 0), np.int32)  # the page table, `[seats, pages]`
+        self.first_passes = np.zeros(0, np.int32)
+        self.pages = np.zeros((len(parts), 0, 0), np.int32)  # `[tables, seats, places]`
         self.device_pages = torch.zeros(0)
         self.last_drawn = torch.zeros(0, dtype=torch.int32, device=device)
         self._grow(*((256, 512) if ample else (1, 1)))
 
     def apply(self, changes: Changes, before_growing: Callable[[], None] = lambda: None) -> None:
-        seats, places, pages = np.frombuffer(changes.pages, np.int32).reshape(-1, 3).T
-        height = max([seating.seat for seating in changes.seatings], default=0)
-        width = int(places.max(initial=0))
-        if height >= len(self.pages) or width >= self.pages.shape[1]:
+        seats, indices, pages = np.frombuffer(changes.pages, np.int32).reshape(-1, 3).T
+        places, tables = np.divmod(indices, len(self._parts))
+        needed = max([seating.seat for seating in changes.seatings], default=0), int(places.max(initial=0))
+        sizes = list(zip(self.pages.shape[1:], needed, strict=True))
+        if any(last >= had for had, last in sizes):
             before_growing()
-            self._grow(
-                *(max(had, 1 << last.bit_length()) for had, last in zip(self.pages.shape, (height, width), strict=True))
-            )
+            self._grow(*(max(had, 1 << last.bit_length()) for had, last in sizes))
         for seating in changes.seatings:
             self.settings[seating.seat] = settings_row(seating)
-        self.pages[seats, places] = pages
+            self.first_passes[seating.seat] = seating.first_pass
+        self.pages[tables, seats, places] = pages * self._parts[tables]
         if len(pages) and self._device.type != "cpu":
             # Read back, since a seat may have changed hands twice, and equal indices must carry equal values.
-            sent = np.array([seats.astype(np.int64) * self.pages.shape[1] + places, self.pages[seats, places]])
-            index, values = to_device(sent, self._device)
+            flat = np.ravel_multi_index((tables, seats, places), self.pages.shape)
+            index, values = to_device(np.array([flat, self.pages[tables, seats, places]]), self._device)
             self.device_pages.view(-1).index_copy_(0, index, values.int())
 
     def _grow(self, seats: int, width: int) -> None:
-        more = seats - len(self.pages)
+        more = seats - len(self.settings)
         self.settings = np.concatenate((self.settings, np.zeros(more, SETTINGS)))
-        self.pages = np.pad(self.pages, ((0, more), (0, width - self.pages.shape[1])))
+        self.first_passes = np.pad(self.first_passes, (0, more))
+        self.pages = np.pad(self.pages, ((0, 0), (0, more), (0, width - self.pages.shape[2])))
         self.device_pages = torch.from_numpy(self.pages).to(self._device)
         self.last_drawn = torch.cat((self.last_drawn, self.last_drawn.new_zeros(more)))
