@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import PreTrainedConfig
 
-from pagedllm.models import private_names, user_code
+from pagedllm.models import private_names, quantised, user_code
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _SKIPPED = frozenset(vars(nn.Module())) | private_names.INCIDENTAL_ATTRIBUTES | {"_compiled_call_impl"}
@@ -45,6 +45,7 @@ def inspect(model: Any) -> tuple[object, object]:
 def contents(model: Any) -> object:
     """A value that is the same in any process for the same model, and differs for another or an edited one."""
     tensors = [*model.parameters(), *model.buffers()]
+    tensors += [part for tensor in tensors for part in quantised.parts(tensor) if isinstance(part, Tensor)]
     settings = [
         (name, type(module).__name__, [_settings(vars(module)[key]) for key in sorted(vars(module).keys() - _SKIPPED)])
         for name, module in model.named_modules()
@@ -72,6 +73,7 @@ def _describe(value: Any, tensors: dict[int, Tensor], configs: dict[int, Any]) -
             value.device,
             value.shape,
             value.layout == torch.strided and value.is_contiguous(),
+            *(_describe(part, tensors, configs) for part in quantised.parts(value)),
         )
     if isinstance(value, PreTrainedConfig):
         if id(value) in configs:
@@ -83,7 +85,7 @@ def _describe(value: Any, tensors: dict[int, Tensor], configs: dict[int, Any]) -
         return [(key, _describe(item, tensors, configs)) for key, item in value.items()]
     if isinstance(value, list | tuple | set):
         return [_describe(item, tensors, configs) for item in value]
-    return id(value)
+    return id(value), *(_describe(part, tensors, configs) for part in quantised.parts(value))
 
 
 def _fingerprint(tensors: list[Tensor]) -> tuple[list[int], list[bytes]]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
+from pagedllm.models import private_names
 from pagedllm.models.user_code import from_library, is_plain
 from pagedllm_kernels import DTYPES, Experts, Kernels
 
@@ -27,7 +28,7 @@ def _is_stock(module: Any) -> bool:
     dispatches = getattr(type(module).forward, "__globals__", None) is vars(moe)
     if not dispatches or not is_plain(module):
         return False
-    name = module.config._experts_implementation
+    name = private_names.experts_implementation(module.config)
     return name in _STOCK and from_library(moe.ALL_EXPERTS_FUNCTIONS.get(name, type(module).forward))
 
 
@@ -61,8 +62,7 @@ def _forward(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden_states.dtype
     choices = top_k_index.long()
     x = kernels.expert_linear(hidden_states.to(dtype)[:, None], choices, up).flatten(0, 1)
-    x = module._apply_gate(x) if module.has_gate else module.act_fn(x)
+    x = private_names.activate_experts(module, x)
     x = kernels.expert_linear(x.to(dtype).unflatten(0, choices.shape), choices, down)
-    if getattr(module, "has_post_expert_norm", False):
-        x = module._apply_post_expert_norm(x.flatten(0, 1), choices.flatten()).view_as(x)
+    x = private_names.normalise_experts(module, x.flatten(0, 1), choices.flatten()).view_as(x)
     return (x * top_k_weights.reshape(*choices.shape, 1)).sum(1).to(hidden_states.dtype)

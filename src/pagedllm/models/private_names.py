@@ -22,6 +22,21 @@ def set_attention_implementation(config: Any, name: str) -> None:
     config._attn_implementation = name
 
 
+def experts_implementation(config: Any) -> str | None:
+    name: str | None = config._experts_implementation
+    return name
+
+
+def activate_experts(experts: Any, projected: Any) -> Any:
+    return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
+
+
+def normalise_experts(experts: Any, results: Any, choices: Any) -> Any:
+    """Both have a row for each pair of a token and an expert."""
+    normed = getattr(experts, "has_post_expert_norm", False)
+    return experts._apply_post_expert_norm(results, choices) if normed else results
+
+
 def is_stateful(model: Any) -> bool:
     return bool(getattr(model, "_is_stateful", False))
 

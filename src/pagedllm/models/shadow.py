@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from pagedllm.models import private_names
+from pagedllm.models import private_names, quantised
 
 
 def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
@@ -35,6 +35,7 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
             elif name not in private_names.INCIDENTAL_ATTRIBUTES:
                 state[name] = _rebind(value, twins, closures=name.endswith("forward"))
         state.update(training=False, gradient_checkpointing=False, _compiled_call_impl=None)
+        state.update(quantised.settings_in_eval_mode(module))
         if isinstance(module, PreTrainedModel):
             # A packed row has no padding, and the check would make the host wait for the device.
             state["warn_if_padding_and_no_attention_mask"] = lambda *_: None

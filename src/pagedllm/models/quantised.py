@@ -1,0 +1,36 @@
+"""What must be known of quantised layers. They run their own library's code, which is never imported here."""
+
+from typing import Any
+
+from torch import nn
+
+
+def parts(value: Any) -> list[Any]:
+    """The values and scales that a quantised weight or its state keeps where no list of parameters shows them."""
+    if hasattr(type(value), "__tensor_flatten__") and not hasattr(value, "device_mesh"):
+        return [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+    if _from_bitsandbytes(value):
+        return [getattr(value, name, None) for name in ("quant_state", "state2", "absmax", "SCB", "threshold")]
+    return []
+
+
+def rounds_activations(model: nn.Module) -> bool:
+    """Whether its logits are no more exact than bf16's, whatever its dtype.
+
+    bitsandbytes rounds a 4-bit layer's inputs to bf16 on some CPUs, and an 8-bit layer's to int8, except in the columns
+    where any row of the batch has an outlier.
+    """
+    return any(map(_from_bitsandbytes, model.modules()))
+
+
+def settings_in_eval_mode(module: nn.Module) -> dict[str, Any]:
+    """What a twin of `module` needs, so that running it in eval mode changes no weight that `module` would not.
+
+    In eval mode on some CPUs, bitsandbytes repacks a 4-bit weight in place, into a form that it cannot train through.
+    """
+    repacks = "support_avx512bf16_for_cpu"
+    return {repacks: False} if module.training and repacks in vars(module) else {}
+
+
+def _from_bitsandbytes(value: Any) -> bool:
+    return type(value).__module__.startswith("bitsandbytes.")
