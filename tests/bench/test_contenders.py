@@ -68,7 +68,7 @@ def test_stock_takes_the_next_size_when_memory_runs_out(monkeypatch):
 
     monkeypatch.setattr(stock, "ranked_sizes", lambda model, job: [4, 2, 1])
     monkeypatch.setattr(stock, "run_at", run_at)
-    assert stock.run(None, JOB, 1) == 2
+    assert stock.run(tiny.model(), JOB, 1) == 2
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma3_text", "gpt2"])

@@ -17,6 +17,8 @@ BATCHES = ("single", "mixed", "shared")
 
 # These only compare speculation on with speculation off.
 ON_AND_OFF = ("quotes", "unmatched", "draft")
+# These have models of their own, and only stock for a peer.
+KINDS = ("moe", "hybrid")
 _LIMITS = {"cpu": 600, "cuda": 30}
 
 
@@ -49,7 +51,8 @@ def line_up(model: Any, workload: Workload, settings: Settings, **options: Any) 
         (PeerName.TRANSFORMERS, True, Contender(BATCHING, partial(batching.run, *job), once=cpu)),
         (PeerName.STOCK, together, Contender(STOCK, partial(stock.run, *job), once=True)),
     )
-    return found + [contender for name, able, contender in others if able and settings.compares(name)]
+    peers = [PeerName.STOCK] if workload.name in KINDS else list(PeerName)
+    return found + [contender for name, able, contender in others if able and name in peers and settings.compares(name)]
 
 
 def _in_bfloat16(model: Any, workload: Workload) -> Run:

@@ -21,6 +21,8 @@ class WorkloadName(StrEnum):
     CALLS = "calls"
     FRAMEWORKS = "frameworks"
     RANKS = "ranks"
+    MOE = "moe"
+    HYBRID = "hybrid"
 
 
 class PeerName(StrEnum):
@@ -34,7 +36,14 @@ class PeerName(StrEnum):
 
 
 # Each takes minutes, or a second model.
-_ON_REQUEST = (WorkloadName.DRAFT, WorkloadName.CALLS, WorkloadName.FRAMEWORKS, WorkloadName.RANKS)
+_ON_REQUEST = (
+    WorkloadName.DRAFT,
+    WorkloadName.CALLS,
+    WorkloadName.FRAMEWORKS,
+    WorkloadName.RANKS,
+    WorkloadName.MOE,
+    WorkloadName.HYBRID,
+)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ SMALL_MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceT
 
 # A loss of a few percent shows only over several rounds.
 _UNMATCHED_ROUNDS = 6
+_KINDS_TARGET = 2  # times as fast as stock
 _NEED_TEXT = ("rag", "quotes", "unmatched", "chat", "calls", "frameworks")
 
 
@@ -34,10 +35,15 @@ class Suite:
         overheads.occupancy(self._report)
         if settings.runs("host"):
             overheads.host(max(3, settings.repeats), self._report)
-        if settings.model is None and self._device.type == "cuda":
-            self._on_shapes()
-        elif any(map(settings.runs, (*entries.BATCHES, "arrivals", "startup", *_NEED_TEXT))):
-            self._on_checkpoint(self._load(settings.model or SMALL_MODEL))
+        if any(map(settings.runs, (*entries.BATCHES, "arrivals", "startup", *_NEED_TEXT))):
+            if settings.model is None and self._device.type == "cuda":
+                self._on_shapes()
+            else:
+                self._on_checkpoint(self._load(settings.model or SMALL_MODEL))
+        if settings.runs("moe"):
+            self._on_a_kind("moe", "Qwen3-MoE", shapes.small_moe())
+        if settings.runs("hybrid"):
+            self._on_a_kind("hybrid", "Qwen3.5", shapes.small_hybrid())
         if settings.runs("draft"):
             self._with_a_draft()
         if settings.runs("ranks"):
@@ -92,6 +98,16 @@ class Suite:
         for job in jobs:
             if self._settings.runs(job.name):
                 self._compare(title, model, job)
+
+    def _on_a_kind(self, name: str, family: str, config: Any) -> None:
+        """It has no floor, since `floor` takes every token to use every weight, and every layer to read its past."""
+        model, report = shapes.build(config, self._device), self._report
+        title = f"{family} with {model.num_parameters() / 1e6:.0f}M random weights"
+        self._compare(title, model, workloads.mixed_as(name, config.vocab_size))
+        report.put(("workloads", name, "target"), _KINDS_TARGET)
+        ratio = report.results["workloads"][name]["contenders"].get(entries.STOCK, {}).get("ratio")
+        verdict = "not measured" if ratio is None else "met" if ratio >= _KINDS_TARGET else "missed"
+        report.say(f"  {'target':<34}{_KINDS_TARGET}x as fast as stock: {verdict}")
 
     def _with_a_draft(self) -> None:
         model, draft = self._load(LARGER_MODEL), self._load(SMALL_MODEL)

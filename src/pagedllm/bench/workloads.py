@@ -65,6 +65,10 @@ def standard(vocab: int) -> list[Workload]:
     ]
 
 
+def mixed_as(name: str, vocab: int) -> Workload:
+    return next(replace(workload, name=name) for workload in standard(vocab) if workload.name == "mixed")
+
+
 def gpu_large_model(vocab: int) -> list[Workload]:
     rng = random.Random(0)
     return [

@@ -19,7 +19,8 @@ def bench(
     workload: Annotated[
         list[WorkloadName] | None,
         typer.Option(
-            help="Run only this one; may be repeated. By default, all but draft, calls, frameworks and ranks."
+            help="Run only this one; may be repeated. "
+            "By default, all but draft, calls, frameworks, ranks, moe and hybrid."
         ),
     ] = None,
     peer: Annotated[

@@ -1,7 +1,9 @@
 """Stock `generate`: padded batches of prompts of like length, each run to its longest answer."""
 
+import math
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,13 +11,33 @@ import torch
 from pagedllm.bench.runs import Answers, Run, TooSlowError
 from pagedllm.bench.timing import tidy, timed
 from pagedllm.bench.workloads import Workload
-from pagedllm.models.private_names import CACHE_ARGUMENT
+from pagedllm.models.private_names import CACHE_ARGUMENT, experts_implementation
 
 _GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": None}
 _LOOKUP_TOKENS = 7
 
 
 def run(model: Any, workload: Workload, limit: float) -> Run:
+    """With the implementation of experts that is expected to be fastest, if the model has any."""
+    if not any(name.endswith(".experts") for name, _ in model.named_modules()):
+        return _run_at_best_size(model, workload, limit)
+    default = experts_implementation(model.config)
+
+    def least_seconds(name: str | None) -> float:
+        model.set_experts_implementation(name)
+        return min(_expected_by_size(model, workload).values(), default=math.inf)
+
+    try:
+        # batched_mm copies an expert for each token of a prompt. The default turns to it where that pays.
+        best = min(dict.fromkeys((default, "grouped_mm", "eager")), key=least_seconds)
+        model.set_experts_implementation(best)
+        found = _run_at_best_size(model, workload, limit)
+        return replace(found, setting=f"{best}, {found.setting}")
+    finally:
+        model.set_experts_implementation(default)
+
+
+def _run_at_best_size(model: Any, workload: Workload, limit: float) -> Run:
     """At the size that is expected to be fastest, of those that fit in memory."""
     for size in ranked_sizes(model, workload):
         with suppress(torch.OutOfMemoryError):
@@ -52,10 +74,15 @@ def padded_batch(model: Any, prompts: list[list[int]], **arguments: Any) -> Answ
 
 def ranked_sizes(model: Any, workload: Workload) -> list[int]:
     """All the requests, half of them and so on down to one, with the size that should be fastest first."""
+    if len(workload.waves[0]) == 1:
+        return [1]
+    expected = _expected_by_size(model, workload)
+    return sorted(expected, key=expected.__getitem__)
+
+
+def _expected_by_size(model: Any, workload: Workload) -> dict[int, float]:
     most = len(workload.waves[0])
     sizes = [most >> shift for shift in range(most.bit_length())]
-    if len(sizes) == 1:
-        return sizes
     token_seconds = _prompt_token_seconds(model)
     expected: dict[int, float] = {}
 
@@ -70,7 +97,7 @@ def ranked_sizes(model: Any, workload: Workload) -> list[int]:
     # The leaders get a second try, in case the machine was slow during the first.
     for size in sorted(expected, key=expected.__getitem__)[:3]:
         try_out(size)
-    return sorted(expected, key=expected.__getitem__)
+    return expected
 
 
 def expected_seconds(model: Any, workload: Workload, size: int, token_seconds: float) -> float:
@@ -102,7 +129,7 @@ def _step_seconds(model: Any, rows: int, context: int) -> float:
 
     # One row's cache is copied to the others, since computing them all is most of what a real run costs.
     cache = model.base_model(ones(1, context), use_cache=True)[CACHE_ARGUMENT]
-    cache.batch_repeat_interleave(rows)
+    cache.reorder_cache(0 * ones(rows))
 
     def step(length: int) -> float:
         mask = ones(rows, length)
