@@ -89,7 +89,7 @@ class Attachment:
                 if self._model is not None and self.peers is None and (ranks := tensor_parallel_ranks(model)):
                     self.peers = Peers(ranks)
                 # Running a model can change it: some modules fill in attributes on first use.
-                self._structure, _ = changes.inspect(model)
+                self._structure, weights = changes.inspect(model)
             elif self._model is not None and self._model.runs_user_code:
                 Probe(model, self._model).check(self._model)
             if self._model is None:

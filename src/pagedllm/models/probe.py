@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import mixers, rope
+from pagedllm.models import mixers, quantised, rope
 from pagedllm.models.attention import PackedRow, Past
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.recorder import RecordingStep
@@ -58,7 +58,8 @@ class Probe:
             )
             self._compare(paged, early, step.past)
             # In half precision, the wrong positions can hide within the tolerance.
-            if step.layers[0].dtype != torch.float32 and not (paged.extrapolates or paged.mixers or step.has_slopes):
+            exact = self._precision(paged) == torch.float32
+            if not exact and not (paged.extrapolates or paged.mixers or step.has_slopes):
                 stretched = dataclasses.replace(row, positions=2 * row.positions)
                 if torch.equal(paged.forward(stretched, step.past), early):
                     raise refuse(self._model, "it ignores position_ids")
@@ -84,11 +85,14 @@ class Probe:
         except Exception as error:
             raise refuse(self._model, f"a trial run failed with {type(error).__name__}: {error}") from error
 
+    def _precision(self, paged: PagedModel) -> torch.dtype:
+        return torch.bfloat16 if quantised.rounds_activations(self._model) else paged.layers[0].dtype
+
     def _compare(self, paged: PagedModel, early: Tensor, past: Past) -> None:
         order = torch.cat([row.layouts[0].slots for row in self._rows]).argsort()
         actual = torch.cat((early, paged.forward(self._rows[1], past)))[order].view(2, _LENGTH, -1).float()
         expected = self._expected.to(actual)
-        dtype = paged.layers[0].dtype
+        dtype = self._precision(paged)
         if (
             dtype == torch.float32
             and paged.device.type == "cuda"

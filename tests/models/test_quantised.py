@@ -1,0 +1,124 @@
+"""Models that bitsandbytes and torchao have quantised, with the real libraries."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
+
+import pagedllm
+import tiny
+from pagedllm import LLM
+from pagedllm.models import changes
+
+pytest.importorskip("bitsandbytes", exc_type=ImportError)
+ao = pytest.importorskip("torchao.quantization", exc_type=ImportError)
+
+CONFIGS = {
+    "nf4": lambda: BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True),
+    "int8": lambda: BitsAndBytesConfig(load_in_8bit=True),
+    "torchao": lambda: TorchAoConfig(ao.Int8WeightOnlyConfig()),
+}
+# Of logits' spread. bitsandbytes rounds activations, so a difference in the last bit can grow to one of its steps.
+TOLERANCE = {"nf4": 0.01, "int8": 0.03, "torchao": 1e-4}
+ROWS = tiny.prompts(37, 7, 20)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Two checkpoints. bitsandbytes' CPU kernel takes only whole blocks of 64 weights."""
+    made = [tmp_path_factory.mktemp("checkpoint") for _ in range(2)]
+    for seed, folder in enumerate(made):
+        tiny.model(seed=seed, intermediate_size=128).save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
+    return made
+
+
+def settings(kind):
+    return {"quantization_config": CONFIGS[kind](), "device_map": "cpu"}
+
+
+def load(folder, kind):
+    return AutoModelForCausalLM.from_pretrained(folder, **settings(kind))
+
+
+def with_lora(model):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj", "up_proj"], init_lora_weights=False))
+
+
+def assert_close_to_stock(logprobs, row, answer, stock, kind):
+    expected = tiny.stock_logprobs(stock, row + answer)[len(row) - 1 : -1]
+    assert (logprobs - expected).std() < TOLERANCE[kind] * expected.std()
+
+
+def assert_llm_is_stock(llm, stock, kind):
+    for row, output in zip(ROWS, llm.generate(tiny.as_prompts(ROWS), tiny.greedy(4, logprobs=tiny.VOCAB)), strict=True):
+        assert_close_to_stock(tiny.table(output.outputs[0].logprobs), row, output.outputs[0].token_ids, stock, kind)
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("nf4", False), ("nf4", True), ("int8", False), ("torchao", False)])
+def test_generate_gives_stocks_logits_and_leaves_the_model_as_stock_would(folders, kind, lora):
+    model, untouched = (load(folders[0], kind) for _ in range(2))
+    if lora:
+        model, untouched = with_lora(model).eval(), with_lora(untouched).eval()
+
+    scored = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(**tiny.padded(ROWS), **scored, backend="paged")
+
+    assert pagedllm.stats(model).steps > 0
+    for row, tokens, logits in zip(ROWS, output.sequences, torch.stack(output.logits, 1), strict=True):
+        assert_close_to_stock(logits.log_softmax(-1), row, tokens[-4:].tolist(), untouched, kind)
+    assert torch.equal(tiny.stock_logprobs(model, ROWS[0]), tiny.stock_logprobs(untouched, ROWS[0]))
+    assert changes.contents(model)[-1] == changes.contents(untouched)[-1]
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_llm_quantises_as_it_loads(folders, kind):
+    assert_llm_is_stock(LLM(str(folders[0]), model_kwargs=settings(kind)), load(folders[0], kind), kind)
+
+
+def scales(layer, kind):
+    if kind == "nf4":
+        state = layer.weight.quant_state
+        return state.state2.absmax if state.nested else state.absmax
+    return layer.state.SCB if kind == "int8" else layer.weight.scale
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_cached_pages_serve_until_a_weight_or_a_scale_changes(folders, kind):
+    model, other = (load(folder, kind) for folder in folders)
+    llm, layer = LLM(model), model.model.layers[0].self_attn.v_proj
+
+    def hits():
+        before = llm.stats().cached_tokens
+        assert_llm_is_stock(llm, model, kind)
+        return llm.stats().cached_tokens - before
+
+    # Stock runs between the calls too.
+    assert [hits(), hits()] == [0, 48]
+    scales(layer, kind).data.mul_(2)
+    assert [hits(), hits()] == [0, 48]
+    layer.weight = other.model.layers[0].self_attn.v_proj.weight
+    assert [hits(), hits()] == [0, 48]
+
+
+def test_models_that_differ_only_in_quantised_weights_have_other_contents(folders):
+    model = load(folders[0], "torchao")
+
+    def contents(folder):
+        model.model.layers[0].mlp = load(folder, "torchao").model.layers[0].mlp
+        return changes.contents(model)
+
+    first, again, other = (contents(folders[index]) for index in (0, 0, 1))
+    assert first == again != other
+
+
+def test_generating_in_train_mode_leaves_nf4_trainable(folders):
+    model, untouched = (with_lora(load(folders[0], "nf4")).train() for _ in range(2))
+    model.generate(**tiny.padded(ROWS), max_new_tokens=2, backend="paged")
+
+    tokens = torch.tensor(ROWS[:1])
+    for one in (model, untouched):
+        one(tokens, labels=tokens).loss.backward()
+    for actual, expected in zip(model.parameters(), untouched.parameters(), strict=True):
+        torch.testing.assert_close((actual.data, actual.grad), (expected.data, expected.grad), atol=0, rtol=0)
