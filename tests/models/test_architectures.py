@@ -9,9 +9,9 @@ import sweep
 import tiny
 
 FAMILIES = """
-    deepseek_v3 falcon:alibi gemma gemma2:softcap gemma3 gemma3n_text:shared_kv gemma4 gemma4_text:shared_kv glm4
+    bloom deepseek_v3 gemma gemma2:softcap gemma3 gemma3n_text:shared_kv gemma4 gemma4_text:shared_kv glm4
     glm4_moe gpt2 gpt_neox gpt_oss granite granitemoehybrid lfm2 llama llama:dynamic llama4:multimodal mistral
-    mistral3:multimodal mixtral olmo2 olmo3 opt phi phi3:longrope qwen2 qwen2_moe qwen3 qwen3_5:multimodal
+    mistral3:multimodal mixtral mpt olmo2 olmo3 opt phi phi3:longrope qwen2 qwen2_moe qwen3 qwen3_5:multimodal
     qwen3_5_moe qwen3_moe qwen3_next
 """
 

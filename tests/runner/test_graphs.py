@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import architectures
 import pagedllm
 import pagedllm_kernels
 import tiny
@@ -38,14 +39,20 @@ def attend(
     scale: float,
     window: int | None,
     softcap: float | None,
+    chunked: bool = False,
+    sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     assert batch[0].diff().max() <= longest
-    return reference.paged_attention(query, keys, values, AttentionBatch(*batch, longest), scale, window, softcap)
+    extras = {"chunked": chunked, "sinks": sinks, "slopes": slopes}
+    return reference.paged_attention(
+        query, keys, values, AttentionBatch(*batch, longest), scale, window, softcap, **extras
+    )
 
 
-def paged_attention(query, keys, values, batch, *rest):
+def paged_attention(query, keys, values, batch, *rest, **extras):
     tensors = [batch.query_starts, batch.context_lengths, batch.table_rows, batch.page_table]
-    return attend(query, keys, values, tensors, batch.max_query_length, *rest)
+    return attend(query, keys, values, tensors, batch.max_query_length, *rest, **extras)
 
 
 class Tracer:
@@ -93,6 +100,13 @@ def test_replayed_steps_give_stocks_logits(family, seen):
     llm = LLM(model, speculative_config=None)
     tiny.assert_logits_are_stocks(llm, model, tiny.prompts(33, 35, 37), 10)
     assert (seen.recorded, seen.replayed) == (1, 9)
+
+
+@pytest.mark.parametrize("name", ["bloom", "lfm2", "minicpm3", "phi3:longrope", "qwen3_5_text"])
+def test_states_latents_and_positions_are_right_in_padded_graphs(name, seen):
+    model = architectures.build(name).to(seen.device)
+    tiny.assert_logits_are_stocks(LLM(model, speculative_config=None), model, tiny.prompts(33, 35, 3), 8)
+    assert (seen.recorded, seen.replayed) == (1, 7)
 
 
 def test_overlapped_steps_give_stocks_tokens_as_requests_end_and_the_pool_grows(seen):

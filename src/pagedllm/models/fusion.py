@@ -25,7 +25,7 @@ def install(shadow: Any, kernels: Kernels, specs: Sequence[LayerSpec], invariant
 
     A layer with a hook, an adapter or a quantised weight stays as it is.
     """
-    body = shadow.base_model
+    body = shadow.get_decoder()
     family = next((name for name in _FAMILIES for part in ("Model", "TextModel") if _is_stock(body, name, part)), None)
     if family is None or not is_plain(body) or len(own := stages.held(shadow, list(body.layers))) != len(specs):
         return 0, False

@@ -112,7 +112,9 @@ def _config_causes(model: Any) -> Iterator[str]:
     attention = private_names.attention_implementation(config) or "eager"
     if attention not in ("eager", "sdpa", "flex_attention") and not re.search("flash.att", attention):
         yield f"its attention implementation, {attention}, may compute something other than plain attention"
-    if getattr(config, "attn_temperature_tuning", False) and not is_stock(model.get_decoder(), "Llama4TextModel"):
+    if getattr(config, "attn_temperature_tuning", False) and not any(
+        is_stock(module, "Llama4TextAttention") for module in model.modules()
+    ):
         yield "its attn_temperature_tuning goes by the place in the row, not by position_ids"
     if config.model_type == "falcon" and config.alibi:
         yield "it rounds its ALiBi biases to bfloat16, and the kernels do not"

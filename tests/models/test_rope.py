@@ -1,0 +1,54 @@
+import copy
+
+import pytest
+import torch
+
+import architectures
+import pagedllm
+import sweep
+import tiny
+from pagedllm import LLM, UnsupportedError
+from pagedllm.engine import registry
+
+NAMES = ["llama:dynamic", "phi3:longrope"]
+# The threshold is 24. These share a page, which only those on the same side of it may reuse.
+ROWS = tiny.prompts(1, 4, 20, 30, 20, shared=17)
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("name", NAMES)
+def test_requests_keep_their_own_frequencies_when_cached_and_preempted(name, device):
+    model = architectures.build(name).to(device)
+    stock = sweep.Stock(copy.deepcopy(model).cpu())
+    llm = LLM(model, max_model_len=96, max_num_batched_tokens=40)
+    registry.attachment(model).engine(model)._scheduler.tables.allocator.limit = 7
+    before = {key: value.clone() for key, value in model.named_buffers()}
+
+    for row, output in zip(
+        ROWS, llm.generate(tiny.as_prompts(ROWS), tiny.greedy(20, logprobs=tiny.VOCAB)), strict=True
+    ):
+        answer = output.outputs[0]
+        torch.testing.assert_close(tiny.table(answer.logprobs), stock.decode(row, answer.token_ids), atol=2e-4, rtol=0)
+
+    assert llm.stats().preemptions > 0
+    assert llm.stats().cached_tokens > 0
+    torch.testing.assert_close(dict(model.named_buffers()), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("arguments", [{}, {"num_beams": 2}], ids=["guessed", "beams"])
+def test_an_answer_that_crosses_the_threshold_is_stocks(name, arguments):
+    model = architectures.build(name)
+    arguments = {**tiny.padded([[5, 6, 7] * 6]), "max_new_tokens": 16, **arguments}
+    expected = copy.deepcopy(model).generate(**arguments)
+    tiny.solo(model, ROWS[3], 2)  # dynamic RoPE remembers this length
+
+    assert torch.equal(model.generate(**arguments, backend="paged"), expected)
+    assert pagedllm.stats(model).steps > 0
+
+
+def test_running_without_a_cache_is_refused_only_where_it_would_matter():
+    model = architectures.build("llama:dynamic")
+    tiny.assert_paged_is_stock(model, **tiny.padded(ROWS[:1]), max_new_tokens=6, use_cache=False)
+    with pytest.raises(UnsupportedError, match="use_cache=False"):
+        model.generate(**tiny.padded(ROWS[:1]), max_new_tokens=10, use_cache=False, backend="paged")
