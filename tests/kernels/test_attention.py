@@ -91,7 +91,7 @@ BATCHES = {
 }
 SHARED = Case((*decoding(300, 40, 261), (3, 50)), 4, 2, 16, 32, 32, groups=((16, (2, 0)),))
 LONG = Case(((2, 530),), 4, 1, 16, 32, 32)
-LATENT = Case(((1, 300), (19, 70), (1, 1)), 16, 1, 16, 64, 512, latent=True)
+LATENT = Case(((1, 70), (4, 35), (1, 1)), 16, 1, 16, 64, 512, latent=True)
 CASES = {
     # One KV head halves the interpreter's work, and no dtype changes where rows and keys lie.
     **{batch: replace(case, heads=4, kv_heads=1) for batch, case in BATCHES.items()},
@@ -108,13 +108,12 @@ CASES = {
     "slopes-in-parts": replace(LONG, slopes=True),
     "slopes-shared": replace(SHARED, slopes=True),
     "slopes-sinks-softcap-chunked": replace(SHARED, slopes=True, sinks=True, softcap=3.0, window=33, chunked=True),
-    "latent": replace(LATENT, requests=((1, 70), (3, 35), (1, 1))),
-    "latent-bf16": replace(LATENT, dtype=BF16),
+    "latent": LATENT,
     "latent-128-heads": replace(LATENT, requests=((1, 20), (2, 5)), heads=128),
-    "latent-odd-window": Case(((1, 300), (19, 270)), 6, 2, 16, 7, 13, FP32, window=90, latent=True),
+    "latent-odd-window": Case(((1, 300), (19, 270)), 6, 2, 16, 7, 13, window=90, latent=True),
     "latent-in-parts": replace(LONG, key_dim=16, latent=True, layout="unaligned"),
     "latent-shared": replace(SHARED, key_dim=16, latent=True),
-    "latent-fp8": replace(LATENT, requests=((1, 40), (3, 18)), fp8=True),
+    "latent-fp8-fp32": replace(LATENT, requests=((1, 40), (1, 18)), dtype=FP32, fp8=True),
     **{f"fp8-{name}": Case(heads=4, kv_heads=1, dtype=dtype, fp8=True) for name, dtype in DTYPES.items()},
     "fp8-odd-heads-window": Case(heads=6, key_dim=7, value_dim=13, window=20, fp8=True),
     "fp8-shared": replace(SHARED, fp8=True),

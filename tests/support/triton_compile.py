@@ -19,7 +19,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
-from pagedllm_kernels import AttentionBatch, DecoderLayer, Layout, Linear, Norm, Rotation, SharedPrefixes, gpu
+from pagedllm_kernels import FP8, AttentionBatch, DecoderLayer, Layout, Linear, Norm, Rotation, SharedPrefixes, gpu
 from pagedllm_kernels.gpu import tiles
 
 TARGETS = {
@@ -84,15 +84,19 @@ def make_batch(query_lengths, table_width=5, offset=0, shared=False):
 def run_attention(layer, dtype, query_lengths=(40, 1), heads_first=True, window=None, **batch):
     kv_heads, dim, tokens = layer["kv_heads"], layer["head_dim"], sum(query_lengths)
 
-    def states(heads):
+    key_dim = layer.get("key_dim", dim)  # with one of its own, the layer is latent
+
+    def states(heads, dim):
         if heads_first:
             return torch.empty(heads, tokens, dim, dtype=dtype).transpose(0, 1)
         return torch.empty(tokens, heads, dim, dtype=dtype)
 
     slots, batch = make_batch(query_lengths, **batch)
-    caches = gpu.new_cache(5, kv_heads, 16, dim, dim, dtype, torch.device("cpu"))
-    gpu.write_kv(states(kv_heads), states(kv_heads), *caches, slots)
-    gpu.paged_attention(states(layer["heads"]), *caches, batch, 0.1, window, layer.get("softcap"))
+    caches = gpu.new_cache(5, kv_heads, 16, key_dim, dim, FP8 if layer.get("fp8") else dtype, torch.device("cpu"))
+    gpu.write_kv(states(kv_heads, key_dim), states(kv_heads, dim), *caches, slots)
+    query = states(layer["heads"], dim + layer.get("key_dim", 0))
+    options = {name: torch.empty(layer["heads"]) for name in ("sinks", "slopes") if layer.get(name)}
+    gpu.paged_attention(query, *caches, batch, 0.1, window, layer.get("softcap"), chunked="chunked" in layer, **options)
 
 
 def run_decoder(layer, dtype, query_lengths=(1,), invariant=False, layers=1, **batch):
@@ -112,7 +116,7 @@ def run_decoder(layer, dtype, query_lengths=(1,), invariant=False, layers=1, **b
     if layer.get("gemma"):
         made = made._replace(gelu=True, query_norm=head_norm, key_norm=head_norm)
         made = made._replace(attention_output_norm=norm, mlp_output_norm=norm)
-    cache = gpu.new_cache(5, layer["kv_heads"], 16, dim, dim, dtype, torch.device("cpu"))
+    cache = gpu.new_cache(5, layer["kv_heads"], 16, dim, dim, FP8 if layer.get("fp8") else dtype, torch.device("cpu"))
     rotation = Rotation(empty(tokens, dim), empty(tokens, dim))
     gpu.Decoder([made] * layers, invariant).run(
         empty(tokens, width),

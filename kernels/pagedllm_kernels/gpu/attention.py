@@ -17,13 +17,14 @@ import triton.language as tl
 from torch import Tensor
 
 from pagedllm_kernels.contract import AttentionBatch, SharedPrefixes
+from pagedllm_kernels.gpu.fp8 import for_kernel, load_cached
 from pagedllm_kernels.gpu.merge import MOST_PARTS, merge
 from pagedllm_kernels.gpu.strides import head_offsets, strides_in_units
 from pagedllm_kernels.gpu.tiles import chip_of, padded, tiles_in
 
 # A larger step is cut into parts only at a shared prefix.
 MOST_SPLIT_TOKENS = 512
-_LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 # Longer than any context, and far enough from the end of int32 to do sums with.
 _NO_WINDOW = 1 << 30
 
@@ -37,9 +38,13 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     invariant: bool = False,
+    *,
+    chunked: bool = False,
+    sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     """If it is `invariant`, a row meets its keys in tiles at fixed positions, all in one program."""
-    tokens, heads, key_dim = query.shape
+    (tokens, heads, query_dim), key_dim = query.shape, key_cache.shape[3]
     _, kv_heads, page_size, value_dim = value_cache.shape
     requests, table_width = batch.table_rows.shape[0], batch.page_table.shape[1]
     group = heads // kv_heads
@@ -53,7 +58,8 @@ def paged_attention(
         own_tiles += tokens * group // tiles.rows
     room = 2 * chip.processors // kv_heads
     own_parts, prefix_parts, prefix_tiles, groups = 1, 0, 0, 0
-    if batch.shared is not None and window is None and not invariant:
+    # A prefix's rows all stand at its last token, which would not do for a window or for slopes.
+    if batch.shared is not None and window is None and slopes is None and not invariant:
         shared, groups = batch.shared, batch.shared.starts.shape[0] - 1
         prefix_tiles = groups + requests * group // tiles.rows
         prefix_parts = max(1, min(room // tiles_in(requests * group, tiles.rows), MOST_PARTS // 2))
@@ -74,8 +80,8 @@ def paged_attention(
         _attention_kernel[((prefix_tiles * prefix_parts + own_tiles * own_parts) * kv_heads,)](
             query,
             *strides_in_units(query),
-            key_cache,
-            value_cache,
+            for_kernel(key_cache),
+            for_kernel(value_cache),
             output,
             partials,
             log_totals,
@@ -94,8 +100,13 @@ def paged_attention(
             table_width,
             min(window or _NO_WINDOW, _NO_WINDOW),
             # Scores are kept in base 2, since exp2 is the instruction that the hardware has.
-            scale * _LOG2_E,
-            None if softcap is None else softcap * _LOG2_E,
+            scale * _LOG2_E.value,
+            None if softcap is None else softcap * _LOG2_E.value,
+            sinks,
+            slopes,
+            CHUNKED=chunked and window is not None,
+            LATENT=query_dim > key_dim,
+            NATIVE_FP8=chip.converts_fp8,
             KV_HEADS=kv_heads,
             GROUP=group,
             PAGE_SIZE=page_size,
@@ -136,6 +147,8 @@ def paged_attention(
         "places",
         "table_width",
         "window",
+        "sinks",
+        "slopes",
     ]
 )
 def _attention_kernel(
@@ -167,6 +180,11 @@ def _attention_kernel(
     window: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
+    sinks: tl.tensor,
+    slopes: tl.tensor,
+    CHUNKED: tl.constexpr,
+    LATENT: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -204,7 +222,7 @@ def _attention_kernel(
     first_position = past_length + first_row // GROUP * advance
     last_position = past_length + (first_row + row_count - 1) // GROUP * advance
 
-    first_key = tl.maximum(first_position - window + 1, 0)
+    first_key = tl.maximum(first_position - _reach(first_position, window, CHUNKED) + 1, 0)
     begin = tl.maximum(first_key // TILE_KEYS * TILE_KEYS, prefix_length * advance)
     span = tl.cdiv(last_position + 1 - begin, splits * TILE_KEYS) * TILE_KEYS
     begin += split * span
@@ -223,8 +241,13 @@ def _attention_kernel(
             key_dims, value_dims = tl.arange(0, KEY_WIDTH)[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
             offsets = head_offsets(tokens, heads, token_stride, head_stride, UNIT)[:, None]
             queries = tl.load(query + offsets + key_dims * dim_stride, mask=key_dims < KEY_DIM, other=0.0)
+            latents = None
+            if LATENT:
+                latent_offsets = offsets + (KEY_DIM + value_dims) * dim_stride
+                latents = tl.load(query + latent_offsets, mask=value_dims < VALUE_DIM, other=0.0)
             result, log_total = _attend(
                 queries,
+                latents,
                 past_length + place,
                 first_position,
                 last_position,
@@ -237,6 +260,9 @@ def _attention_kernel(
                 window,
                 scale,
                 softcap,
+                None if slopes is None else tl.load(slopes + heads) * _LOG2_E,
+                CHUNKED,
+                NATIVE_FP8,
                 KV_HEADS,
                 PAGE_SIZE,
                 KEY_DIM,
@@ -244,6 +270,13 @@ def _attention_kernel(
                 VALUE_WIDTH,
                 TILE_KEYS,
             )
+            if sinks is not None:
+                # It counts in one part only: the first of the request's own.
+                sink = tl.where((advance == 1) & (split == 0), tl.load(sinks + heads) * _LOG2_E, -float("inf"))
+                peak = tl.maximum(log_total, sink)
+                share = tl.exp2(log_total - peak)
+                total = share + tl.exp2(sink - peak)
+                result, log_total = result * (share / total)[:, None], peak + tl.log2(total)
             mask = (lanes < row_count)[:, None] & (value_dims < VALUE_DIM)
             if (own_parts > 1) | (prefix_length > 0):
                 # Loaded again, since the loop has no registers to spare.
@@ -288,6 +321,7 @@ def _find_tile(
 @triton.jit
 def _attend(
     queries: tl.tensor,
+    latents: tl.tensor,
     positions: tl.tensor,
     first_position: tl.tensor,
     last_position: tl.tensor,
@@ -300,6 +334,9 @@ def _attend(
     window: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
+    slopes: tl.tensor,
+    CHUNKED: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -311,6 +348,7 @@ def _attend(
 
     Returns fp32 `[rows, value_width]`, and the logarithm to base 2 of each row's total weight.
     The caches point at one KV head of page 0, and `pages` at one request's row of the page table.
+    `latents`, `[rows, value_width]`, and `slopes`, `[rows]`, may be None.
     """
     key_dims, value_dims = tl.arange(0, queries.shape[1])[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
     # Finite, since a window can hide a whole tile from a row, and -inf less -inf is NaN.
@@ -324,16 +362,22 @@ def _attend(
         page = tl.load(pages + columns // PAGE_SIZE, mask=live, other=0)
         pool_rows = (page.to(tl.int64) * (KV_HEADS * PAGE_SIZE) + columns % PAGE_SIZE)[:, None]
         key_mask, value_mask = live[:, None] & (key_dims < KEY_DIM), live[:, None] & (value_dims < VALUE_DIM)
-        keys = tl.load(key_cache + pool_rows * KEY_DIM + key_dims, mask=key_mask, other=0.0)
-        values = tl.load(value_cache + pool_rows * VALUE_DIM + value_dims, mask=value_mask, other=0.0)
+        keys = load_cached(key_cache + pool_rows * KEY_DIM + key_dims, key_mask, queries.dtype, NATIVE_FP8)
+        values = load_cached(value_cache + pool_rows * VALUE_DIM + value_dims, value_mask, queries.dtype, NATIVE_FP8)
 
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if latents is not None:
+            scores = tl.dot(latents, tl.trans(values), scores, input_precision="ieee")
+        scores *= scale
         if softcap is not None:
             scores = _soft_cap(scores, softcap)
+        if slopes is not None:
+            scores -= slopes[:, None] * (positions[:, None] - columns[None, :]).to(tl.float32)
         # Only tiles on the diagonal or at the window's edge hide anything. A branch spares the others the
         # mask, as a loop of their own would, but without draining the pipeline of loads between loops.
-        if (start + TILE_KEYS - 1 > first_position) | (start <= last_position - window):
-            scores = tl.where(_within(positions[:, None] - columns[None, :], window), scores, -float("inf"))
+        if (start + TILE_KEYS - 1 > first_position) | (start <= last_position - _reach(last_position, window, CHUNKED)):
+            reach = _reach(positions[:, None], window, CHUNKED)
+            scores = tl.where(_within(positions[:, None] - columns[None, :], reach), scores, -float("inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
@@ -344,6 +388,12 @@ def _attend(
     # A row may see no key of this part. Its peak then gives it no weight in the merge.
     total = tl.where(total == 0, 1.0, total)
     return result * (1 / total)[:, None], peak + tl.log2(total)
+
+
+@triton.jit
+def _reach(positions: tl.tensor, window: tl.tensor, CHUNKED: tl.constexpr) -> tl.tensor:
+    """How many keys a token sees, its own included, if there are so many."""
+    return positions % window + 1 if CHUNKED else window
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagedllm_kernels.gpu.fp8 import for_kernel, store_cached
 from pagedllm_kernels.gpu.strides import head_offsets, strides_in_units
 from pagedllm_kernels.gpu.tiles import padded
 
@@ -23,8 +24,8 @@ def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor,
             *strides_in_units(key),
             value,
             *strides_in_units(value),
-            key_cache,
-            value_cache,
+            for_kernel(key_cache),
+            for_kernel(value_cache),
             slots,
             tokens,
             KV_HEADS=kv_heads,
@@ -81,15 +82,17 @@ def _write_kv_kernel(
     value += head_offsets(tokens, heads, value_token_stride, value_head_stride, VALUE_UNIT)
     keys = tl.load(key + dims * key_dim_stride, mask=key_mask)
     values = tl.load(value + dims * value_dim_stride, mask=value_mask, other=0.0)
-    finite = all_finite(values)
+    finite = all_finite(values, value_cache)
     places = pool_rows(slot, heads, KV_HEADS, PAGE_SIZE)
-    tl.store(key_cache + places * KEY_DIM + dims, tl.where(finite, keys.to(tl.float32), float("nan")), mask=key_mask)
-    tl.store(value_cache + places * VALUE_DIM + dims, tl.where(finite, values.to(tl.float32), 0.0), mask=value_mask)
+    store_cached(key_cache + places * KEY_DIM + dims, tl.where(finite, keys.to(tl.float32), float("nan")), key_mask)
+    store_cached(value_cache + places * VALUE_DIM + dims, tl.where(finite, values.to(tl.float32), 0.0), value_mask)
 
 
 @triton.jit
-def all_finite(values: tl.tensor) -> tl.tensor:
-    """For each row of `values`, as `[rows, 1]`."""
+def all_finite(values: tl.tensor, cache: tl.tensor) -> tl.tensor:
+    """For each row of `values`, as `[rows, 1]`, once it is in `cache`. Only fp8 cannot overflow."""
+    if cache.dtype.element_ty != tl.uint8:
+        values = values.to(cache.dtype.element_ty)
     return tl.min((tl.abs(values.to(tl.float32)) < float("inf")).to(tl.int32), 1)[:, None] > 0
 
 

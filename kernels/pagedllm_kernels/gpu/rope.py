@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagedllm_kernels.contract import DecoderLayer, Rotation
+from pagedllm_kernels.contract import FP8, DecoderLayer, Rotation
 from pagedllm_kernels.gpu.cache import all_finite, pool_rows
+from pagedllm_kernels.gpu.fp8 import for_kernel, store_cached
 from pagedllm_kernels.gpu.matmul import load_sum
 from pagedllm_kernels.gpu.norm import NO_NORM, load_factors
 from pagedllm_kernels.gpu.tiles import padded, tiles_in
@@ -25,7 +26,7 @@ def rotate_and_write(
     _, kv_heads, page_size, dim = cache[0].shape
     heads, width = columns // dim, padded(dim)
     tile = _ELEMENTS_PER_PROGRAM // width
-    output = cache[0].new_empty(tokens, heads, dim)
+    output = (layer.query.weight if cache[0].dtype == FP8 else cache[0]).new_empty(tokens, heads, dim)
     with torch.cuda.device_of(output):
         _rope_kernel[(tiles_in(tokens * heads, tile) + tiles_in(tokens * kv_heads, tile),)](
             *states,
@@ -36,7 +37,7 @@ def rotate_and_write(
             rotation.cos.contiguous(),
             rotation.sin.contiguous(),
             output,
-            *cache,
+            *map(for_kernel, cache),
             slots,
             HEADS=heads,
             KV_HEADS=kv_heads,
@@ -95,9 +96,7 @@ def _rope_kernel(
         value_low, value_high = _load_halves(value + offsets, live, splits, stride, DIM)
         turns = rows // KV_HEADS * DIM + dims
         low, high = _rotate(low, high, key_weight, key_eps, key_offset, cos + turns, sin + turns, dims, live, DIM)
-        # A value can be finite in fp32 and not in the cache's dtype.
-        stored = value_cache.dtype.element_ty
-        finite = all_finite(value_low.to(stored)) & all_finite(value_high.to(stored))
+        finite = all_finite(value_low, value_cache) & all_finite(value_high, value_cache)
         low, high = tl.where(finite, low, float("nan")), tl.where(finite, high, float("nan"))
         value_low, value_high = tl.where(finite, value_low, 0.0), tl.where(finite, value_high, 0.0)
         places, kept = pool_rows(slot, rows % KV_HEADS, KV_HEADS, PAGE_SIZE) * DIM + dims, live & (slot >= 0)
@@ -114,8 +113,8 @@ def _load_halves(
 
 @triton.jit
 def _store_halves(pointers: tl.tensor, live: tl.tensor, low: tl.tensor, high: tl.tensor, DIM: tl.constexpr) -> None:
-    tl.store(pointers, low, mask=live)
-    tl.store(pointers + DIM // 2, high, mask=live)
+    store_cached(pointers, low, live)
+    store_cached(pointers + DIM // 2, high, live)
 
 
 @triton.jit

@@ -90,6 +90,7 @@ class Chip(NamedTuple):
     processors: int
     attention: dict[int, dict[int, Tiles]]
     products: dict[int, Products]  # by bytes an element
+    converts_fp8: bool = False
 
 
 def padded(dim: int) -> int:
@@ -116,4 +117,4 @@ def chip_of(device: torch.device) -> Chip:
         attention, products = _BEFORE_AMPERE, _BEFORE_AMPERE_PRODUCTS
     else:
         attention, products = (_HOPPER, _HOPPER_PRODUCTS) if target.arch == 90 else (_NVIDIA, _NVIDIA_PRODUCTS)
-    return Chip(processors, attention, {2: products, 4: _FP32_PRODUCTS})
+    return Chip(processors, attention, {2: products, 4: _FP32_PRODUCTS}, target.backend == "cuda" and target.arch >= 89)
