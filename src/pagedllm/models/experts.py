@@ -33,7 +33,8 @@ def _is_stock(module: Any) -> bool:
 
 
 def _part(module: Any, name: str) -> Experts | None:
-    weight, bias = module._parameters.get(name), module._parameters.get(f"{name}_bias") if module.has_bias else None
+    weight = module._parameters.get(name)
+    bias: Any = module._parameters.get(f"{name}_bias") if module.has_bias else None
     if not _has_plain_memory(weight) or weight.ndim != 3 or any(size % 16 for size in weight.shape[1:]):
         return None
     part = Experts(weight, bias, module.is_transposed)
