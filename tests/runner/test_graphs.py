@@ -20,7 +20,7 @@ from pagedllm.models.attach import attach
 from pagedllm.options import Options
 from pagedllm.runner import graphs, runner
 from pagedllm.step import Changes, Decodes, Sampling, Seating, StepPlan
-from pagedllm_kernels import AttentionBatch, reference
+from pagedllm_kernels import AttentionBatch, Experts, reference
 
 
 # Opaque to the tracer, as a kernel launch is to a CUDA graph.
@@ -53,6 +53,11 @@ def attend(
 def paged_attention(query, keys, values, batch, *rest, **extras):
     tensors = [batch.query_starts, batch.context_lengths, batch.table_rows, batch.page_table]
     return attend(query, keys, values, tensors, batch.max_query_length, *rest, **extras)
+
+
+@torch.library.custom_op("pagedllm_tests::expert_linear", mutates_args=())
+def expert_linear(x: Tensor, choices: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    return reference.expert_linear(x, choices, Experts(weight, bias, transposed))
 
 
 class Tracer:
@@ -107,6 +112,18 @@ def test_states_latents_and_positions_are_right_in_padded_graphs(name, seen):
     model = architectures.build(name).to(seen.device)
     tiny.assert_logits_are_stocks(LLM(model, speculative_config=None), model, tiny.prompts(33, 35, 3), 8)
     assert (seen.recorded, seen.replayed) == (1, 7)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_replayed_steps_route_each_token_to_its_own_experts(name, seen, monkeypatch):
+    if seen.device == "cpu":
+        # Only kernels other than the reference are given the experts.
+        monkeypatch.setattr(pagedllm_kernels, "reference", reference)
+        pagedllm_kernels.for_device("cpu").expert_linear = lambda x, choices, part: expert_linear(x, choices, *part)
+    model = architectures.build(name).to(seen.device)
+    model.set_experts_implementation("eager")  # which cannot be recorded
+    tiny.assert_logits_are_stocks(LLM(model, speculative_config=None), model, tiny.prompts(33, 35, 37), 6)
+    assert (seen.recorded, seen.replayed) == (1, 5)
 
 
 def test_overlapped_steps_give_stocks_tokens_as_requests_end_and_the_pool_grows(seen):
