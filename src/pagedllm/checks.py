@@ -12,6 +12,12 @@ def require(holds: bool, name: str, expected: str, value: Any) -> None:
         raise InvalidRequestError(f"{name} must be {expected}, but is {value!r}.")
 
 
+def require_salt(salt: Any) -> None:
+    # An empty one is more likely a tenant's missing name than a wish to share with everyone.
+    if salt is not None and not (isinstance(salt, str) and salt):
+        raise InvalidRequestError("cache_salt must be a string that is not empty.")
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 

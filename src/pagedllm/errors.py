@@ -17,5 +17,9 @@ class EngineError(PagedLLMError):
     """The engine failed while it held the request. `__cause__` says why, and the next call starts afresh."""
 
 
+class PoolGrowthError(RuntimeError):
+    """There was no memory for a larger pool."""
+
+
 class LimitError(InvalidRequestError):
     """A request is outside the engine's limits, which stock transformers may not share."""

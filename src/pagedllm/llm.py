@@ -5,12 +5,14 @@ import logging
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
+from itertools import islice
 from typing import Any, Self
 
 import torch
 
 from pagedllm.engine import call, registry
 from pagedllm.engine.engine import Engine
+from pagedllm.engine.limits import MOST_WAITING
 from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.models import loading
 from pagedllm.models.changes import autocast_dtype
@@ -39,8 +41,8 @@ class LLM:
         trust_remote_code: Whether the checkpoint's own Python code may run.
         model_kwargs: More arguments for `AutoModelForCausalLM.from_pretrained`.
         **options: `max_num_seqs`, `max_num_batched_tokens`, `max_model_len`, `gpu_memory_utilization`,
-            `kv_cache_memory_bytes`, `block_size`, `enable_prefix_caching`, `enforce_eager`, `batch_invariant`,
-            `speculative_config`, `tensor_parallel_size` and `pipeline_parallel_size`.
+            `kv_cache_memory_bytes`, `block_size`, `enable_prefix_caching`, `kv_cache_dtype`, `enforce_eager`,
+            `batch_invariant`, `speculative_config`, `tensor_parallel_size` and `pipeline_parallel_size`.
     """
 
     def __init__(
@@ -214,7 +216,9 @@ class LLM:
 
     def _prompts(self, prompts: Any, params: Params, return_exceptions: bool) -> Batch:
         several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
-        return Batch(list(prompts) if several else [prompts], self._params(params), return_exceptions)
+        return Batch(
+            list(islice(prompts, MOST_WAITING + 1)) if several else [prompts], self._params(params), return_exceptions
+        )
 
     def _prepare(self, batch: Batch, streams: bool = False, asked: int | None = None) -> Engine:
         engine = self._engine(asked)

@@ -72,7 +72,9 @@ class RequestOutput:
 
 @dataclass(frozen=True)
 class Stats:
-    """A model's engine at one moment. The fields from `steps` on are counters, and only rise.
+    """A model's engine at one moment. The fields from `steps` to `accepted_tokens` are counters, and only rise.
+
+    Times are in seconds. They and the throughput are means over the last 1,000 requests or steps.
 
     Attributes:
         running: Requests in the batch.
@@ -89,6 +91,11 @@ class Stats:
         preemptions: Times that a request gave up its pages, to be recomputed later.
         draft_tokens: Tokens that speculation guessed.
         accepted_tokens: Those of them that were right.
+        tokens_per_second: Tokens drawn, over the time in which the engine had work.
+        queue_time: From a request's making to its first step.
+        time_to_first_token: From its making to its first token.
+        time_between_tokens: Within the answers that have ended.
+        cache_hit_rate: `cached_tokens` over `prompt_tokens`.
     """
 
     running: int = 0
@@ -105,3 +112,8 @@ class Stats:
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    tokens_per_second: float = 0.0
+    queue_time: float = 0.0
+    time_to_first_token: float = 0.0
+    time_between_tokens: float = 0.0
+    cache_hit_rate: float = 0.0

@@ -1,10 +1,13 @@
 """How `LLM` chooses tokens, and when it stops."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from pagedllm.checks import is_integer, is_number, require, require_integer
+from pagedllm.checks import is_integer, is_number, require, require_integer, require_salt
+
+_MOST_ANSWERS = 100_000
+_MOST_STOPS = _LONGEST_STOP = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +63,7 @@ class SamplingParams:
         prompt_logprobs: The same for the prompt's tokens.
         structured_outputs: The form that the answer must have: a `StructuredOutputsParams`, a dict of its
             fields, or a Pydantic class.
+        cache_salt: A tenant's secret. Only prompts with the same one reuse each other's cached prefixes.
     """
 
     n: int = 1
@@ -79,9 +83,12 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     structured_outputs: Any = None
+    cache_salt: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         require_integer("n", self.n, 1)
+        require(self.n <= _MOST_ANSWERS, "n", f"at most {_MOST_ANSWERS:,}", self.n)
+        require_salt(self.cache_salt)
         require_integer("top_k", self.top_k, -1)
         require_integer("max_tokens", self.max_tokens, 1, optional=True)
         require_integer("min_tokens", self.min_tokens, 0)
@@ -107,6 +114,9 @@ class SamplingParams:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         texts = isinstance(stop, list | tuple | set) and all(isinstance(text, str) and text for text in stop)
         require(texts, "stop", "a string or a list of strings, none of them empty", self.stop)
+        require(len(stop) <= _MOST_STOPS, "The number of stop strings", f"at most {_MOST_STOPS:,}", len(stop))
+        longest = max(map(len, stop), default=0)
+        require(longest <= _LONGEST_STOP, "A stop string's length", f"at most {_LONGEST_STOP:,}", longest)
         self.stop = list(stop)
         ids = [] if self.stop_token_ids is None else self.stop_token_ids
         require(
@@ -124,6 +134,6 @@ def _structure(given: Any) -> StructuredOutputsParams | None:
         return given
     if hasattr(given, "model_json_schema"):
         return StructuredOutputsParams(json=given)
-    known = isinstance(given, Mapping) and given.keys() <= {field.name for field in fields(StructuredOutputsParams)}
+    known = isinstance(given, Mapping) and given.keys() <= {each.name for each in fields(StructuredOutputsParams)}
     require(known, "structured_outputs", "like StructuredOutputsParams(json=schema), or a Pydantic class", given)
     return StructuredOutputsParams(**given)

@@ -27,6 +27,8 @@ def test_text_from_a_processor_runs_on_the_engine(name, marks):
 
 def test_an_image_is_refused_and_falls_back():
     model = architectures.build("gemma3")
+    model.config.mm_tokens_per_image = 1
+    model = type(model)(model.config).eval()
     config, size = model.config, model.config.vision_config.image_size
     ids = torch.tensor([[5, *[config.image_token_id] * config.mm_tokens_per_image, 6]])
     inputs = {"input_ids": ids, "pixel_values": torch.rand(1, 3, size, size), "max_new_tokens": 4}

@@ -1,81 +1,12 @@
-"""The scheduler, page tables and allocator together, with a pool that holds token ids in place of a model."""
-
 import random
 from array import array
 from collections import deque
 
 import pytest
 
-from pagedllm.engine.capacity import Capacity
-from pagedllm.engine.page_tables import PageTables
-from pagedllm.engine.request import Extension, Request
-from pagedllm.engine.scheduler import Counters, Scheduler
-from pagedllm.step import LAST_DRAWN, Sampling, StepResult
-
-PAGE = 4
-
-
-def next_token(context):
-    return hash(tuple(context)) % 50
-
-
-class Simulation:
-    def __init__(self, pages=1000, seats=8, budget=64, caching=True):
-        tables = PageTables(Capacity(pages, PAGE, budget), caching)
-        self.allocator = tables.allocator
-        self.counters = Counters()
-        self.scheduler = Scheduler(tables, seats, budget, self.counters)
-        self.slots, self.pages, self.drawn = {}, {}, {}
-        self.computed = 0
-
-    def add(self, prompt, max_tokens, **more):
-        request = Request(array("i", prompt), max_tokens, **more)
-        self.scheduler.add(request)
-        return request
-
-    def run(self, plan):
-        changes, result = plan.changes, StepResult()
-        self.slots |= {(to, n): self.slots.get((source, n)) for source, to in changes.copies for n in range(PAGE)}
-        for seat, place, page in zip(*(changes.pages[n::3] for n in range(3)), strict=True):
-            self.pages.setdefault(seat, [])[place:] = [page]
-        decodes = [(s, p, [self.drawn[s] if t == LAST_DRAWN else t]) for s, p, t in zip(*plan.decodes, strict=True)]
-        work = [*decodes, *(chunk[:3] for chunk in plan.chunks)]
-        for seat, start, tokens in work:
-            self.computed += len(tokens)
-            assert max(self.pages[seat]) < changes.pool_pages <= self.allocator.limit
-            for position, token in enumerate(tokens, start):
-                page = self.pages[seat][position // PAGE]
-                assert self.allocator.is_private(page)
-                self.slots[page, position % PAGE] = token
-        for index, (seat, start, tokens) in enumerate(work, -len(decodes)):
-            context = [self.slots[self.pages[seat][p // PAGE], p % PAGE] for p in range(start + len(tokens))]
-            self.drawn[seat] = next_token(context)
-            if index < 0:
-                result.decoded.append(self.drawn[seat])
-            else:
-                ends = range(len(context) - len(plan.chunks[index].draws), len(context))
-                result.tokens[index] = [next_token(context[: end + 1]) for end in ends]
-                result.logits[index] = context
-        return result
-
-    def step(self):
-        """Returns how many tokens each request computed."""
-        plan = self.scheduler.plan({})
-        self.scheduler.record(self.run(plan))
-        return [1] * len(plan.decodes.seats) + [len(chunk.tokens) for chunk in plan.chunks]
-
-    def finish(self):
-        while self.scheduler.has_work:
-            self.step()
-        assert self.allocator.in_use == 0
-
-
-def assert_right(request):
-    answer = request.tokens[request.prompt_length :]
-    assert not request.stop_tokens & set(answer[:-1])
-    assert len(answer) == request.max_tokens or answer[-1] in request.stop_tokens
-    for position in range(request.prompt_length, len(request.tokens)):
-        assert request.tokens[position] == next_token(request.tokens[:position])
+from pagedllm.engine.request import Extension
+from pagedllm.step import Sampling
+from simulation import PAGE, Simulation, assert_right, next_token
 
 
 def test_a_fourth_request_starts_in_the_step_after_the_shortest_ends():

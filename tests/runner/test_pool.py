@@ -29,7 +29,8 @@ def test_a_windowed_models_memory_levels_off(device):
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("name", ["gemma3_text", "gemma4_text", "gpt_oss", "llama4_text"])
 def test_windows_among_full_layers_let_a_longer_request_fit(name, device):
-    model = architectures.build(name, max_position_embeddings=512).to(device)
+    more = {"global_head_dim": 32} if name == "gemma4_text" else {}
+    model = architectures.build(name, max_position_embeddings=512, **more).to(device)
     layers = registry.attachment(model).engine(model).model.layers
     whole = sum(4 * layer.kv_heads * (layer.key_dim + layer.value_dim) for layer in layers if layer.source is None)
     llm = LLM(model, kv_cache_memory_bytes=340 * whole, max_num_batched_tokens=32)

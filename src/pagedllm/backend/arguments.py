@@ -63,5 +63,6 @@ def without_text_marks(model: Any, given: dict[str, Any]) -> dict[str, Any]:
 
 def check_model_inputs(inputs: dict[str, Any]) -> None:
     for name, value in inputs.items():
-        if value is not None and name not in _MODEL_INPUTS and not (value is False and name.startswith("output_")):
+        off = value is None or (value is False and name.startswith("output_")) or (type(value) is dict and not value)
+        if not off and name not in _MODEL_INPUTS:
             raise refuse(name, "the engine gives the model only tokens or embeddings, and their positions")

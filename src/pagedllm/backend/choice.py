@@ -8,7 +8,7 @@ from typing import Any
 
 from pagedllm.checks import require
 from pagedllm.engine import registry
-from pagedllm.engine.scheduler import Counters
+from pagedllm.engine.counters import Counters
 
 
 class Tally:

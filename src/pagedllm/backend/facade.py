@@ -50,14 +50,16 @@ class StartedError(Exception):
     """It carries a refusal that came too late for a fallback, such as one from a callback's own call."""
 
 
-def start(stock: Callable[..., Any], model: Any, given: dict[str, Any], submit_only: bool) -> Any:
+def start(
+    stock: Callable[..., Any], model: Any, given: dict[str, Any], cache_salt: str | None, submit_only: bool
+) -> Any:
     """Run `stock(model, **given)` on the engine. Returns a `FreeRun` to wait for, or else the result.
 
     `UnsupportedError` and `LimitError` come only before any work, so stock can still run the call.
     """
     arguments.check_settings(given)
     given = arguments.without_text_marks(model, given)
-    session = Session(model, registry.attachment(model).engine(model), given)
+    session = Session(model, registry.attachment(model).engine(model), given, cache_salt)
     for name in _LOOPS:
         if _overrides(model, name):
             raise arguments.refuse(f"a model with its own {name}", "the engine stands in for transformers' loop only")
@@ -143,6 +145,8 @@ def _facade_class(base: Any) -> type:
             return False
 
         def heal_tokens(self, *args: Any, **kwargs: Any) -> Any:
+            if self._session.is_salted:
+                raise arguments.refuse("token_healing with cache_salt", "its own calls of generate would have no salt")
             # It makes calls of generate of its own, which must be the model's and not this copy's.
             return self._session.model.heal_tokens(*args, **kwargs)
 

@@ -31,7 +31,6 @@ class FreeRun:
 
         session.started = True
         seed = call.draw_seed() if rules.sampling.temperature else 0
-        salt = call.new_salt(engine)
         requests = []
         for index, (row, kept) in enumerate(zip(ids, self._mask, strict=True)):
             request = Request(
@@ -41,7 +40,7 @@ class FreeRun:
                 seed + index,
                 rules.stop_tokens,
                 rules.min_tokens,
-                salt=salt,
+                salt=session.salt,
             )
             # Stock's processors and criteria see left padding. A right-padded row is treated as if it were alone.
             if rules.sampling.penalises and kept[-1]:

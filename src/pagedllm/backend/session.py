@@ -32,11 +32,13 @@ class HeldStreamer:
 
 
 class Session:
-    def __init__(self, model: Any, engine: Engine, given: dict[str, Any]) -> None:
+    def __init__(self, model: Any, engine: Engine, given: dict[str, Any], cache_salt: str | None) -> None:
         self.model = model
         self.engine = engine
         self.streamer = None if given.get("streamer") is None else HeldStreamer(given["streamer"])
         self.started = False  # from then on, the call cannot be handed to stock
+        self.salt = call.salted(call.new_salt(engine), cache_salt)
+        self.is_salted = cache_salt is not None
         self._given = given
         self._state = registry.attachment(model).state
         self._max_tokens = 0
@@ -56,7 +58,7 @@ class Session:
                 raise arguments.refuse("right-padded negative_prompt_ids", "pad them on the left")
 
     def open_cache(self) -> LockstepCache:
-        self._caches.append(LockstepCache(self.engine, call.new_salt(self.engine)))
+        self._caches.append(LockstepCache(self.engine, self.salt))
         return self._caches[-1]
 
     def forward(

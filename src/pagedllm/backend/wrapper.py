@@ -8,6 +8,7 @@ from transformers import GenerationMixin
 
 from pagedllm.backend import choice, facade, pipelines
 from pagedllm.backend.free_running import FreeRun
+from pagedllm.checks import require_salt
 from pagedllm.errors import LimitError, UnsupportedError
 from pagedllm.runner.graphs import no_recording
 
@@ -17,7 +18,10 @@ def install() -> None:
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
-    def generate(self: Any, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+    def generate(
+        self: Any, *args: Any, backend: str | None = None, cache_salt: str | None = None, **kwargs: Any
+    ) -> Any:
+        require_salt(cache_salt)
         ticket = pipelines.take_ticket()
         if ticket is not None and ticket.run is not None:
             return ticket.run.result()
@@ -28,7 +32,7 @@ def install() -> None:
             del given["self"]
             try:
                 started = facade.start(
-                    stock, self, {**given.pop("kwargs", {}), **given}, submit_only=ticket is not None
+                    stock, self, {**given.pop("kwargs", {}), **given}, cache_salt, submit_only=ticket is not None
                 )
             except facade.StartedError as late:
                 raise late.args[0] from None

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 
 from pagedllm.engine.capacity import Capacity
+from pagedllm.engine.counters import Counters
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
-from pagedllm.engine.scheduler import Counters, Scheduler
+from pagedllm.engine.scheduler import Scheduler
 from pagedllm.options import Options
 from pagedllm.paging import Paging
 from pagedllm.runner.batch import pack

@@ -10,9 +10,7 @@ from pagedllm.backend.arguments import check_settings
 from pagedllm.engine import registry
 from pagedllm.errors import UnsupportedError
 from pagedllm.models.loading import load_model
-from pagedllm.models.paged_model import PagedModel
 
-_KERNELS = {"gpu": "Triton", "cpu": "Numba", "reference": "plain PyTorch, which is not fast"}
 _PROMPT, _ANSWER = 96, 8
 
 
@@ -32,14 +30,13 @@ def check(
         typer.echo(f"supported: no. {error}")
         raise typer.Exit(1) from None
     paged, limits = engine.model, engine.limits
-    assert isinstance(paged, PagedModel)
     typer.echo("supported: yes")
     try:
         check_settings(vars(loaded.generation_config))
     except UnsupportedError as error:
         typer.echo(f"but:       generate must override a default of its generation_config. {error}")
     loaded.generation_config = GenerationConfig()
-    typer.echo(f"kernels:   {_KERNELS[paged.kernels.__name__.rpartition('.')[2]]}{', with fused layers' * paged.fused}")
+    typer.echo(f"kernels:   {paged.kernels_name}{', with fused layers' * paged.fused}")
 
     length = max(1, min(_PROMPT, limits.max_model_len - _ANSWER))
     prompt = torch.randint(limits.vocab_size, (1, length), generator=torch.Generator().manual_seed(0)).to(loaded.device)

@@ -59,6 +59,8 @@ class Peers:
 
 
 class PeerHost(LocalHost):
+    alone = False
+
     def __init__(self, model: PagedModel, peers: Peers) -> None:
         super().__init__(model)
         self._peers = peers

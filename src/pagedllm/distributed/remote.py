@@ -11,6 +11,8 @@ from pagedllm.step import StepPlan, StepResult
 
 
 class RemoteHost:
+    alone = False
+
     def __init__(self, workers: Workers) -> None:
         self.workers = workers
         facts: list[ModelFacts] = workers.ask("facts")

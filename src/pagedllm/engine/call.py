@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import os
 import queue
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
@@ -20,6 +21,11 @@ def draw_seed() -> int:
 def new_salt(engine: Engine) -> bytes:
     """The salt of one call's requests. Where a hook may have state, no other call can use their pages."""
     return os.urandom(16) if engine.model.runs_user_code else b""
+
+
+def salted(salt: bytes, cache_salt: str | None) -> bytes:
+    """With a tenant's own, which nothing that is added later can imitate."""
+    return salt if cache_salt is None else hashlib.sha512(salt + cache_salt.encode(errors="surrogatepass")).digest()
 
 
 class Call:

@@ -2,15 +2,22 @@
 
 import atexit
 import contextlib
+import logging
+import operator
+import sys
 import threading
+import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from pagedllm.engine.capacity import UNBOUNDED, divide
-from pagedllm.engine.limits import Limits
+from pagedllm.engine.counters import Counters
+from pagedllm.engine.limits import Limits, check_queue
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
-from pagedllm.engine.scheduler import Counters, Scheduler
+from pagedllm.engine.scheduler import Scheduler
+from pagedllm.engine.shortage import shrunk
 from pagedllm.engine.speculation import make_proposer
 from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.models.paged_model import ModelFacts, PagedModel
@@ -18,12 +25,16 @@ from pagedllm.options import Options
 from pagedllm.outputs import Stats
 from pagedllm.runner import memory
 from pagedllm.runner.host import Host
+from pagedllm.runner.pool import is_out_of_memory
 from pagedllm.runner.runner import Pending
-from pagedllm.step import StepPlan
+from pagedllm.step import StepPlan, StepResult
 
 _LAST_STEP_SECONDS = 1.0  # for an idle thread to end, unless another caller has just given it work
 _EXIT_SECONDS = 30.0  # other ranks may never take the step that this one waits in
 _active: set["Engine"] = set()
+_log = logging.getLogger("pagedllm")
+# Preemption is worth a warning once it has cost so many tokens, and such a share of all.
+_COSTLY_TOKENS, _COSTLY_SHARE = 2000, 0.1
 
 
 class Engine:
@@ -62,6 +73,13 @@ class Engine:
         self._retired = False
         self.failed = False  # its memory limit may no longer hold, so a new engine should measure it again
         self._reset(self._capacity.pages if preallocate else 0)
+        self._plan_at_work: StepPlan | None = None
+        self._tokens_before: tuple[int, int] | None = self._tokens()  # `None` once preemption has been warned of
+        _log.info(
+            "pagedllm runs on %s, with %s kernels%s. Its KV pool may grow to hold %s tokens.",
+            *(model.device, model.kernels_name, " and fused layers" * model.fused),
+            f"{self._capacity.pages // len(model.paging.windows) * options.block_size:,}",
+        )
 
     @property
     def busy(self) -> bool:
@@ -69,13 +87,15 @@ class Engine:
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue `requests`, which are within `limits`. Each one's listener hears of its end exactly once."""
+        if self._host.alone:  # ranks see the queue at different moments
+            check_queue(len(self._scheduler.waiting) + len(requests))
         wait_for_caller = self._runner.fence()
 
         def add() -> None:
             self._live.update(requests)
             seeds = self._host.seeds([r.seed for r in requests], lambda: [r.identity() for r in requests])
             for request, seed in zip(requests, seeds, strict=True):
-                request.seed = seed
+                request.seed, request.call = seed, self._done
                 self._scheduler.add(request)
             wait_for_caller()
 
@@ -93,7 +113,9 @@ class Engine:
                         request.fail(error)
                         request.publish()
 
-        self._send(remove)
+        # An open stream is closed when the interpreter ends, and a thread started then would never run.
+        if not sys.is_finalizing():
+            self._send(remove)
 
     def release(self, requests: Sequence[Request]) -> threading.Event:
         """Free the pages of parked `requests`. The event is set when that is done."""
@@ -140,15 +162,84 @@ class Engine:
         )
 
     def _step(self) -> None:
-        """Start a step while the device works on the one before, and then take in that one's result."""
+        try:
+            result = self._run()
+        except Exception as error:
+            if not (self._host.alone and is_out_of_memory(error)):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+            self._shrink(error)
+            return
+        self._announce([] if result is None else self._scheduler.record(result))
+        if self._scheduler.oversized:
+            self._fail_oversized()
+        self._warn_of_preemption()
+
+    def _run(self) -> StepResult | None:
+        """Start a step while the device works on the one before, and then wait for that one's result."""
+        self._plan_at_work = None
         if (plan := self._plan()) is not None:
-            self._in_flight.append(self._runner.run(plan))
+            self._plan_at_work = plan
+            self._in_flight.append((plan, self._runner.run(plan)))
             if len(self._in_flight) < self._runner.depth:
-                return
-        for request in self._scheduler.record(self._in_flight.popleft()()) if self._in_flight else ():
+                return None
+        if not self._in_flight:
+            return None
+        self._plan_at_work, pending = self._in_flight.popleft()
+        return pending()
+
+    def _announce(self, news: list[Request]) -> None:
+        for request in news:
+            self._counters.time_news(request)
             request.publish()
             if request.finish_reason is not None:
                 self._live.discard(request)
+
+    def _shrink(self, error: Exception) -> None:
+        """Start again with less. Each request goes on from the tokens that it has."""
+        if self._plan_at_work is None and self._proposer is None:
+            raise error
+        self.failed = True
+        unfinished, ended = self._scheduler.dissolve()
+        if self._plan_at_work is not None:
+            self._capacity = shrunk(self._capacity, self._plan_at_work, error)
+        self._free()
+        if self._plan_at_work is None:
+            self._proposer = None
+        _log.warning(
+            "pagedllm ran out of memory, and goes on with %d tokens a step and %d pages. To spare the retry, lower "
+            "max_num_batched_tokens or %s.",
+            *(self._capacity.step_tokens, self._capacity.pages, self.limits.pool_setting),
+        )
+        for request in unfinished:
+            self._scheduler.add(request)
+        self._announce(ended)
+
+    def _fail_oversized(self) -> None:
+        request = self._scheduler.oversized.pop()
+        request.fail(
+            EngineError(
+                f"The device ran out of memory, and what is left cannot hold this request's {len(request.tokens):,} "
+                f"tokens. Free some, lower max_model_len, or set {self.limits.pool_setting} to what can be spared."
+            )
+        )
+        request.publish()
+        self._live.discard(request)
+
+    def _tokens(self) -> tuple[int, int]:
+        counters = self._counters
+        return counters.recomputed_tokens, counters.prompt_tokens - counters.cached_tokens + counters.generated_tokens
+
+    def _warn_of_preemption(self) -> None:
+        if self._tokens_before is not None:
+            lost, useful = map(operator.sub, self._tokens(), self._tokens_before)
+            if lost >= max(_COSTLY_TOKENS, _COSTLY_SHARE * useful):
+                self._tokens_before = None
+                _log.warning(
+                    "pagedllm has computed %d tokens again, beside %d new ones, as requests had to give up their "
+                    "pages. Raise %s or lower max_num_seqs.",
+                    *(lost, useful, self.limits.pool_setting),
+                )
 
     def _plan(self) -> StepPlan | None:
         scheduler, proposer = self._scheduler, self._proposer
@@ -168,7 +259,9 @@ class Engine:
                     self._done += 1
                     self._commands.popleft()()
                 if self._scheduler.has_work:
+                    began, drawn = time.perf_counter(), self._counters.generated_tokens
                     self._step()
+                    self._counters.work.add(time.perf_counter() - began, self._counters.generated_tokens - drawn)
             except BaseException as cause:
                 self.failed = True
                 self._fail_all(f"A step of the engine failed with {type(cause).__name__}: {cause}", cause)
@@ -223,7 +316,7 @@ class Engine:
         self._scheduler = Scheduler(
             tables, options.max_num_seqs, self._capacity.step_tokens, self._counters, self.model.stages
         )
-        self._in_flight: deque[Pending] = deque()
+        self._in_flight: deque[tuple[StepPlan, Pending]] = deque()
         self._runner = self._host.runner(options, pages)  # last: should it fail, the freed one can serve
 
 

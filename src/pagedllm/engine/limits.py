@@ -5,6 +5,15 @@ from dataclasses import dataclass
 
 from pagedllm.errors import InvalidRequestError, LimitError
 
+MOST_WAITING = 10_000_000
+# Far more than any text takes for a token, so that a huge one is refused before it is tokenised.
+_CHARACTERS_A_TOKEN, _LEAST_CHARACTERS = 64, 100_000
+
+
+def check_queue(requests: int) -> None:
+    if requests > MOST_WAITING:
+        raise LimitError(f"At most {MOST_WAITING:,} requests may wait for a model at once. Send them in parts.")
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -13,6 +22,15 @@ class Limits:
     extrapolates: bool  # max_model_len is only what the model was trained on, and stock runs past it
     pool_tokens: int
     pool_setting: str  # the option that makes the pool larger
+
+    def check_text(self, name: str, text: str) -> None:
+        tokens = min(self.max_model_len, self.pool_tokens)
+        if len(text) > max(_LEAST_CHARACTERS, _CHARACTERS_A_TOKEN * tokens):
+            setting = "max_model_len" if tokens == self.max_model_len else self.pool_setting
+            raise LimitError(
+                f"{name} has {len(text):,} characters, far more than {tokens:,} tokens hold. "
+                f"Shorten it or raise {setting}."
+            )
 
     def check_tokens(self, name: str, tokens: Sequence[int]) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:

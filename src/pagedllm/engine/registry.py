@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from pagedllm.distributed.peers import PeerHost, Peers
+from pagedllm.engine.counters import Counters
 from pagedllm.engine.engine import Engine
-from pagedllm.engine.scheduler import Counters
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.models import changes, loading
 from pagedllm.models.attach import attach

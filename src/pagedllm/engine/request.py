@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import zlib
 from array import array
 from collections.abc import Callable
@@ -71,6 +72,10 @@ class Request:
     streams: bool = False  # report every token, not only the end
     listener: Callable[[Update], None] = lambda update: None
 
+    call: int = field(default=0, init=False)  # the same for requests that were submitted together
+    created_at: float = field(default=0.0, init=False)
+    first_token_at: float | None = field(default=None, init=False)
+    was_evicted: bool = field(default=False, init=False)  # since it last ran, for want of pages
     prompt_length: int = field(init=False)
     logprobs: list[TokenLogprobs] = field(default_factory=list, init=False)
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list, init=False)
@@ -92,11 +97,17 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.created_at = time.perf_counter()
         self.first_pass = self.first_pass or self.prompt_length
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def continues(self) -> bool:
+        """Whether it is to start from a parked request."""
+        return self.extension is not None and self.extension.parent is not None
 
     @property
     def in_flight(self) -> bool:
@@ -215,7 +226,9 @@ class Request:
         self.error, self.finish_reason = error, "error"
 
     def publish(self) -> None:
-        ended = self.finish_reason is not None
+        if ended := self.finish_reason is not None:
+            # The caller of a huge batch holds each request until the last has ended.
+            self.page_keys, self.constraint, self.stop_check = [], None, None
         if ended or self.streams:
             self.listener(Update(self, self.generated, ended))
 

@@ -9,32 +9,16 @@ those are kept to a few operations each, since on a GPU they bound a small model
 
 from __future__ import annotations
 
+import time
 from array import array
-from collections import OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
 
+from pagedllm.engine.counters import Counters
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
+from pagedllm.engine.waiting import Waiting
 from pagedllm.step import LAST_DRAWN, MOST_SCORED_TOKENS, NO_TOKEN, Chunk, Decodes, StepPlan, StepResult
-
-
-@dataclass(slots=True)
-class Counters:
-    """The fields of `Stats` that only rise. They outlive a scheduler."""
-
-    steps: int = 0
-    peak_running: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    preemptions: int = 0
-    draft_tokens: int = 0
-    accepted_tokens: int = 0
-    chunks: int = 0  # not in Stats; over steps, it is the mean batch size
-
-    def for_stats(self) -> dict[str, int]:
-        return {name: value for name, value in asdict(self).items() if name != "chunks"}
 
 
 class _Step:
@@ -70,7 +54,7 @@ class Scheduler:
     ) -> None:
         self._stages = stages
         self.tables = tables
-        self.waiting: OrderedDict[Request, None] = OrderedDict()  # these hold no pages
+        self.waiting = Waiting()
         self.running: dict[Request, None] = {}  # oldest first
         self.parked: dict[Request, None] = {}  # ended, but holding pages for their heirs
         self._max_requests = max_requests
@@ -78,6 +62,8 @@ class Scheduler:
         self._counters = counters
         self._outstanding: deque[_Step] = deque()
         self._ending: set[Request] = set()  # their callers hear of it once no step of theirs is in flight
+        self._crowded = False  # the last admissions ended for want of a seat or of pages
+        self.oversized: list[Request] = []  # dropped, since they have outgrown a pool that had to shrink
 
     @property
     def has_work(self) -> bool:
@@ -89,23 +75,30 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self.tables.prepare(request)
-        self.waiting[request] = None
-        if request.extension is not None and request.extension.parent is not None:
-            self.waiting.move_to_end(request, last=False)  # it continues a call that was admitted long ago
+        self.waiting.add(request, resumed=request.continues or request.cached_tokens is not None)
 
     def cancel(self, request: Request) -> None:
         request.finish_reason = request.finish_reason or "cancelled"
         request.coasts_until = request.quiet_until = 0
-        self.waiting.pop(request, None)
+        self.waiting.discard(request)
         if request in self.running and not request.in_flight:
             self._retire(request)
         elif request in self.parked:
             self._unpark(request)
 
+    def dissolve(self) -> tuple[list[Request], list[Request]]:
+        """Give up all pages and plans. Returns the requests to add elsewhere, in order, and those that have ended."""
+        unfinished = [*self.waiting, *(request for request in reversed(self.running) if request.finish_reason is None)]
+        for request in (*self.running, *self.parked):
+            self.tables.close(request)
+        return unfinished, list(self._ending)
+
     def plan(self, drafts: Mapping[Request, array[int]]) -> StepPlan | None:
         """`None` if nothing can run until a result is recorded. `drafts` are guesses of requests' next tokens."""
+        made_way = self._make_way()
         others = [request for request in self.running if request.planned >= request.coasts_until]
         step = _Step(self._max_tokens - len(self.running) + len(others))
+        step.blocks = not made_way
         if self._continue(self._turn_pages(others, step), step):
             self._add_drafts(drafts, step)
             self._admit_waiting(step)
@@ -195,7 +188,7 @@ class Scheduler:
         roomy = True
         for request in requests:
             if request not in self.running:
-                break
+                continue
             coasts = self._can_coast(request)
             count = min(1, step.budget) if coasts else step.room_for(request)
             if not count or request.finish_reason is not None:
@@ -204,12 +197,12 @@ class Scheduler:
                 roomy = False
                 if self._preempt_parked():
                     continue
-                newest = next(reversed(self.running))
-                if newest.in_flight:
+                victim = self._greediest() or next(reversed(self.running))
+                if victim.in_flight:
                     return False
-                self._requeue(newest)
-                self._counters.preemptions += 1
-                if newest is request:
+                self._preempt(victim)
+                victim.was_evicted = True
+                if victim is request:
                     return False
             if coasts:
                 step.budget -= 1
@@ -219,6 +212,23 @@ class Scheduler:
             else:
                 step.add(request, count)
         return roomy
+
+    def _make_way(self) -> bool:
+        """Let a new call in at the cost of one that has most of the batch. Returns whether that need not wait."""
+        if not self._crowded or (newcomer := self.waiting.newcomer) is None or (victim := self._greediest()) is None:
+            return True
+        if victim.in_flight:
+            return False
+        self._preempt(victim)
+        self.waiting.promote(newcomer)
+        return True
+
+    def _greediest(self) -> Request | None:
+        """The newest request of a call that has several, and more than half of all that run."""
+        for call, count in Counter(request.call for request in self.running).most_common(1):
+            if count > max(1, len(self.running) / 2):
+                return next(request for request in reversed(self.running) if request.call == call)
+        return None
 
     def _can_coast(self, request: Request) -> bool:
         # Either its last token is next, or the one that is being drawn.
@@ -242,18 +252,27 @@ class Scheduler:
 
     def _admit_waiting(self, step: _Step) -> None:
         seats = self._max_requests - len(self.running)
+        self._crowded = not seats
         if not (self.waiting and seats and step.budget):
             return
         in_progress = {self.tables.key_in_progress(request) for request in self.running}
         admitted: list[Request] = []
-        for _, request in zip(range(seats), self.waiting, strict=False):
+        for free, request in zip(range(seats, 0, -1), self.waiting, strict=False):
+            # The callers of parked requests will be back at once, unless they have stalled.
+            if free <= min(len(self.parked), self._max_requests // 2) and not request.continues:
+                self._crowded = True
+                break
             if not step.room_for(request):
                 break
             if not self._fork(request):
                 prefix, next_key = self.tables.find_prefix(request)
                 if next_key is not None and next_key in in_progress:
                     continue  # it keeps its seat, and takes the shared pages once they are computed
-                if not self._open(request, prefix, alone=not (self.running or admitted)):
+                if not self._open(request, prefix, alone := not (self.running or admitted)):
+                    if alone:
+                        self.oversized.append(request)
+                        self.cancel(request)
+                    self._crowded = True
                     break
             self._count_admission(request)
             count = step.room_for(request)
@@ -263,7 +282,7 @@ class Scheduler:
             admitted.append(request)
         for request in admitted:
             self.running[request] = None
-            del self.waiting[request]
+            self.waiting.admit(request)
 
     def _fork(self, request: Request) -> bool:
         """Start `request` on its parent's pages, if the parent still has them and there is room."""
@@ -284,6 +303,7 @@ class Scheduler:
         if request.extension is not None and (parent := request.extension.parent) is not None:
             assert parent.extension is not None
             request.extension.parent, request.cached_tokens = None, 0
+            request.first_token_at = parent.first_token_at
             parent.extension.heirs -= 1
             if not parent.extension.heirs and parent in self.parked:
                 self._unpark(parent)
@@ -291,6 +311,10 @@ class Scheduler:
             request.cached_tokens = request.computed
             self._counters.prompt_tokens += request.prompt_length
             self._counters.cached_tokens += request.computed
+            self._counters.queueing.add(time.perf_counter() - request.created_at)
+        elif request.was_evicted:
+            request.was_evicted = False
+            self._counters.recomputed_tokens += len(request.tokens) - 1 - request.computed
 
     def _preempt_parked(self) -> bool:
         if not self.parked:
@@ -303,10 +327,13 @@ class Scheduler:
         self.tables.close(request)
         del self.parked[request]
 
+    def _preempt(self, request: Request) -> None:
+        self._requeue(request)
+        self._counters.preemptions += 1
+
     def _requeue(self, request: Request) -> None:
         self._retire(request)
         self.add(request)
-        self.waiting.move_to_end(request, last=False)
 
     def _retire(self, request: Request) -> None:
         self.tables.close(request)

@@ -17,6 +17,8 @@ from pagedllm.models.user_code import has_user_code
 from pagedllm.options import Options
 from pagedllm.paging import Paging
 
+_KERNELS = {"gpu": "Triton", "cpu": "Numba", "reference": "plain PyTorch"}
+
 
 def attach(model: Any, options: Options, keeps_all: bool = False) -> PagedModel:
     """Build and probe the shadow of `model`, for this thread's autocast setting.
@@ -36,7 +38,8 @@ def _probed(model: Any, invariant: bool) -> PagedModel:
     config = model.config.get_text_config(decoder=True)
     paged = PagedModel(
         shadow=_shadow(model),
-        kernels=pagedllm_kernels.for_device(model.device),
+        kernels=(kernels := pagedllm_kernels.for_device(model.device)),
+        kernels_name=_KERNELS[kernels.__name__.rpartition(".")[2]],
         device=model.device,
         autocast=autocast_dtype(model.device),
         layers=(),

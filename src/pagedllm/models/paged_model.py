@@ -27,6 +27,8 @@ class ModelFacts:
     runs_user_code: bool  # it has hooks or patched forwards, whose state nobody can watch
     stages: int = 1
     windowed: bool = False  # some layer has a sliding window
+    kernels_name: str = ""
+    fused: bool = False
     paging: Paging = field(default_factory=Paging)
 
     def aliases(self) -> list[Tensor]:
@@ -44,7 +46,6 @@ class PagedModel(ModelFacts):
     hidden_size: int
     keeps_logits: bool  # its forward takes logits_to_keep
     has_head: bool = True  # an earlier stage of a pipeline gives no logits
-    fused: bool = False
     invariant: bool = False  # a request's logits have the same bits in any batch
 
     @property

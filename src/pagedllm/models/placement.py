@@ -15,6 +15,7 @@ from pagedllm_kernels import Kernels
 
 # Each costs the host a page at every turn of one.
 _MOST_TABLES = 8
+_MOST_WASTE = 1.25  # a short request would take so many times what it needs
 
 
 class Place(NamedTuple):
@@ -76,6 +77,9 @@ def _in_tables(
         return sum(tables) > _MOST_TABLES, waste, sum(tables)
 
     columns = min(range(1, len(sizes) + 1), key=cost)
+    taken = sum(-(-len(members) // (columns * parts)) for (_, parts), members in kinds.items()) * columns
+    if taken * sum(sizes[widest]) > _MOST_WASTE * sum(map(sum, sizes.values())):
+        return None
     places, tables = {}, []
     for (window, parts), members in sorted(kinds.items()):
         for start in range(0, len(members), columns * parts):

@@ -28,6 +28,8 @@ class Steps(Protocol):
 
 
 class Host(Protocol):
+    alone: bool  # no other rank has to take the same steps, so it may change its plans by itself
+
     @property
     def model(self) -> ModelFacts: ...
 
@@ -44,6 +46,8 @@ class Host(Protocol):
 
 
 class LocalHost:
+    alone = True
+
     def __init__(self, model: PagedModel) -> None:
         self.model = model
 

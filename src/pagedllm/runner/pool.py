@@ -6,12 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pagedllm.errors import PoolGrowthError
 from pagedllm.models.attention import Past
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.placement import token_bytes
 from pagedllm.runner.graphs import no_recording
 from pagedllm.runner.transfer import to_device
 from pagedllm.step import BLANK, Changes
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's allocators for the CPU and for Apple's GPUs, and cuBLAS, have no error type of their own.
+    signs = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED")
+    worded = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return worded or isinstance(error, torch.OutOfMemoryError | MemoryError | PoolGrowthError)
 
 
 def page_bytes(model: PagedModel, page_size: int, device: torch.device | None = None) -> int:
@@ -37,8 +45,13 @@ class Pool:
         return changes.pool_pages > self.pages or changes.state_slots > self._slots
 
     def apply(self, changes: Changes) -> None:
-        self.grow(changes.pool_pages)
-        self._grow_states(changes.state_slots)
+        try:
+            self.grow(changes.pool_pages)
+            self._grow_states(changes.state_slots)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise PoolGrowthError(f"The KV pool could not grow to {changes.pool_pages:,} pages: {error}") from error
+            raise
         self._copy(changes.copies, list(itertools.chain(*self._columns)) if changes.copies else [])
         if changes.states:
             states = list(itertools.chain(*self._states.values()))

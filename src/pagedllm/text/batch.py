@@ -1,6 +1,6 @@
 """The prompts of one call of `LLM`, from their settings to their results in order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ from tqdm.auto import tqdm
 
 from pagedllm.checks import require
 from pagedllm.engine import call
+from pagedllm.engine.limits import check_queue
 from pagedllm.engine.request import Request, Update
 from pagedllm.errors import InvalidRequestError, PagedLLMError
 from pagedllm.outputs import RequestOutput
@@ -34,6 +35,7 @@ class Batch:
             )
         copies = {id(p): replace(p) for p in {id(p): p for p in each}.values()}  # which checks them again
         self._params = [copies[id(p)] for p in each]
+        check_queue(sum(p.n for p in self._params))
         self._seed = call.draw_seed() if any(p.temperature and p.seed is None for p in copies.values()) else 0
         self._prompts = prompts
         self._return_exceptions = return_exceptions
@@ -45,7 +47,11 @@ class Batch:
         for index, (prompt, params) in enumerate(zip(self._prompts, self._params, strict=True)):
             name = f"prompt {index}"
             try:
-                job = Job(setting, name, encode_prompt(setting.tokenizer, name, prompt), params, self._seed + index)
+                if isinstance(prompt, Mapping) and "cache_salt" in prompt:  # where vLLM takes it
+                    prompt = dict(prompt)
+                    params = _with_salt(name, params, prompt.pop("cache_salt"))
+                encoded = encode_prompt(setting.tokenizer, name, prompt, setting.limits.check_text)
+                job = Job(setting, name, encoded, params, self._seed + index)
             except InvalidRequestError as error:
                 if not self._return_exceptions:
                     raise
@@ -78,3 +84,9 @@ class Batch:
             else next((r.error for r in job.requests if r.error), None) or job.output()
             for job in self._jobs
         ]
+
+
+def _with_salt(name: str, params: SamplingParams, salt: str | None) -> SamplingParams:
+    if salt is not None and params.cache_salt not in (None, salt):
+        raise InvalidRequestError(f"{name} and its sampling_params have different values of cache_salt. Give one.")
+    return params if salt is None else replace(params, cache_salt=salt)

@@ -1,5 +1,6 @@
 """Holding an answer to a grammar, with llguidance."""
 
+import functools
 import json
 import threading
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from weakref import WeakKeyDictionary
 import llguidance
 import llguidance.hf
 
-from pagedllm.errors import InvalidRequestError
+from pagedllm.errors import InvalidRequestError, LimitError
 from pagedllm.sampling_params import StructuredOutputsParams
 
 # Given a free hand with whitespace, a small model can write it until max_tokens.
@@ -17,6 +18,7 @@ _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible":
 _QUIET = llguidance.LLParserLimits(verbose_errors=False)  # the parser's state holds the user's text
 # JSON Schema's times may have a leap second, which Python's may not.
 _NO_LEAP_SECOND = r"^[^:]*:[0-9]{2}:[0-5]"
+_LONGEST = 4_000_000
 
 _vocabularies: WeakKeyDictionary[Any, tuple[object, llguidance.LLTokenizer]] = WeakKeyDictionary()
 _building = threading.Lock()
@@ -25,9 +27,14 @@ _building = threading.Lock()
 class Matcher:
     """One answer's place in its grammar."""
 
-    def __init__(self, name: str, matcher: llguidance.LLMatcher) -> None:
+    def __init__(self, name: str, start: llguidance.LLMatcher) -> None:
         self._name = name
-        self._matcher = matcher
+        self._start = start
+
+    @functools.cached_property
+    def _matcher(self) -> llguidance.LLMatcher:
+        """Not before it runs: most of a huge batch is waiting."""
+        return self._start.deep_copy()
 
     def allowed(self) -> bytes:
         return self._matcher.compute_bitmask()
@@ -48,13 +55,17 @@ class Grammars:
         self._compiled: dict[str, llguidance.LLMatcher] = {}
 
     def matcher(self, name: str, grammar: str) -> Matcher:
+        if len(grammar) > _LONGEST:
+            raise LimitError(
+                f"The schema or grammar of {name} has {len(grammar):,} characters, but may have {_LONGEST:,}."
+            )
         if grammar not in self._compiled:
             compiled = llguidance.LLMatcher(self._vocabulary(), grammar, log_level=0, limits=_QUIET)
             compiled.compute_bitmask()  # some faults show only here
             self._compiled[grammar] = compiled
         if error := self._compiled[grammar].get_error():
             raise InvalidRequestError(f"The schema or grammar of {name} cannot be enforced: {error}")
-        return Matcher(name, self._compiled[grammar].deep_copy())
+        return Matcher(name, self._compiled[grammar])
 
     def _vocabulary(self) -> llguidance.LLTokenizer:
         tokenizer = self._tokenizer
@@ -79,7 +90,7 @@ def structure_grammar(name: str, structure: StructuredOutputsParams) -> str:
         if structure.grammar is not None:
             return llguidance.grammar_from("grammar", structure.grammar)
         return llguidance.LLMatcher.grammar_from_json_schema(schema_text(_schema(structure.json)))
-    except (TypeError, ValueError) as error:
+    except (RecursionError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"The structured_outputs of {name} cannot be read: {error}") from error
 
 

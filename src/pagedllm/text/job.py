@@ -5,6 +5,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
+from pagedllm.engine.call import salted
 from pagedllm.engine.limits import Limits
 from pagedllm.engine.request import Request, Update
 from pagedllm.errors import InvalidRequestError
@@ -32,13 +33,13 @@ class Setting:
     grammars: Grammars
 
 
-@dataclass
+@dataclass(slots=True)
 class _Answer:
     """How far a request has been read."""
 
     index: int
-    detokenizer: Detokenizer | None
     reader: CallReader | None
+    detokenizer: Detokenizer | None = None  # only while it is being read
     read: int = 0
     logprob: float = 0.0
 
@@ -70,7 +71,7 @@ class Job:
             reader = None if prompt.offer is None else call_reader(setting.tokenizer, prompt.offer, prompt.text or "")
             request = self._request(index, max_tokens, seed, reader)
             request.constraint = None if grammar is None else setting.grammars.matcher(name, grammar)
-            self._answers[request] = _Answer(index, self._detokenizer(reader), reader)
+            self._answers[request] = _Answer(index, reader)
         self.requests = list(self._answers)
 
     def output(self) -> RequestOutput:
@@ -119,7 +120,7 @@ class Job:
             params.min_tokens,
             stop_check=None if watcher is None else watcher.add,
             prompt_alternatives=None if index else params.prompt_logprobs,
-            salt=self._setting.salt,
+            salt=salted(self._setting.salt, params.cache_salt),
             streams=self._setting.streams,
         )
 
@@ -142,12 +143,15 @@ class Job:
             answer.index, "", tokens, request.finish_reason if update.ended else None, None, None, None
         )
 
+        answer.detokenizer = answer.detokenizer or self._detokenizer(answer.reader)
         if answer.detokenizer is not None:
             for token in tokens[:-1] if stopped else tokens:
                 answer.detokenizer.add(token)
             if update.ended:
                 answer.detokenizer.finish()
             output.text, output.stop_reason = answer.detokenizer.take(), answer.detokenizer.stop_string
+        if update.ended:
+            answer.detokenizer = None
         if answer.reader is not None:
             output.text = answer.reader.read(output.text)
             if update.ended:

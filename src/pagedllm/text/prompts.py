@@ -1,6 +1,6 @@
 """From what the user passes to token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,17 +45,34 @@ class Encoded(NamedTuple):
     written_call: str | None = None  # as `Template.written_call`, where there is an offer
 
 
-def encode_prompt(tokenizer: Any, name: str, prompt: Prompt) -> Encoded:
-    if isinstance(prompt, Chat):
-        return _encode_chat(tokenizer, name, prompt)
-    if isinstance(prompt, Text):
-        return _encode_text(tokenizer, name, prompt)
+class _Written(NamedTuple):
+    text: str
+    add_special_tokens: bool
+    offer: Offer | None = None
+    written_call: str | None = None
+
+
+def encode_prompt(
+    tokenizer: Any, name: str, prompt: Prompt, check: Callable[[str, str], None] | None = None
+) -> Encoded:
+    """`check` is given the name and the text, before that is tokenised."""
     if isinstance(prompt, Mapping) and prompt.keys() == {"prompt_token_ids"}:
         ids = prompt["prompt_token_ids"]
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not isinstance(ids, Sequence) or not all(map(is_integer, ids)):
             raise InvalidRequestError(f"The prompt_token_ids of {name} must be a flat list of integers.")
         return Encoded(None, [int(token) for token in ids])
+    text, add_special_tokens, offer, written_call = _write(tokenizer, name, prompt)
+    if check is not None:
+        check(name, text)
+    return Encoded(text, _encode(tokenizer, name, text, add_special_tokens), offer, written_call)
+
+
+def _write(tokenizer: Any, name: str, prompt: Prompt) -> _Written:
+    if isinstance(prompt, Chat):
+        return _write_chat(tokenizer, name, prompt)
+    if isinstance(prompt, Text):
+        return _write_text(tokenizer, name, prompt)
     if isinstance(prompt, Mapping) and prompt.keys() == {"prompt"}:
         prompt = prompt["prompt"]
     if not isinstance(prompt, str):
@@ -64,20 +81,20 @@ def encode_prompt(tokenizer: Any, name: str, prompt: Prompt) -> Encoded:
         )
         raise InvalidRequestError(f'{name} must be a string or {{"prompt_token_ids": [...]}}, but is {kind}.')
     # Empty even where the tokenizer would add a BOS, so that every model treats it alike.
-    return _encode(tokenizer, name, prompt, add_special_tokens=bool(prompt))
+    return _Written(prompt, add_special_tokens=bool(prompt))
 
 
-def _encode_text(tokenizer: Any, name: str, prompt: Text) -> Encoded:
+def _write_text(tokenizer: Any, name: str, prompt: Text) -> _Written:
     text = prompt.text
     if not isinstance(text, str):
         raise InvalidRequestError(f"{name} must be a string, but is a {type(text).__name__}.")
     if prompt.as_turn and tokenizer.chat_template is not None and not Template(tokenizer, {}).wrote(text):
-        return _encode_chat(tokenizer, name, Chat([{"role": "user", "content": text}]))
+        return _write_chat(tokenizer, name, Chat([{"role": "user", "content": text}]))
     has_bos = tokenizer.bos_token is not None and text.lstrip().startswith(tokenizer.bos_token)
-    return _encode(tokenizer, name, text, add_special_tokens=bool(text) and not has_bos)
+    return _Written(text, add_special_tokens=bool(text) and not has_bos)
 
 
-def _encode_chat(tokenizer: Any, name: str, chat: Chat) -> Encoded:
+def _write_chat(tokenizer: Any, name: str, chat: Chat) -> _Written:
     messages = chat.messages
     if (
         not messages
@@ -118,8 +135,7 @@ def _encode_chat(tokenizer: Any, name: str, chat: Chat) -> Encoded:
         text = tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
     except (TemplateError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"The chat template rejected {name}: {error}") from error
-    encoded = _encode(tokenizer, name, text, add_special_tokens=False)  # the template has written them
-    return Encoded(text, encoded.tokens, offer, written_call)
+    return _Written(text, False, offer, written_call)  # the template has written the special tokens
 
 
 def is_conversation(value: Any) -> bool:
@@ -132,7 +148,7 @@ def require_tokenizer(tokenizer: Any, user: str) -> Any:
     return tokenizer
 
 
-def _encode(tokenizer: Any, name: str, text: str, add_special_tokens: bool) -> Encoded:
+def _encode(tokenizer: Any, name: str, text: str, add_special_tokens: bool) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -142,7 +158,7 @@ def _encode(tokenizer: Any, name: str, text: str, add_special_tokens: bool) -> E
         encoded = require_tokenizer(tokenizer, name)(text, add_special_tokens=add_special_tokens, verbose=False)
         # Truncation and padding are settings of the tokenizer, which another thread may just have switched on.
         if not encoded.encodings[0].overflowing and all(encoded.encodings[0].attention_mask):
-            return Encoded(text, encoded["input_ids"])
+            return encoded["input_ids"]
 
 
 def _with_plain_text(name: str, message: Mapping[str, Any]) -> Mapping[str, Any]:
