@@ -9,7 +9,7 @@ import dataclasses
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tiny import BOS, PAD, VOCAB
 
@@ -43,7 +43,8 @@ _SIZES = {
     2 * REACH: "local_attention",
     64: "hidden_size n_embd d_model emb_dim embed_dim embedding_dim embedding_size input_embedding_size "
     "output_embedding_size word_embed_proj_dim out_hidden_size pronunciation_embed_dim shape_embed_dim "
-    "hidden_size_global adapter_in_dim adapter_out_dim adapter_input_size output_channels vision_output_dim",
+    "hidden_size_global adapter_in_dim adapter_out_dim adapter_input_size output_channels vision_output_dim "
+    "projector_input_dim projector_output_dim",
     96: "intermediate_size intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size "
     "mlp_only_intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff dim_ff d_inner "
     "feed_forward_size",
@@ -71,11 +72,12 @@ _ALWAYS = {
 }
 _KINDS_OF_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type", "indexer_types")
 
+_MIXED = ["sliding_attention", "full_attention"] * 2
 _HYBRID = ["linear_attention", "full_attention"] * 2
 _EXCEPTIONS = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "layer_types": _MIXED,
         "rope_parameters": {
             kind: {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [3, 3, 2]}
             for kind in ("sliding_attention", "full_attention")
@@ -90,22 +92,29 @@ _EXCEPTIONS = {
     },
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2, "first_k_dense_replace": 1},
-    "dots3_note_text": {"sliding_window": REACH, "per_layer_config": {}},
+    "dots3_note_text": {"sliding_window": REACH, "head_dim": 24, "per_layer_config": {}},
     "dots3_note_vision_encoder": {"mlp_layer_types": ["dense"] * LAYERS},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.4},
     "granitemoehybrid": {"layer_types": _HYBRID, "position_embedding_type": "rope"},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
     "hy_v4": {"indexer_types": ["full", "shared"] * 2},
     "inkling2_loop_text": {"loop_layer_index_start": 2, "loop_layer_index_end": 4},
     "kolibri1_1": {"index_compression": 4, "index_pool_size": 32, "index_num_local_tokens": 8},
+    "laguna": {"layer_types": _MIXED},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_text": {"interleave_moe_layer_step": 2, "attn_scale": 0.5},
     "longcat_flash": {"head_dim": 8, "num_layers": 2},
     "mamba2": {"num_heads": 8},
+    "mellum": {"layer_types": _MIXED},
+    "minimax": {"block_size": 16},
     "ministral": {"head_dim": 16},
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "musicgen_decoder": {"num_codebooks": 1},
+    "musicgen_melody_decoder": {"num_codebooks": 1},
     "qwen4_exp_text": {
         "indexer_n_heads": 2,
         "indexer_kv_heads": 1,
@@ -176,12 +185,15 @@ def build(name, seed=0, **changes):
     loading = {"dtype": torch.float32, "attn_implementation": changes.pop("attn_implementation", None)}
     config = AutoConfig.for_model(model_type, **_settings(AutoConfig.for_model(model_type), changes))
     auto = AutoModelForImageTextToText if variant == "multimodal" else AutoModelForCausalLM
+    make = auto.from_config
+    if model_type.startswith("musicgen"):  # its causal LM takes only the decoder's part of the config
+        config, make = config.decoder, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._from_config
     with torch.device("meta"):
-        size = auto.from_config(copy.deepcopy(config), **loading).num_parameters()
+        size = make(copy.deepcopy(config), **loading).num_parameters()
     if size > _MAX_PARAMETERS:
         raise ValueError(f"it would still have {size:,} parameters")
     torch.manual_seed(seed)
-    model = auto.from_config(config, **loading).eval()
+    model = make(config, **loading).eval()
     _widen(model)
     _check(model)
     return model
