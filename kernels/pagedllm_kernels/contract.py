@@ -166,6 +166,7 @@ class Kernels(Protocol):
 
         `slots` is int32 `[tokens]`: page * page_size + offset in the page. A token whose slot is negative is skipped.
         In `FP8`, a finite number is rounded to the nearest that there is, so it saturates at 448.
+        Infinity becomes NaN.
 
         A head's value that is not finite is stored as zeros, and its key as NaN. Later tokens get NaN either
         way. But earlier ones, whose pages others may share, mask a score and only multiply a value by zero.

@@ -30,6 +30,9 @@ QWEN = {"dtype": "float16", "heads": 14, "kv_heads": 2, "head_dim": 64, "width":
 GEMMA = {**LLAMA, "heads": 16, "head_dim": 256, "width": 3584, "softcap": 50.0, "gemma": True}
 WIDEST_BF16 = {"dtype": "bfloat16", "heads": 8, "kv_heads": 2, "head_dim": 512}
 WIDEST_FP32 = {**LLAMA, **WIDEST_BF16, "dtype": "float32"}
+GPT_OSS = {**LLAMA, "heads": 64, "head_dim": 64, "sinks": True}
+DEEPSEEK = {**LLAMA, "heads": 128, "kv_heads": 1, "head_dim": 512, "key_dim": 64}
+LLAMA_FP8 = {**LLAMA, "fp8": True}
 
 # Between them, these take every size of tile and every choice between our products and the library's.
 STEPS = {
@@ -39,11 +42,15 @@ STEPS = {
     "prefill": {"query_lengths": [2048, 1]},
     "prefill-beside-shared-decode": {"query_lengths": [2048, 1, 1], "shared": True},
 }
-# Compiling is slow, so only Llama is built for every chip. The widest heads have the same tiles on sm_90 as
-# on sm_80, whose limit is the tighter.
+# Compiling is slow, so only Llama and the other kinds of attention are built for every chip. The widest heads
+# have the same tiles on sm_90 as on sm_80, whose limit is the tighter.
 BUILDS = {
     **{f"{chip}-llama-{name}": (chip, "decoder", LLAMA, step) for chip in CHIPS for name, step in STEPS.items()},
     **{f"{chip}-llama-head": (chip, "head", LLAMA, {}) for chip in CHIPS},
+    **{f"{chip}-llama-fp8": (chip, "decoder", LLAMA_FP8, {}) for chip in CHIPS},
+    **{f"{chip}-gpt-oss": (chip, "attention", GPT_OSS, {"window": 128}) for chip in CHIPS},
+    **{f"{chip}-deepseek": (chip, "attention", DEEPSEEK, {}) for chip in CHIPS},
+    "sm_90-chunks-slopes-fp8": ("sm_90", "attention", {**LLAMA_FP8, "chunked": True, "slopes": True}, {"window": 8192}),
     "sm_90-llama-invariant": ("sm_90", "decoder", LLAMA, {"invariant": True}),
     "sm_90-gemma": ("sm_90", "decoder", GEMMA, {}),
     "sm_80-qwen": ("sm_80", "decoder", QWEN, {}),
@@ -167,6 +174,22 @@ def test_weights_and_states_move_sixteen_bytes_at_a_time(launches, chip):
 )
 def test_attention_compiles_nothing_for_a_new_batch(launches, chip, step):
     assert hashes(launches(chip, "attention", **step)) <= hashes(launches(chip, "attention"))
+
+
+@pytest.mark.parametrize("layer", [GPT_OSS, DEEPSEEK], ids=["gpt-oss", "deepseek"])
+def test_other_kinds_of_attention_compile_once_too(launches, layer):
+    steps = {}, {"query_lengths": [1], "window": 128}, {"query_lengths": [1] * 16, "shared": True, "heads_first": False}
+
+    assert len({named(launches("sm_90", "attention", layer, **step), "attention")[0]["hash"] for step in steps}) == 1
+
+
+@pytest.mark.parametrize("chip", ["sm_80", "sm_90"])
+def test_fp8_uses_tensor_cores_and_a_chips_own_conversion(launches, chip):
+    (kernel,) = named(launches(chip, "decoder", LLAMA_FP8), "attention")
+
+    assert uses(kernel, "cp.async.cg")
+    assert uses(kernel, ("mma.", "wgmma."))
+    assert uses(kernel, "cvt.rn.f16x2.e4m3x2") == (chip == "sm_90")
 
 
 def test_a_model_needs_few_compiled_kernels_whatever_its_batches(launches):

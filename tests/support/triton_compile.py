@@ -151,7 +151,7 @@ def resources(kernel):
 @functools.cache
 def describe(kernel):
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
-    instructions = sorted(set(re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)", assembly, re.MULTILINE)))
+    instructions = sorted(set(re.findall(r"^\s*(?:@\S+ )?([a-z][\w.:]+)", assembly, re.MULTILINE)))
     return {"hash": kernel.hash, "warps": kernel.metadata.num_warps, "instructions": instructions, **resources(kernel)}
 
 
