@@ -23,6 +23,7 @@ class WorkloadName(StrEnum):
     RANKS = "ranks"
     MOE = "moe"
     HYBRID = "hybrid"
+    FP8 = "fp8"
 
 
 class PeerName(StrEnum):
@@ -43,6 +44,7 @@ _ON_REQUEST = (
     WorkloadName.RANKS,
     WorkloadName.MOE,
     WorkloadName.HYBRID,
+    WorkloadName.FP8,
 )
 
 

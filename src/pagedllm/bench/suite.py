@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from pagedllm.bench import calls, contest, entries, floor, frameworks, overheads, shapes, text_workloads, workloads
+from pagedllm.bench import calls, contest, entries, floor, fp8, frameworks, overheads, shapes, text_workloads, workloads
 from pagedllm.bench.report import Report
 from pagedllm.bench.settings import Settings
 from pagedllm.bench.timing import tidy
@@ -44,6 +44,8 @@ class Suite:
             self._on_a_kind("moe", "Qwen3-MoE", shapes.small_moe())
         if settings.runs("hybrid"):
             self._on_a_kind("hybrid", "Qwen3.5", shapes.small_hybrid())
+        if settings.runs("fp8"):
+            fp8.compare(settings.model or SMALL_MODEL, self._report)
         if settings.runs("draft"):
             self._with_a_draft()
         if settings.runs("ranks"):

@@ -20,7 +20,7 @@ def bench(
         list[WorkloadName] | None,
         typer.Option(
             help="Run only this one; may be repeated. "
-            "By default, all but draft, calls, frameworks, ranks, moe and hybrid."
+            "By default, all but draft, calls, frameworks, ranks, moe, hybrid and fp8."
         ),
     ] = None,
     peer: Annotated[

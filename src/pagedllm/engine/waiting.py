@@ -53,7 +53,7 @@ class Waiting:
         self.discard(request)
 
     def discard(self, request: Request) -> None:
-        if request in (queue := self._calls.get(request.call, {})):
+        if (queue := self._calls.get(request.call)) and request in queue:
             del queue[request]
             self._count -= 1
             if not queue:

@@ -51,7 +51,8 @@ def discover(model: Any) -> list[Mixer]:
     writers: dict[tuple[str, int | str], set[tuple[int, str, int]]] = {}
 
     def enter(name: str, _: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        stack.append((name, next((key for key, x in (*enumerate(arguments), *named.items()) if x is cache), None)))
+        given = _by_place(arguments, named)
+        stack.append((name, next((key for key in given if given[key] is cache), None)))
 
     def leave(*_: Any) -> None:
         stack.pop()
@@ -95,7 +96,7 @@ def install(shadow: nn.Module, mixers: Sequence[Mixer]) -> None:
 
 def _mix(mixer: Mixer, forward: Any, *arguments: Any, **named: Any) -> Any:
     step = attention.current_step()
-    given: dict[Any, Any] = {**dict(enumerate(arguments)), **named}
+    given = _by_place(arguments, named)
     first = 0 if arguments else "hidden_states"
     hidden, (slots, batch), states = given[first][0], step.row.layouts[0], step.past.states[mixer.name]
     seats = batch.table_rows.long()
@@ -116,6 +117,10 @@ def _mix(mixer: Mixer, forward: Any, *arguments: Any, **named: Any) -> Any:
         for parts in zip(*outputs, strict=True)
     )
     return joined if isinstance(output, tuple) else joined[0]
+
+
+def _by_place(arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[Any, Any]:
+    return {**dict(enumerate(arguments)), **named}
 
 
 def _cache_of(mixer: Mixer, states: list[Tensor]) -> Any:

@@ -80,7 +80,8 @@ def _in_tables(
     taken = sum(-(-len(members) // (columns * parts)) for (_, parts), members in kinds.items()) * columns
     if taken * sum(sizes[widest]) > _MOST_WASTE * sum(map(sum, sizes.values())):
         return None
-    places, tables = {}, []
+    places = {}
+    tables: list[tuple[int | None, int]] = []
     for (window, parts), members in sorted(kinds.items()):
         for start in range(0, len(members), columns * parts):
             for number, owner in enumerate(members[start : start + columns * parts]):

@@ -56,6 +56,7 @@ class Probe:
             paged = dataclasses.replace(
                 paged, layers=tuple(step.layers), windowed=any(layer.window for layer in step.layers)
             )
+            self._check_states(paged, early)
             self._compare(paged, early, step.past)
             # In half precision, the wrong positions can hide within the tolerance.
             exact = self._precision(paged) == torch.float32
@@ -69,10 +70,8 @@ class Probe:
         """For a shadow whose layers are known."""
         with self._trial():
             layers = [dataclasses.replace(layer, table=0, cache_dtype=None) for layer in paged.layers]
-            paged, past = dataclasses.replace(paged, layers=layers), _blank(paged)
-            for layer in layers:
-                own = layer.source is None
-                past.caches.append(layer.new_cache(paged.kernels, 2, _PAGE_SIZE) if own else past.caches[layer.source])
+            paged = dataclasses.replace(paged, layers=layers)
+            past = _blank(paged)
             self._compare(paged, paged.forward(self._rows[0], past), past)
 
     @contextmanager
@@ -87,6 +86,12 @@ class Probe:
 
     def _precision(self, paged: PagedModel) -> torch.dtype:
         return torch.bfloat16 if quantised.rounds_activations(self._model) else paged.layers[0].dtype
+
+    def _check_states(self, paged: PagedModel, early: Tensor) -> None:
+        """In half precision, a state that is dropped between chunks can hide within the tolerance."""
+        for kind in {spec.kind for mixer in paged.mixers for spec in mixer.states}:
+            if torch.equal(paged.forward(self._rows[0], _blank(paged, kind)), early):
+                raise refuse(self._model, "its recurrent layers cannot go on from a state with several tokens")
 
     def _compare(self, paged: PagedModel, early: Tensor, past: Past) -> None:
         order = torch.cat([row.layouts[0].slots for row in self._rows]).argsort()
@@ -114,8 +119,13 @@ class Probe:
             )
 
 
-def _blank(paged: PagedModel) -> Past:
-    return Past([], {mixer.name: [state.zeros(2) for state in mixer.states] for mixer in paged.mixers})
+def _blank(paged: PagedModel, ones: str = "") -> Past:
+    """The states of the kind `ones` hold ones."""
+    past = Past([], {each.name: [spec.zeros(2) + (spec.kind == ones) for spec in each.states] for each in paged.mixers})
+    for layer in paged.layers:
+        source = layer.source
+        past.caches.append(layer.new_cache(paged.kernels, 2, _PAGE_SIZE) if source is None else past.caches[source])
+    return past
 
 
 def _row(tokens: Tensor, spans: tuple[tuple[int, int], ...]) -> PackedRow:

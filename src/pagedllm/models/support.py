@@ -1,6 +1,7 @@
 """Refusing a model for what its config and modules say, where a short probe would see nothing wrong."""
 
 import inspect
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ _ATTENDING = {
     "hybrid_sliding": "sliding_window",
 }
 _RECURRENT = {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
+_NO_LIMIT = (0, math.inf)
 _MEMORYLESS = {"mlp", "moe"}
 
 
@@ -107,6 +109,8 @@ def _config_causes(model: Any) -> Iterator[str]:
     if model.config.is_encoder_decoder:
         yield "it is an encoder-decoder model"
     config = _text_config(model)
+    if not (hasattr(config, "hidden_size") and hasattr(config, "vocab_size")):
+        yield "its config does not describe one decoder"
     if unknown := set(_layer_types(config)) - {*_ATTENDING, *_RECURRENT, *_MEMORYLESS}:
         yield f"it has layers of type {', '.join(sorted(unknown))}"
     attention = private_names.attention_implementation(config) or "eager"
@@ -122,6 +126,8 @@ def _config_causes(model: Any) -> Iterator[str]:
         yield f"its {kind} RoPE may depend on the length in a way that is not known"
     if len(rope.by_length(config)) > 1:
         yield "its layers' RoPEs depend on the length in different ways"
+    if any(tuple(vars(module).get("time_step_limit") or _NO_LIMIT) != _NO_LIMIT for module in model.modules()):
+        yield "it limits its time step in a prompt but not in decode, so chunking or preemption would change answers"
     for adapter in getattr(model, "peft_config", {}).values():
         if getattr(adapter, "alora_invocation_tokens", None):
             yield "its activated LoRA (alora_invocation_tokens) applies to part of each row"
