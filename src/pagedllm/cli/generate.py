@@ -1,6 +1,7 @@
 """`pagedllm generate`."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +9,8 @@ import typer
 from pagedllm.bench.contenders import padded_batch
 from pagedllm.bench.suite import SMALL_MODEL
 from pagedllm.bench.timing import timed
+from pagedllm.cli.file_run import Settings, answer_file
+from pagedllm.cli.prompt_file import Format, PromptFile
 from pagedllm.llm import LLM
 from pagedllm.models.loading import load_model
 from pagedllm.outputs import RequestOutput
@@ -16,7 +19,8 @@ from pagedllm.text.defaults import end_tokens
 
 
 def generate(
-    prompts: Annotated[list[str], typer.Argument(help="One or more prompts, answered as a batch.")],
+    context: typer.Context,
+    prompts: Annotated[list[str] | None, typer.Argument(help="One or more prompts, answered as a batch.")] = None,
     model: Annotated[str, typer.Option(help="A hub id or folder.")] = SMALL_MODEL,
     dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
     max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 128,
@@ -28,13 +32,34 @@ def generate(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
     ] = False,
+    input: Annotated[Path | None, typer.Option(help="A file with a prompt on each line, as text or JSON.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="A JSON Lines file for the results of --input. The same command resumes it.")
+    ] = None,
+    format: Annotated[Format | None, typer.Option(help="That of --input. By default, its name says.")] = None,
+    encoding: Annotated[str, typer.Option(help="That of --input.")] = "utf-8",
 ) -> None:
     """Answer prompts. The answers go to standard output, and the speed to standard error."""
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
-    loaded = load_model(model, dtype, trust_remote_code)
+    settings = Settings(model, dtype, trust_remote_code, params, raw)
+    if input is not None:
+        if prompts or compare:
+            context.fail("--input goes with neither prompts as arguments nor --compare.")
+        answer_file(PromptFile(input, format, encoding), output, settings)
+    elif not prompts:
+        context.fail("Give one or more prompts, or --input FILE.")
+    elif output or format or encoding != "utf-8":
+        context.fail("--output, --format and --encoding need --input.")
+    else:
+        _answer(prompts, settings, compare)
+
+
+def _answer(prompts: list[str], settings: Settings, compare: bool) -> None:
+    params, trust_remote_code = settings.params, settings.trust_remote_code
+    loaded = load_model(settings.model, settings.dtype, trust_remote_code)
     with LLM(loaded, trust_remote_code=trust_remote_code) as llm:
         llm.generate({"prompt_token_ids": [0]}, replace(params, max_tokens=1))  # start-up is not speed
-        if raw or llm.get_tokenizer().chat_template is None:
+        if settings.raw or llm.get_tokenizer().chat_template is None:
             seconds, outputs = timed(lambda: llm.generate(prompts, params))
         else:
             seconds, outputs = timed(

@@ -1,0 +1,180 @@
+"""`pagedllm generate --input`."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, aclosing
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import typer
+from tqdm import tqdm
+
+from pagedllm.cli import answering, result_file
+from pagedllm.cli.fingerprint import digest, model_identity
+from pagedllm.cli.prompt_file import Entry, Line, PromptFile
+from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError, UnsupportedError
+from pagedllm.llm import LLM
+from pagedllm.models.loading import load_model, parse_dtype
+from pagedllm.outputs import RequestOutput
+from pagedllm.sampling_params import SamplingParams
+from pagedllm.text.prompts import Chat, Prompt
+
+_LIKE_SETTINGS = {"system", "tools", *(field.name for field in fields(SamplingParams))}
+_REDRAW_SECONDS, _LOG_SECONDS = 0.2, 30.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    dtype: str
+    trust_remote_code: bool
+    params: SamplingParams
+    raw: bool
+
+    def digest(self) -> str:
+        """A setting that is added later must count only where it is given, or no older file could be resumed."""
+        params, dtype = self.params, str(parse_dtype(self.dtype))
+        sampling = [params.max_tokens, params.temperature, params.top_p, params.seed]
+        return digest([model_identity(self.model), dtype, self.trust_remote_code, self.raw, *sampling])
+
+
+class _Ended(NamedTuple):
+    line: Line
+    entry: Entry
+    outcome: RequestOutput | Exception
+
+
+def answer_file(prompts: PromptFile, output: Path | None, settings: Settings) -> None:
+    again = "" if output is None else "Run the same command again"
+    try:
+        failed = _FileRun(prompts, settings).run(output)
+    except KeyboardInterrupt:
+        _say(f"Interrupted. {again} to resume." if again else "Interrupted. A run with --output can be resumed.")
+        raise typer.Exit(130) from None
+    if failed:
+        _say(f"{failed:,} of {prompts.count:,} prompts failed.{again and f' {again} to retry only those.'}")
+        raise typer.Exit(1)
+
+
+class _FileRun:
+    def __init__(self, prompts: PromptFile, settings: Settings) -> None:
+        self._prompts, self._settings = prompts, settings
+        self._digest = settings.digest()
+        self._failed = self._faults_in_a_row = 0
+        self._unheeded = set(_LIKE_SETTINGS)
+
+    def run(self, output: Path | None) -> int:
+        """Returns how many lines failed."""
+        prompts = self._prompts
+        with ExitStack() as closing:
+            if output is None:
+                done, sink = result_file.LineSet(), sys.stdout.buffer
+            else:
+                results = result_file.ResultFile(output, prompts, closing)
+                done = results.done(self._digest, lambda line: self._source(line, prompts.entry(line)))
+                sink = results.for_appending()
+            if done.count:
+                _say(f"{output} already answers {done.count:,} of the {prompts.count:,} prompts.")
+            if done.count < prompts.count:
+                llm = closing.enter_context(self._load())
+                pause = _REDRAW_SECONDS if sys.stderr.isatty() else _LOG_SECONDS
+                progress = tqdm(total=prompts.count, initial=done.count, unit="prompt", mininterval=pause, miniters=0)
+                # Lines that are appended meanwhile wait for the next run.
+                known = (line for line, _ in zip(prompts.lines(), range(prompts.count), strict=False))
+                with progress:
+                    asyncio.run(self._pump(llm, (line for line in known if line.number not in done), sink, progress))
+        return self._failed
+
+    def _load(self) -> LLM:
+        settings = self._settings
+        model = load_model(settings.model, settings.dtype, settings.trust_remote_code)
+        if settings.params.seed is not None:
+            # A resumed run makes other batches, whose rounding could change a token.
+            try:
+                return LLM(model, trust_remote_code=settings.trust_remote_code, batch_invariant=True)
+            except UnsupportedError:
+                _say("This model has no batch-invariant mode, so rounding may change an answer in spite of --seed.")
+        return LLM(model, trust_remote_code=settings.trust_remote_code)
+
+    async def _pump(self, llm: LLM, lines: Iterator[Line], sink: BinaryIO, progress: tqdm) -> None:
+        async with aclosing(answering.as_they_end(lines, lambda line: self._answer(llm, line))) as news:
+            async for ended in news:
+                for each in sorted(ended, key=lambda each: each.line.number):
+                    sink.write(self._record(each))
+                    self._note(each)
+                sink.flush()
+                if self._faults_in_a_row > 2 * answering.IN_FLIGHT:  # one failed step takes all that are in flight
+                    raise EngineError("The engine keeps failing, so the run ends here. With --output, it can resume.")
+                stats = llm.stats()
+                pool = f"{stats.pages_in_use:,}/{stats.pages_total:,} pages"
+                progress.set_postfix_str(f"{stats.tokens_per_second:,.0f} tokens/s, pool {pool}", refresh=False)
+                progress.update(len(ended))
+
+    async def _answer(self, llm: LLM, line: Line) -> _Ended:
+        entry = self._prompts.entry(line)
+        if entry.problem is not None:
+            return _Ended(line, entry, InvalidRequestError(entry.problem))
+        params = replace(self._settings.params, seed=self._seed(line))
+        try:
+            (output,) = await llm.agenerate([self._prompt(llm, entry)], params, use_tqdm=False)
+        except Exception as error:  # a chat template can raise anything, and the other lines must not pay for it
+            return _Ended(line, entry, error)
+        return _Ended(line, entry, output)
+
+    def _prompt(self, llm: LLM, entry: Entry) -> Prompt:
+        templated = llm.get_tokenizer().chat_template is not None
+        if entry.kind == "messages":
+            if not templated:
+                raise InvalidRequestError('The model has no chat template for "messages". Give a "prompt".')
+            return Chat(entry.prompt)
+        if entry.kind == "prompt" and templated and not self._settings.raw:
+            return Chat([{"role": "user", "content": entry.prompt}])
+        return {entry.kind: entry.prompt}
+
+    def _seed(self, line: Line) -> int | None:
+        """Its own, so that a repeated prompt gives another sample; and far from those of the next --seed."""
+        seed = self._settings.params.seed
+        return None if seed is None else seed + (line.place << 32)
+
+    def _source(self, line: Line, entry: Entry) -> str:
+        return digest([line.number, self._seed(line), entry.kind, entry.prompt, entry.fields])
+
+    def _record(self, ended: _Ended) -> bytes:
+        line, entry, outcome = ended
+        result: dict[str, object]
+        if isinstance(outcome, Exception):
+            result = {"error": _cause(outcome)}
+        else:
+            (answer,) = outcome.outputs
+            result = {
+                "text": answer.text,
+                "finish_reason": answer.finish_reason,
+                "prompt_tokens": len(outcome.prompt_token_ids),
+                "generated_tokens": len(answer.token_ids),
+            }
+        return result_file.encode(self._digest, self._source(line, entry), line.number, entry.fields, result)
+
+    def _note(self, ended: _Ended) -> None:
+        line, entry, outcome = ended
+        for name in sorted(entry.fields.keys() & self._unheeded):
+            self._unheeded.remove(name)
+            _say(f'The field "{name}" is only copied to the result. It does not change the answer.')
+        if isinstance(outcome, Exception):
+            self._failed += 1
+            self._faults_in_a_row += isinstance(outcome, EngineError)
+            _say(f"line {line.number}: {_cause(outcome)}")
+        else:
+            self._faults_in_a_row = 0
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, PagedLLMError):
+        return f"{type(error).__name__}: {error}"
+    text = str(error).replace("prompt 0", "the prompt", 1)  # each line is a call of its own
+    return text[:1].upper() + text[1:]
+
+
+def _say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)

@@ -1,0 +1,307 @@
+import asyncio
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import tiny
+from pagedllm import LLM
+from pagedllm.cli import answering, app, file_run
+from pagedllm.cli.prompt_file import PromptFile
+from pagedllm.engine.engine import Engine
+
+PROMPTS = ["{name} {{ 7 * 7 }} 100%s", "café\u2028au\flait\x85", "  Hi", "Hi", "Hi"]
+SEEDED = ("--temperature", "1", "--seed", "3")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    tiny.model().save_pretrained(path)
+    tiny.tokenizer().save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def run(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in.txt").write_text("\n".join(PROMPTS) + "\n", "utf-8")
+
+    def run(*more, input="in.txt", output="out.jsonl"):
+        files = ("--input", input, *(("--output", output) if output else ()))
+        return CliRunner().invoke(app, ["generate", "--model", str(folder), "--max-tokens", "6", *files, *more])
+
+    return run
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    prompts, agenerate = [], LLM.agenerate
+
+    def recording(self, batch, *arguments, **keywords):
+        prompts.extend(batch)
+        return agenerate(self, batch, *arguments, **keywords)
+
+    monkeypatch.setattr(LLM, "agenerate", recording)
+    return prompts
+
+
+def forbid_loading(monkeypatch):
+    monkeypatch.setattr(file_run, "load_model", lambda *_: pytest.fail("the model was loaded"))
+
+
+def results(text=None):
+    text = Path("out.jsonl").read_text("utf-8") if text is None else text
+    return sorted(map(json.loads, text.splitlines()), key=lambda result: result["line"])
+
+
+def stock(tokens):
+    answer = tiny.solo(tiny.model(), tokens, 6, eos_token_id=tiny.EOS)
+    return {
+        # The bytes of a character that the limit cuts in half are dropped.
+        "text": tiny.tokenizer().decode(answer, skip_special_tokens=True).replace("\ufffd", ""),
+        "finish_reason": "stop" if answer[-1] == tiny.EOS else "length",
+        "prompt_tokens": len(tokens),
+        "generated_tokens": len(answer),
+    }
+
+
+def answer(result):
+    return {name: result[name] for name in ("finish_reason", "prompt_tokens", "generated_tokens")} | {
+        "text": result["text"].replace("\ufffd", "")
+    }
+
+
+def turn(text):
+    return tiny.tokenizer().encode(f"<s>user: {text}</s>assistant:", add_special_tokens=False)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_text_lines_get_stocks_answers(run, raw):
+    done = run(*["--raw"] * raw, output=None)
+    assert done.exit_code == 0, done.stderr
+    expected = [stock(tiny.tokenizer().encode(text) if raw else turn(text)) for text in PROMPTS]
+    assert [answer(result) for result in results(done.stdout)] == expected
+    for shown in ("5/5", "tokens/s", "pages"):
+        assert shown in done.stderr
+
+
+def test_bad_lines_are_reported_and_the_rest_are_answered(run, asked):
+    lines = [
+        b'"Hi"',
+        b'{"id": "\\ud83d\\u2028", "text": 1, "input_text": 2, "error": 3, "prompt": "Hi", "messages": null}',
+        b'{"messages": [{"role": "user", "content": "Hi", "tool_calls": null}], "max_tokens": 1}',
+        json.dumps({"prompt_token_ids": turn("Hi")}).encode(),
+        b"",
+    ]
+    bad = {
+        b'{"prompt": "cut': "not valid JSON",
+        b'{"id": 7, "question": "Hi"}': 'needs one of "prompt"',
+        b'{"prompt": "Hi", "messages": []}': "has prompt and messages",
+        b'{"prompt": ""}': "not empty",
+        b"[1]": "string or object",
+        b'"caf\xe9"': "--encoding",
+        b'{"prompt_token_ids": [9999]}': "The prompt holds token id 9999",
+        b'{"messages": ["Hi"]}': "list of one or more messages",
+        json.dumps("x" * 2000).encode(): "max_model_len",
+        b"[" * 5000: "cannot be read",
+    }
+    Path("in.jsonl").write_bytes(b"\n".join([*lines, *bad]))
+    done = run(input="in.jsonl")
+
+    assert done.exit_code == 1
+    first = results()
+    assert [answer(result) for result in first[:4]] == [stock(turn("Hi"))] * 4
+    passed = {"id": "\ud83d\u2028", "input_input_text": 1, "input_text": 2, "input_error": 3}
+    assert first[1].items() >= passed.items()
+    assert first[5]["id"] == 7
+    for number, (result, cause) in enumerate(zip(first[4:], bad.values(), strict=True), 6):
+        assert cause in result["error"]
+        assert f"line {number}: {result['error']}" in done.stderr
+    assert '"max_tokens" is only copied' in done.stderr
+    assert "10 of 14 prompts failed" in done.stderr
+
+    asked.clear()
+    Path("in.jsonl").write_bytes(b"\n".join([*lines, *[b'"Mended"'] * 11]))
+    assert run(input="in.jsonl").exit_code == 0
+    assert results()[:4] == first[:4]
+    assert [answer(result) for result in results()[4:]] == [stock(turn("Mended"))] * 11
+    assert len(asked) == 11
+
+
+@pytest.mark.parametrize("name", ["in.txt", "IN.JSONL"])
+@pytest.mark.parametrize(
+    ("start", "between", "end", "encoding"),
+    [
+        ("\ufeff", "\r\n", "\r\n", "utf-8"),
+        ("\n", "\n \t\n", "", "utf-8"),
+        ("", "\r", "\r\r", "utf-8"),
+        ("\ufeff", "\n\ufeff", "\n", "utf-8"),
+        ("", "\r\n", "", "utf-16"),
+    ],
+)
+def test_files_are_read_as_people_save_them(tmp_path, name, start, between, end, encoding):
+    lines = PROMPTS if name == "in.txt" else [json.dumps({"prompt": text}, ensure_ascii=False) for text in PROMPTS]
+    (tmp_path / name).write_bytes((start + between.join(lines) + end).encode(encoding))
+    file = PromptFile(tmp_path / name, None, encoding)
+    assert [(line.place, file.entry(line).prompt) for line in file.lines()] == list(enumerate(PROMPTS))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "more", "cause"),
+    [
+        ("a.json", json.dumps(["a", "b"], indent=2).encode(), (), "JSON array"),
+        ("a.json", b'[{"prompt": "a"}]', (), "JSON array"),
+        ("a.jsonl", json.dumps({"prompt": "a"}, indent=2).encode(), (), "several lines"),
+        ("a.txt", b'{"prompt": "a"}\n', (), "--format jsonl"),
+        ("a.csv", b"id,prompt\n", (), "--format text"),
+        ("a.txt", "Hi\nHo".encode("utf-16"), (), "--encoding"),
+        ("a.txt", b"Hi", ("--encoding", "klingon"), "klingon"),
+        ("a.txt", b"\xef\xbb\xbf\n \n", (), "no prompts"),
+        ("a.txt", b"Hi", ("--input", "missing.txt"), "no file missing.txt"),
+        ("a.txt", b"Hi", ("--output", "./a.txt"), "is the input"),
+        ("a.txt", b"Hi", ("--output", "missing/out.jsonl"), "missing/out.jsonl"),
+        ("a.txt", b"Hi", ("--output", "."), "not a regular file"),
+        ("a.txt", b"Hi", ("--dtype", "int3"), "dtype"),
+        ("a.txt", b"Hi", ("--compare",), "--compare"),
+        ("a.txt", b"Hi", ("Hi",), "prompts as arguments"),
+    ],
+)
+def test_mistakes_are_found_before_loading(run, monkeypatch, name, content, more, cause):
+    forbid_loading(monkeypatch)
+    Path(name).write_bytes(content)
+    done = run(*more, input=name)
+    assert done.exit_code in (1, 2)
+    assert cause in done.stderr
+    assert Path(name).read_bytes() == content
+    assert not Path("out.jsonl").exists()
+
+
+@pytest.mark.parametrize("arguments", [(), ("Hi", "--output", "out.jsonl")])
+def test_prompts_or_an_input_are_needed(arguments):
+    done = CliRunner().invoke(app, ["generate", *arguments])
+    assert done.exit_code == 2
+    assert "--input" in done.stderr
+
+
+@pytest.mark.parametrize(("cut", "redone"), [(3, 3), (-9, 3), (-1, 2)])
+def test_a_killed_run_resumes_with_the_same_samples(run, asked, cut, redone):
+    run(*SEEDED)
+    whole = results()
+    assert whole[3]["text"] != whole[4]["text"]
+    lines = Path("out.jsonl").read_bytes().splitlines(keepends=True)
+    Path("out.jsonl").write_bytes(lines[3] + lines[0] + lines[2][:cut])
+    asked.clear()
+
+    assert run(*SEEDED).exit_code == 0
+    assert results() == whole
+    assert len(asked) == redone
+
+
+def test_results_of_something_else_are_left_alone(run, folder, monkeypatch):
+    run()
+    kept = Path("out.jsonl").read_bytes()
+    forbid_loading(monkeypatch)
+    shutil.copytree(folder, "moved")
+    assert run("--model", "moved").exit_code == 0
+
+    tiny.model(seed=1).save_pretrained("moved")
+    Path("swapped.txt").write_text("\n".join(PROMPTS[::-1]), "utf-8")
+    Path("short.txt").write_text(PROMPTS[0], "utf-8")
+    settings = [("--model", "moved"), ("--raw",), ("--max-tokens", "7"), SEEDED, ("--dtype", "bfloat16")]
+    for content, more, cause in [
+        *((kept, more, "other settings") for more in settings),
+        (kept, ("--input", "swapped.txt"), "other prompts"),
+        (kept, ("--input", "short.txt"), "does not have"),
+        (kept * 2, (), "twice"),
+        (kept + b"notes", (), "line 6"),
+        (b'{"line": 1, "text": "mine"}', (), "not a result"),
+        (kept.replace(b'"1:', b'"2:'), (), "not a result"),
+    ]:
+        Path("out.jsonl").write_bytes(content)
+        done = run(*more)
+        assert (done.exit_code, cause in done.stderr) == (1, True), done.stderr
+        assert Path("out.jsonl").read_bytes() == content
+
+
+def test_a_file_of_the_first_format_still_resumes(run, monkeypatch):
+    forbid_loading(monkeypatch)
+    Path("old").mkdir()
+    Path("old/config.json").write_text("{}")
+    Path("old/model.safetensors").write_bytes(bytes(range(251)) * 20_000)
+    Path("old.jsonl").write_text('\n{"prompt": "caf\\u00e9", "id": 1}\n')
+    Path("out.jsonl").write_text('{"pagedllm": "1:27c3e59c9b49:49a76a8b0214", "line": 2, "id": 1, "text": "Hi"}\n')
+    done = run("--model", "old", *SEEDED, input="old.jsonl")
+    assert done.exit_code == 0, done.stderr
+
+
+def test_two_runs_do_not_share_a_file(run):
+    fcntl = pytest.importorskip("fcntl")
+    with open("out.jsonl", "ab") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "Another run" in run().stderr
+
+
+def test_the_engines_failures_end_the_run_and_are_retried(run, monkeypatch):
+    Path("in.txt").write_text("Hi\n" * 30)
+    with monkeypatch.context() as broken:
+        broken.setattr(answering, "IN_FLIGHT", 2)
+        broken.setattr(Engine, "_run", lambda _: 1 / 0)
+        done = run()
+    assert done.exit_code == 1
+    assert "keeps failing" in done.stderr
+    assert 4 < len(results()) < 30
+    assert all("ZeroDivisionError" in result["error"] for result in results())
+
+    assert run().exit_code == 0
+    assert [answer(result) for result in results()] == [stock(turn("Hi"))] * 30
+
+
+def test_results_are_written_as_they_come_and_ctrl_c_keeps_them(run, monkeypatch):
+    agenerate = LLM.agenerate
+
+    async def first_never_ends(self, batch, *arguments, **keywords):
+        if batch == [{"prompt": PROMPTS[0]}]:
+            async with asyncio.timeout(30):
+                while Path("out.jsonl").read_bytes().count(b"\n") < 4:
+                    await asyncio.sleep(0.01)
+                signal.raise_signal(signal.SIGINT)
+                await asyncio.Event().wait()
+        return await agenerate(self, batch, *arguments, **keywords)
+
+    monkeypatch.setattr(answering, "IN_FLIGHT", 2)
+    monkeypatch.setattr(LLM, "agenerate", first_never_ends)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        done = run("--raw")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert done.exit_code == 130
+    assert "same command again to resume" in done.stderr
+    assert [result["line"] for result in results()] == [2, 3, 4, 5]
+
+
+def test_a_bounded_number_are_in_flight_and_the_engine_stays_full():
+    total, ahead, ended = 3 * answering.IN_FLIGHT, [], []
+
+    def items():
+        for item in range(total):
+            ahead.append(item - len(ended))
+            yield item
+
+    async def slow(item):
+        for _ in range(item % 50 * 4):
+            await asyncio.sleep(0)
+        return item
+
+    async def main():
+        async for news in answering.as_they_end(items(), slow):
+            ended.extend(news)
+
+    asyncio.run(main())
+    assert sorted(ended) == list(range(total))
+    assert max(ahead) < answering.IN_FLIGHT
+    assert min(ahead[answering.IN_FLIGHT :]) >= answering.IN_FLIGHT // 2
