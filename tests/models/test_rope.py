@@ -40,7 +40,8 @@ def test_requests_keep_their_own_frequencies_when_cached_and_preempted(name, dev
 def test_an_answer_that_crosses_the_threshold_is_stocks(name, arguments):
     model = architectures.build(name)
     arguments = {**tiny.padded([[5, 6, 7] * 6]), "max_new_tokens": 16, **arguments}
-    expected = copy.deepcopy(model).generate(**arguments)
+    # Phi-3 computes all again at the threshold, which older releases of transformers get wrong.
+    expected = copy.deepcopy(model).generate(**arguments, use_cache=name == "llama:dynamic")
     tiny.solo(model, ROWS[3], 2)  # dynamic RoPE remembers this length
 
     assert torch.equal(model.generate(**arguments, backend="paged"), expected)

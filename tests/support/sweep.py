@@ -4,6 +4,7 @@ import argparse
 import collections
 import copy
 import dataclasses
+import inspect
 import re
 import sys
 import traceback
@@ -53,8 +54,12 @@ class Stock:
         self._by_length = "dynamic" in rope or "longrope" in rope
 
     def forward(self, tokens):
+        inputs = {"input_ids": torch.tensor([tokens])}
+        # As `generate` does. Left to itself, RoBERTa would count from its padding token.
+        if "position_ids" in inspect.signature(self._model.forward).parameters:
+            inputs["position_ids"] = torch.arange(len(tokens))[None]
         with torch.no_grad():
-            return self._fresh()(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+            return self._fresh()(**inputs, use_cache=False).logits[0].log_softmax(-1)
 
     def decode(self, prompt, answer):
         """`[answer, vocab]`. Stock is led along `answer`, so that a near tie cannot part the two."""
@@ -64,10 +69,13 @@ class Stock:
         return self._answers[key]
 
     def _decode(self, prompt, answer):
-        if self._by_length:
+        if not self._by_length:
+            uncached = self.forward(prompt + answer[:-1])[len(prompt) - 1 :]
+        elif self._model.config.model_type.startswith("phi"):  # it starts again at the threshold
+            uncached = torch.stack([self.forward(prompt + answer[:count])[-1] for count in range(len(answer))])
+        else:
             # Cached keys keep the frequencies that they were made with, so no one forward pass gives these.
             return self._generate(prompt, answer)
-        uncached = self.forward(prompt + answer[:-1])[len(prompt) - 1 :]
         try:
             cached = self._generate(prompt, answer)
         except Exception as error:
@@ -132,8 +140,13 @@ def _compare(model, stock):
         sequences = model.generate(
             **tiny.padded(_PROMPTS), max_new_tokens=_NEW_TOKENS, do_sample=False, backend="paged"
         )
-        for prompt, answer in zip(_PROMPTS, sequences[:, max(map(len, _PROMPTS)) :].tolist(), strict=True):
-            _expect_greedy("generate", prompt, answer, stock)
+        try:
+            for prompt, answer in zip(_PROMPTS, sequences[:, max(map(len, _PROMPTS)) :].tolist(), strict=True):
+                _expect_greedy("generate", prompt, answer, stock)
+        except MismatchError:
+            # Whisper's positions count the padding, and then stock's own answer to the same call is as good.
+            if not torch.equal(sequences, model.generate(**tiny.padded(_PROMPTS), max_new_tokens=_NEW_TOKENS)):
+                raise
         stats = llm.stats()
         if stats.steps == steps or stats.peak_running < 2 or stats.pages_in_use:
             raise MismatchError(f"the engine did not batch the prompts and let go of their pages: {stats}")
