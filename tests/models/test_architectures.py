@@ -70,3 +70,9 @@ def test_the_page_lists_matches_and_groups_refusals_by_cause():
     assert "3 types (matches: 1, refused: 2)" in page
     assert "## Match\n\n`a`\n" in page
     assert "| It is odd | `b`, `c` |" in page
+
+
+def test_in_bf16_a_token_that_goes_to_another_expert_is_no_fault_but_a_dropped_state_is():
+    pagedllm.LLM(architectures.build("gpt_oss").bfloat16())
+    with pytest.raises(pagedllm.UnsupportedError, match="cannot go on from a state"):
+        pagedllm.LLM(architectures.build("jamba").bfloat16())

@@ -110,7 +110,12 @@ class Probe:
             raise refuse(self._model, "its logits are NaN or infinite on stock transformers")
         counts = compared.sum(-1, keepdim=True)
         means = expected.where(compared, 0).sum(-1, keepdim=True) / counts.clamp(min=1)
-        error, spread = ((other - expected).where(compared, 0).norm() for other in (actual, means))
+        errors, spreads = ((other - expected).where(compared, 0).norm(dim=-1).flatten() for other in (actual, means))
+        error, spread = errors.norm(), spreads.norm()
+        routes = any("expert" in name for name in vars(self._model.config.get_text_config(decoder=True)))
+        if routes and dtype != torch.float32 and error.isfinite() and not paged.runs_user_code:
+            # Rounding sends a few tokens to other experts. A fault spoils a whole sequence.
+            error = errors.topk(len(errors) * 3 // 4, largest=False).values.norm()
         if not error <= _TOLERANCE[dtype] * spread:
             raise refuse(
                 self._model,
