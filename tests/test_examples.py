@@ -1,6 +1,7 @@
+"""They run in this process, to spare each one its imports."""
+
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ EXPECTED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("examples/*.py")), ids=lambda path: path.stem)
-def test_example(path):
-    done = subprocess.run([sys.executable, path], capture_output=True, encoding="utf-8")
-    assert done.returncode == 0, done.stderr
-    assert re.search(EXPECTED[path.stem], done.stdout, re.DOTALL), done.stdout
+def test_example(path, capsys):
+    runpy.run_path(str(path), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert re.search(EXPECTED[path.stem], printed, re.DOTALL), printed
