@@ -1,5 +1,8 @@
 """The main families of the sweep. `scripts/sweep` runs every type."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -76,3 +79,36 @@ def test_in_bf16_a_token_that_goes_to_another_expert_is_no_fault_but_a_dropped_s
     pagedllm.LLM(architectures.build("gpt_oss").bfloat16())
     with pytest.raises(pagedllm.UnsupportedError, match="cannot go on from a state"):
         pagedllm.LLM(architectures.build("jamba").bfloat16())
+
+
+@pytest.mark.parametrize("name", ["lfm2", "mpt"])
+def test_gaps_in_the_mask_are_refused_where_stock_would_count_them(name):
+    model, inputs = architectures.build(name), tiny.padded(tiny.prompts(9, 9))
+    inputs["attention_mask"][0, 5] = 0
+    with pytest.raises(pagedllm.UnsupportedError, match="gaps in attention_mask"):
+        model.generate(**inputs, max_new_tokens=2, backend="paged")
+
+
+def test_llama_4s_temperature_goes_by_the_place_whatever_the_positions_are():
+    inputs = {**tiny.padded(tiny.prompts(21, 21)), "position_ids": torch.arange(30, 51).repeat(2, 1)}
+    tiny.assert_paged_is_stock(
+        architectures.build("llama4_text"), **inputs, max_new_tokens=2, output_logits=True, return_dict_in_generate=True
+    )
+
+
+def test_guidance_runs_on_a_model_whose_config_turns_the_cache_off():
+    inputs = {**tiny.padded(tiny.prompts(9)), "negative_prompt_ids": torch.tensor([[7, 8, 9]])}
+    tiny.assert_paged_is_stock(architectures.build("mpt"), **inputs, max_new_tokens=4, guidance_scale=3.0)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "granitemoehybrid"])
+def test_a_deleted_model_is_freed_without_the_collector(name):
+    model = architectures.build(name)
+    weights = list(map(weakref.ref, model.parameters()))
+    gc.disable()
+    try:
+        model.generate(**tiny.padded(tiny.prompts(3)), max_new_tokens=2, backend="paged")
+        del model
+        tiny.eventually(lambda: all(weight() is None for weight in weights))
+    finally:
+        gc.enable()

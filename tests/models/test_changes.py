@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
+import architectures
 import pagedllm
 import tiny
 from pagedllm.models import changes
@@ -67,6 +68,15 @@ def test_ordinary_use_keeps_the_cache():
     model.train()(CALL["input_ids"], output_hidden_states=True).logits.sum().backward()
     tiny.assert_paged_is_stock(model.eval(), **CALL)
     assert pagedllm.stats(model).cached_tokens == 64
+
+
+@pytest.mark.parametrize("name", ["llama:dynamic", "phi3:longrope", "qwen3_5:multimodal"])
+def test_what_a_stock_call_leaves_on_a_model_is_no_change(name):
+    model = architectures.build(name)
+    before = changes.inspect(model)
+    for length in (40, 3):
+        tiny.solo(model, [5] * length, 1)
+        assert changes.inspect(model) == before
 
 
 def test_a_hook_whose_state_changes_never_meets_a_stale_page():

@@ -7,28 +7,20 @@ from transformers import AttentionInterface
 import pagedllm
 import tiny
 from pagedllm import LLM, UnsupportedError
+from pagedllm.models.attach import attach
+from pagedllm.models.probe import Probe
+from pagedllm.options import Options
 
 INPUTS = tiny.padded(tiny.prompts(6))
-LONG_ROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 1e4,
-    "short_factor": [1.0] * 8,
-    "long_factor": [4.0] * 8,
-    "factor": 2.0,
-}
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("bloom", {}, "attention interface"),
-        ("mamba", {}, "recurrent|layers of type"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
-        ("llama4_text", {"head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 2}, "chunked_attention"),
-        ("gpt_oss", {"head_dim": 16, "num_local_experts": 4}, "attention takes s_aux"),
+        ("mamba", {}, "recurrent|no attention layer"),
+        ("gpt_neo", {"attention_types": [[["global"], 2]]}, "attention interface"),
+        ("falcon", {"alibi": True}, "ALiBi"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic RoPE"),
-        ("llama", {"rope_parameters": LONG_ROPE}, "longrope RoPE"),
         ("llama", {"sliding_window": 30}, "sliding windows"),
         ("llama", {"attn_temperature_tuning": True}, "attn_temperature_tuning"),
         ("llama", {"head_dim": 528}, "wider than 512"),
@@ -52,6 +44,14 @@ def test_a_model_that_mixes_tokens_outside_attention_is_caught(dtype):
         LLM(model)
     hook.remove()
     LLM(model)
+
+
+def test_only_a_model_with_experts_may_have_a_few_tokens_far_off():
+    model = tiny.model().bfloat16()
+    paged = attach(model, Options())
+    paged.shadow.lm_head.register_forward_hook(lambda _, args, out: out.index_fill(1, torch.tensor([0]), 0))
+    with pytest.raises(UnsupportedError, match="off stock's"):
+        Probe(model, paged).check(paged)
 
 
 def test_a_forward_that_runs_the_original_attention_is_caught():

@@ -53,3 +53,20 @@ def test_running_without_a_cache_is_refused_only_where_it_would_matter():
     tiny.assert_paged_is_stock(model, **tiny.padded(ROWS[:1]), max_new_tokens=6, use_cache=False)
     with pytest.raises(UnsupportedError, match="use_cache=False"):
         model.generate(**tiny.padded(ROWS[:1]), max_new_tokens=10, use_cache=False, backend="paged")
+
+
+def test_dynamic_rope_takes_a_prompt_past_its_threshold_without_options():
+    model = architectures.build("llama:dynamic")
+    tiny.assert_paged_is_stock(model, **tiny.padded(ROWS[3:4]), max_new_tokens=3)
+    assert LLM(model).max_model_len == 24 * 8
+
+
+def test_what_stock_would_compute_with_other_frequencies_is_refused():
+    model, call = architectures.build("llama:dynamic"), {**tiny.padded([[5, 6, 7] * 6]), "backend": "paged"}
+    model.generate(**call, max_new_tokens=7, prompt_lookup_num_tokens=3)
+    with pytest.raises(UnsupportedError, match="assisted decoding"):
+        model.generate(**call, max_new_tokens=8, prompt_lookup_num_tokens=3)
+    short, long = (model.generate(**call, max_new_tokens=n, return_dict_in_generate=True)[tiny.CACHE] for n in (7, 8))
+    assert short.get_seq_length() == 24
+    with pytest.raises(UnsupportedError, match="own frequencies"):
+        long.get_seq_length()

@@ -36,6 +36,12 @@ class ReturnedCache(DynamicCache):
                     'The cache that backend="paged" returns is computed on first use, but the model or its adapter has '
                     "changed since the call. Read the cache before the change."
                 )
+        by_length = rope.by_length(model.config.get_text_config(decoder=True))
+        if any(not each.restarts and history.positions.max() >= each.threshold for each in by_length):
+            raise UnsupportedError(
+                'The cache that backend="paged" returns is computed in one pass, but past its RoPE\'s threshold this '
+                'model gives each token its own frequencies. Use backend="transformers" if you need the cache.'
+            )
         ids, mask, positions = (
             torch.tensor(part, device=model.device).long() for part in (history.ids, history.mask, history.positions)
         )

@@ -39,7 +39,6 @@ def checked(
 def check(engine: Engine, ids: np.ndarray, mask: np.ndarray, max_tokens: int, batch: str = "the input") -> None:
     """Raise unless every row of `ids`, `[batch, columns]`, can run for `max_tokens` more."""
     limits = engine.limits
-    windowed = engine.model.windowed
     for index, (row, keep) in enumerate(zip(ids, mask, strict=True)):
         name, tokens = f"row {index} of {batch}", row[keep].tolist()
         limits.check_prompt(name, tokens)
@@ -50,6 +49,8 @@ def check(engine: Engine, ids: np.ndarray, mask: np.ndarray, max_tokens: int, ba
             )
         limits.check_fits(name, len(tokens), max_tokens)
         columns = np.flatnonzero(keep)
-        if windowed and columns[-1] - columns[0] >= len(columns):
-            # Stock's window counts masked columns, and pages do not hold them.
-            raise UnsupportedError('backend="paged" does not support gaps in attention_mask on a sliding-window model.')
+        if engine.model.counts_gaps and columns[-1] - columns[0] >= len(columns):
+            raise UnsupportedError(
+                'backend="paged" does not support gaps in attention_mask on a model with sliding windows, recurrent '
+                "layers or ALiBi."
+            )

@@ -51,6 +51,10 @@ class Session:
             rows.checked(self.engine, input_ids, inputs.get("attention_mask"), self._max_tokens)
         if self._given.get("position_ids") is not None and not config.use_cache:
             raise arguments.refuse("position_ids with use_cache=False", "stock may take them for packed sequences")
+        guesses = config.prompt_lookup_num_tokens or self._given.get("assistant_model") is not None
+        rope = self.engine.model.paging.rope
+        if guesses and rope and rope.stretch(input_ids.shape[1]) != rope.stretch(config.max_length - 1):
+            raise arguments.refuse("assisted decoding here", "past its RoPE's threshold, drafts change the answer")
         negative, mask = self._given.get("negative_prompt_ids"), self._given.get("negative_prompt_attention_mask")
         if negative is not None and config.guidance_scale not in (None, 1):
             rows.checked(self.engine, negative, mask, self._max_tokens, "negative_prompt_ids")
@@ -77,7 +81,8 @@ class Session:
             cache = self.open_cache()  # guidance runs a second sequence, and starts without one
         if not isinstance(cache, LockstepCache):
             raise arguments.refuse("prefix tuning", "it fills the cache with keys and values of its own")
-        for name in ("use_cache", "return_dict", "cache_position", "tokenizer", "assistant_tokenizer"):
+        keeps = others.pop("use_cache", None) is not False
+        for name in ("return_dict", "cache_position", "tokenizer", "assistant_tokenizer"):
             others.pop(name, None)
         arguments.check_model_inputs(others)
 
@@ -93,7 +98,10 @@ class Session:
         self.started = True
         if self.streamer is not None:
             self.streamer.release()
-        return CausalLMOutputWithPast(logits=cache.extend(history, keep), **{CACHE_ARGUMENT: cache})
+        logits = cache.extend(history, keep)
+        if not keeps:  # guidance then sends its whole sequence each time
+            cache.close()
+        return CausalLMOutputWithPast(logits=logits, **{CACHE_ARGUMENT: cache if keeps else None})
 
     def returned_cache(self, history: History) -> ReturnedCache:
         return ReturnedCache(self.model, history, self.engine.model.autocast, self._state)

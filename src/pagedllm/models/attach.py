@@ -36,6 +36,7 @@ def _probed(model: Any, invariant: bool) -> PagedModel:
     links = stages.stage_links(model)
     attention.register()
     config = model.config.get_text_config(decoder=True)
+    trained = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     paged = PagedModel(
         shadow=_shadow(model),
         kernels=(kernels := pagedllm_kernels.for_device(model.device)),
@@ -45,7 +46,7 @@ def _probed(model: Any, invariant: bool) -> PagedModel:
         layers=(),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        max_positions=getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None),
+        max_positions=rope.reach(config) or trained,
         extrapolates=bool(rope.settings(config)),
         keeps_logits="logits_to_keep" in inspect.signature(type(model).forward).parameters,
         runs_user_code=has_user_code(model),

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import PreTrainedConfig
 
-from pagedllm.models import private_names, quantised, user_code
+from pagedllm.models import private_names, quantised, rope, user_code
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _SKIPPED = frozenset(vars(nn.Module())) | private_names.INCIDENTAL_ATTRIBUTES | {"_compiled_call_impl"}
+_SKIPPED |= {"rope_deltas"}  # Qwen's multimodal models set it in every stock call, and read it only without positions
 _SAMPLES = 61  # of each tensor; a prime, so that they do not all fall in one column
 
 # Fused optimisers write to weights without raising their version.
@@ -31,9 +32,12 @@ def inspect(model: Any) -> tuple[object, object]:
     configs: dict[int, Any] = {}
     for module in model.modules():
         structure += (id(module), type(module), type(module).forward, *module._modules, *user_code.hooks(module))
-        for name in sorted(vars(module).keys() - _SKIPPED):
+        names, buffers = vars(module).keys() - _SKIPPED, module._buffers
+        if "rope_type" in names and (scratch := rope.scratch(module)):
+            names, buffers = names - scratch, {name: x for name, x in buffers.items() if name not in scratch}
+        for name in sorted(names):
             structure += (name, _describe(vars(module)[name], tensors, configs))
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
+        for tensor in (*module._parameters.values(), *buffers.values()):
             structure.append(_describe(tensor, tensors, configs))
 
     versions = [

@@ -1,5 +1,6 @@
 """Giving a shadow's stacked experts to the kernels, by what transformers' experts interface says of them."""
 
+import copy
 import functools
 from typing import Any
 
@@ -21,7 +22,8 @@ def install(shadow: nn.Module, kernels: Kernels) -> None:
         if not name.endswith("base_layer") and _is_stock(module):
             up, down = _part(module, "gate_up_proj" if module.has_gate else "up_proj"), _part(module, "down_proj")
             if up and down:
-                vars(module)["forward"] = functools.partial(_forward, kernels, module, up, down)
+                # Of a copy, since a cycle would keep the weights alive after the model is deleted.
+                vars(module)["forward"] = functools.partial(_forward, kernels, copy.copy(module), up, down)
 
 
 def _is_stock(module: Any) -> bool:

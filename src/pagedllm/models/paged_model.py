@@ -26,7 +26,7 @@ class ModelFacts:
     extrapolates: bool  # its positions are computed, not looked up in a table
     runs_user_code: bool  # it has hooks or patched forwards, whose state nobody can watch
     stages: int = 1
-    windowed: bool = False  # some layer has a sliding window
+    counts_gaps: bool = False  # in stock, a masked column still moves a window, a state or an ALiBi bias on
     kernels_name: str = ""
     fused: bool = False
     paging: Paging = field(default_factory=Paging)

@@ -63,6 +63,10 @@ def _mpt(module: Any, slopes: Tensor, hidden_states: Tensor, **_: Any) -> tuple[
 
 def _tuned(module: Any, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
     step = attention.current_step()
-    floors = ((step.row.positions.to(query.device) + 1.0) / module.floor_scale).floor()
+    batch = step.row.layouts[0].batch
+    rows = torch.arange(query.shape[2], dtype=torch.int32, device=batch.query_starts.device)
+    owners = torch.searchsorted(batch.query_starts[1:-1], rows, right=True)
+    places = rows + (batch.context_lengths - batch.query_starts[1:])[owners]
+    floors = ((places.to(query.device) + 1.0) / module.floor_scale).floor()
     warmth = 1 + module.attn_scale * floors.log1p()
     return step.attend(module, (query * warmth[:, None]).to(query.dtype), key, value, arguments)

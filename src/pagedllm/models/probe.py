@@ -53,9 +53,8 @@ class Probe:
             step = RecordingStep(self._model, row, paged.kernels, _blank(paged), 2, _PAGE_SIZE)
             early = paged.run(step)
             check_layers(self._model, step.layers, paged.mixers)
-            paged = dataclasses.replace(
-                paged, layers=tuple(step.layers), windowed=any(layer.window for layer in step.layers)
-            )
+            counts_gaps = any(layer.window for layer in step.layers) or bool(paged.mixers) or step.has_slopes
+            paged = dataclasses.replace(paged, layers=tuple(step.layers), counts_gaps=counts_gaps)
             self._check_states(paged, early)
             self._compare(paged, early, step.past)
             # In half precision, the wrong positions can hide within the tolerance.
@@ -112,7 +111,7 @@ class Probe:
         means = expected.where(compared, 0).sum(-1, keepdim=True) / counts.clamp(min=1)
         errors, spreads = ((other - expected).where(compared, 0).norm(dim=-1).flatten() for other in (actual, means))
         error, spread = errors.norm(), spreads.norm()
-        routes = any("expert" in name for name in vars(self._model.config.get_text_config(decoder=True)))
+        routes = any("expert" in name or "router" in name for name, _ in self._model.named_parameters())
         if routes and dtype != torch.float32 and error.isfinite() and not paged.runs_user_code:
             # Rounding sends a few tokens to other experts. A fault spoils a whole sequence.
             error = errors.topk(len(errors) * 3 // 4, largest=False).values.norm()

@@ -33,6 +33,12 @@ def by_length(config: Any) -> set[LengthRope]:
     return found
 
 
+def reach(config: Any) -> int | None:
+    """How many positions dynamic RoPE is meant for. With it, `max_position_embeddings` is only where it begins."""
+    factors = [rope.get("factor") or 1 for rope in settings(config) if rope.get("rope_type") == "dynamic"]
+    return int(config.max_position_embeddings * max(1, min(factors))) if factors else None
+
+
 def install(shadow: Any) -> bool:
     """Returns whether it found modules to take over, with no code of the user's in their place."""
     found = [module for module in shadow.get_decoder().modules() if _depends_on_length(module)]
@@ -49,6 +55,13 @@ def detach(shadow: nn.Module) -> None:
     for module in shadow.modules():
         if _depends_on_length(module):
             vars(module).update(vars(_fresh(module)))
+
+
+def scratch(module: nn.Module) -> set[str]:
+    """The names of what stock writes to as it runs, and a shadow works out for itself."""
+    names = [*vars(module), *module._buffers] if _depends_on_length(module) else []
+    found = {name for name in names if name.endswith(("max_seq_len_cached", "long_inv_freq"))}
+    return found | {name.replace("original_", "") for name in names if name.endswith("original_inv_freq")}
 
 
 def _depends_on_length(module: Any) -> bool:

@@ -122,6 +122,8 @@ def _config_causes(model: Any) -> Iterator[str]:
         yield "its attn_temperature_tuning goes by the place in the row, not by position_ids"
     if config.model_type == "falcon" and config.alibi:
         yield "it rounds its ALiBi biases to bfloat16, and the kernels do not"
+    if model.config.model_type.startswith("kosmos"):
+        yield "its generate drops position_ids, and counts from the padding token"
     for kind in {each.get("rope_type", "default") for each in rope.settings(config)} - rope.STATIC - rope.BY_LENGTH:
         yield f"its {kind} RoPE may depend on the length in a way that is not known"
     if len(rope.by_length(config)) > 1:
