@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from itertools import islice
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -202,6 +202,9 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("An LLM cannot be copied or pickled. Share it among threads, or make one in each process.")
 
     def _open_model(self) -> Any:
         if (model := self._model) is None:

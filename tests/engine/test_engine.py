@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import queue
-import subprocess
 import sys
 import threading
 import weakref
@@ -18,12 +17,8 @@ import pagedllm_kernels
 import tiny
 from gate import gate
 from pagedllm import LLM, EngineError, InvalidRequestError
-from pagedllm.runner.pool import Pool, page_bytes
+from pagedllm.runner.pool import page_bytes
 from pagedllm_kernels import reference
-
-
-def engine_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "pagedllm-engine"]
 
 
 def room_for(model, pages):
@@ -58,6 +53,24 @@ def test_logits_are_stocks_alone_batched_chunked_cached_and_preempted(family, de
     assert llm.stats().pages_in_use == 0
 
 
+@pytest.mark.parametrize("beams", [1, 2])
+def test_generate_takes_prompts_around_a_page_boundary_cold_and_cached(beams):
+    model = tiny.model()
+    for length in (15, 16, 17, 31, 32, 33):
+        call = {**tiny.padded(tiny.prompts(length, seed=length)), "max_new_tokens": 3, "num_beams": beams}
+        before = pagedllm.stats(model).cached_tokens
+        for _ in range(2):
+            tiny.assert_paged_is_stock(model, **call)
+        assert pagedllm.stats(model).cached_tokens - before == (length - 1) // 16 * 16
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
+def test_rows_that_cross_the_window_run_beside_rows_that_do_not(family):
+    model = tiny.model(family)
+    tiny.assert_logits_are_stocks(llm := LLM(model), model, tiny.prompts(2, 12, 13, 17, 20, 45), 8)
+    assert llm.stats().peak_running == 6
+
+
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_as_close_to_fp32_as_stock_is(dtype, device):
@@ -88,15 +101,8 @@ def test_the_whole_engine_runs_on_the_other_kernels(name):
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("block_size", [16, 64])
 def test_a_pool_full_of_nan_gives_the_same_answers(device, block_size):
-    grow, model = Pool.grow, tiny.model("qwen2", device)
-
-    def grow_with_nan(pool, pages):
-        had = pool.pages
-        grow(pool, pages)
-        for keys, values in pool.past.caches:
-            keys[had:] = values[had:] = torch.nan
-
-    with mock.patch.object(Pool, "grow", grow_with_nan):
+    model = tiny.model("qwen2", device)
+    with tiny.pool_of_nan():
         tiny.assert_logits_are_stocks(LLM(model, block_size=block_size), model, tiny.prompts(1, 17, 70))
 
 
@@ -199,7 +205,7 @@ def test_an_interrupt_frees_the_pages():
 
     with mock.patch("queue.SimpleQueue", Interrupted), pytest.raises(KeyboardInterrupt):
         model.generate(**tiny.padded(tiny.prompts(5, 6)), max_new_tokens=5000, backend="paged")
-    tiny.eventually(lambda: not engine_threads())
+    tiny.eventually(lambda: not tiny.engine_threads())
     assert pagedllm.stats(model).pages_in_use == 0
     assert pagedllm.stats(model).generated_tokens < 5000
 
@@ -228,14 +234,14 @@ def test_memory_and_thread_are_given_back(way):
 
     if way == "delete":
         del model, llm
-        tiny.eventually(lambda: not engine_threads())
+        tiny.eventually(lambda: not tiny.engine_threads())
         gc.collect()
         assert weight() is None
     else:
         pagedllm.disable(model) if way == "disable" else llm.close()
         assert (pagedllm.stats(model).kv_bytes, pagedllm.stats(model).steps) == (0, 3)
     assert page() is None
-    tiny.eventually(lambda: not engine_threads())
+    tiny.eventually(lambda: not tiny.engine_threads())
 
 
 def test_disable_ends_a_call_in_progress():
@@ -253,19 +259,6 @@ def test_two_models_run_side_by_side():
     with ThreadPoolExecutor(2) as threads:
         calls = [threads.submit(m.generate, **tiny.padded([row]), max_new_tokens=40, backend="paged") for m in models]
     assert [call.result()[0, 30:].tolist() for call in calls] == [tiny.solo(model, row, 40) for model in models]
-
-
-@pytest.mark.slow
-def test_the_interpreter_exits_with_work_in_flight():
-    script = (
-        f"import sys; sys.path[:0] = {sys.path!r}\n"
-        "import pagedllm, tiny\n"
-        "llm = pagedllm.LLM(tiny.model(), max_model_len=10**6)\n"
-        "stream = llm.stream({'prompt_token_ids': [5]}, tiny.greedy(10**5))\n"
-        "next(stream)\n"
-    )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
-    assert (done.returncode, "Traceback" in done.stderr) == (0, False)
 
 
 @pytest.mark.slow

@@ -35,6 +35,21 @@ def test_a_new_call_is_answered_at_once_though_a_batch_of_long_answers_fills_the
         assert_right(request)
 
 
+@pytest.mark.parametrize("limit", [{"pages": 150}, {"seats": 2}], ids=["pages", "seats"])
+def test_a_stalled_caller_does_not_keep_a_new_call_waiting_behind_a_long_answer(limit):
+    sim = Simulation(**limit)
+    stalled = sim.add([1] * 360, 0, extension=Extension(1))
+    steps_until(sim, lambda: stalled.finish_reason)
+    long = sim.add([2], 200, call=1)
+    sim.step()
+
+    new = sim.add([3] * 300, 2, call=2)
+
+    assert steps_until(sim, lambda: new.finish_reason) < 120
+    assert_right(new)
+    assert long.finish_reason is None
+
+
 def test_calls_take_turns():
     sim = Simulation(seats=1)
     requests = [sim.add([call], 1, call) for call in (0, 0, 0, 1, 1, 2)]

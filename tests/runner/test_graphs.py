@@ -241,3 +241,10 @@ def test_a_hook_runs_at_every_step(seen):
     llm.generate({"prompt_token_ids": [5]}, tiny.greedy(30))
     assert seen.recorded == 0
     assert len(calls) >= 30
+
+
+def test_nan_in_unused_slots_does_not_reach_a_padded_graphs_output(seen):
+    model = tiny.model("qwen2", seen.device)
+    with tiny.pool_of_nan():
+        tiny.assert_logits_are_stocks(LLM(model, speculative_config=None), model, tiny.prompts(33, 35, 3), 8)
+    assert seen.replayed > 0

@@ -2,8 +2,10 @@
 
 import contextlib
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import pagedllm
 from pagedllm import SamplingParams
 from pagedllm.models.private_names import CACHE_ARGUMENT as CACHE
+from pagedllm.runner.pool import Pool
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 259
@@ -159,6 +162,22 @@ class Recorder:
 
     def end(self):
         self.calls.append("end")
+
+
+def pool_of_nan():
+    grow = Pool.grow
+
+    def grow_with_nan(pool, pages):
+        had = pool.pages
+        grow(pool, pages)
+        for keys, values in pool.past.caches:
+            keys[had:] = values[had:] = torch.nan
+
+    return mock.patch.object(Pool, "grow", grow_with_nan)
+
+
+def engine_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "pagedllm-engine"]
 
 
 def eventually(condition):

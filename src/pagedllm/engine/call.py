@@ -44,6 +44,7 @@ class Call:
 
     def __iter__(self) -> Iterator[Update]:
         while self._live:
+            self._engine.check_caller()
             update = self._inbox.get()
             self._live -= update.ended
             yield update

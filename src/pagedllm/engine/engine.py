@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import logging
 import operator
+import os
 import sys
 import threading
 import time
@@ -31,7 +32,9 @@ from pagedllm.step import StepPlan, StepResult
 
 _LAST_STEP_SECONDS = 1.0  # for an idle thread to end, unless another caller has just given it work
 _EXIT_SECONDS = 30.0  # other ranks may never take the step that this one waits in
+_THREAD_NAME = "pagedllm-engine"
 _active: set["Engine"] = set()
+_exiting = False
 _log = logging.getLogger("pagedllm")
 # Preemption is worth a warning once it has cost so many tokens, and such a share of all.
 _COSTLY_TOKENS, _COSTLY_SHARE = 2000, 0.1
@@ -69,6 +72,7 @@ class Engine:
         self._commands: deque[Callable[[], None]] = deque()
         self._done = 0  # commands carried out
         self._thread: threading.Thread | None = None
+        self._process = os.getpid()
         self._live: set[Request] = set()  # their listeners have yet to hear of their end
         self._retired = False
         self.failed = False  # its memory limit may no longer hold, so a new engine should measure it again
@@ -85,8 +89,18 @@ class Engine:
     def busy(self) -> bool:
         return self._thread is not None and bool(self._commands or self._scheduler.has_work or self._scheduler.parked)
 
+    def check_caller(self) -> None:
+        """Raise if the caller would wait for ever for news of its requests."""
+        if os.getpid() != self._process:
+            raise EngineError("This call began before the process forked, and goes on only in the parent. Call again.")
+        if threading.current_thread() is self._thread:
+            raise EngineError(
+                'Code that runs inside a step, such as a forward hook, cannot wait for one. Use backend="transformers".'
+            )
+
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue `requests`, which are within `limits`. Each one's listener hears of its end exactly once."""
+        self.check_caller()
         if self._host.alone:  # ranks see the queue at different moments
             check_queue(len(self._scheduler.waiting) + len(requests))
         wait_for_caller = self._runner.fence()
@@ -99,7 +113,8 @@ class Engine:
                 self._scheduler.add(request)
             wait_for_caller()
 
-        self._send(add)
+        if _exiting or self._send(add) is None:
+            raise EngineError("The engine cannot start: the interpreter is exiting, or has too many threads.")
 
     def cancel(self, requests: Sequence[Request], error: BaseException | None = None) -> None:
         """End those of `requests` that are live. Their listeners hear of it only if there is an `error`."""
@@ -113,9 +128,7 @@ class Engine:
                         request.fail(error)
                         request.publish()
 
-        # An open stream is closed when the interpreter ends, and a thread started then would never run.
-        if not sys.is_finalizing():
-            self._send(remove)
+        self._send(remove)
 
     def release(self, requests: Sequence[Request]) -> threading.Event:
         """Free the pages of parked `requests`. The event is set when that is done."""
@@ -128,7 +141,8 @@ class Engine:
             finally:
                 done.set()
 
-        self._send(free)
+        if self._send(free) is None:
+            done.set()
         return done
 
     def retire(self) -> None:
@@ -145,7 +159,7 @@ class Engine:
     def stop(self, reason: str, patience: float | None = None) -> None:
         """Fail the live requests, free the pool and wait for the thread to end."""
         thread = self._send(lambda: self._fail_all(reason))
-        if thread is not threading.current_thread():
+        if thread is not None and thread is not threading.current_thread():
             thread.join(patience)
 
     def stats(self) -> Stats:
@@ -268,6 +282,8 @@ class Engine:
 
     def _keep_going(self) -> bool:
         with self._lock:
+            if self._thread is not threading.current_thread():  # Ctrl-C or the collector cut into its start
+                return False
             # A caller with parked requests will be back after one token.
             self._lock.wait_for(lambda: self._commands or self._scheduler.has_work or not self._scheduler.parked)
             if self._commands or self._scheduler.has_work:
@@ -278,11 +294,20 @@ class Engine:
             _active.discard(self)
             return False
 
-    def _send(self, command: Callable[[], None]) -> threading.Thread:
+    def _send(self, command: Callable[[], None]) -> threading.Thread | None:
+        """Returns `None` if no thread can carry it out. No request is live then, so only a new one loses by it."""
+        # In both cases the lock may be held by a thread that will never run again.
+        if os.getpid() != self._process or sys.is_finalizing():
+            return None
         with self._lock:
             if self._thread is None:
-                thread = threading.Thread(target=self._loop, name="pagedllm-engine", daemon=True)
-                thread.start()
+                if _exiting:
+                    return None
+                thread = threading.Thread(target=self._loop, name=_THREAD_NAME, daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:  # Python 3.12 starts none for an atexit handler
+                    return None
                 self._thread = thread
                 _active.add(self)
             self._commands.append(command)
@@ -332,5 +357,10 @@ def _max_model_len(model: ModelFacts, options: Options) -> int:
 @atexit.register
 def _stop_all() -> None:
     # A daemon thread that is inside torch when the interpreter ends would abort the process.
+    global _exiting
+    _exiting = True
     for engine in list(_active):
         engine.stop("The interpreter is exiting.", _EXIT_SECONDS)
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME and thread.is_alive():  # it may still be letting go of tensors
+            thread.join(_LAST_STEP_SECONDS)

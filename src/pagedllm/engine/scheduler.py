@@ -20,6 +20,8 @@ from pagedllm.engine.request import Request
 from pagedllm.engine.waiting import Waiting
 from pagedllm.step import LAST_DRAWN, MOST_SCORED_TOKENS, NO_TOKEN, Chunk, Decodes, StepPlan, StepResult
 
+_STALLED_STEPS = 100  # a caller that has missed so many is not about to come back for its parked requests
+
 
 class _Step:
     """A plan in the making."""
@@ -56,7 +58,7 @@ class Scheduler:
         self.tables = tables
         self.waiting = Waiting()
         self.running: dict[Request, None] = {}  # oldest first
-        self.parked: dict[Request, None] = {}  # ended, but holding pages for their heirs
+        self.parked: dict[Request, int] = {}  # ended, but holding pages for their heirs since this step
         self._max_requests = max_requests
         self._max_tokens = max_tokens
         self._counters = counters
@@ -154,7 +156,8 @@ class Scheduler:
     def _settle(self, request: Request, start: int, advanced: bool, news: list[Request]) -> None:
         self.tables.publish(request, start)
         if request.finish_reason == "parked":
-            self.parked[request] = self.running.pop(request)
+            del self.running[request]
+            self.parked[request] = self._counters.steps
         elif request.finish_reason is not None:
             request.coasts_until = request.quiet_until = 0
             if advanced:
@@ -259,7 +262,8 @@ class Scheduler:
         admitted: list[Request] = []
         for free, request in zip(range(seats, 0, -1), self.waiting, strict=False):
             # The callers of parked requests will be back at once, unless they have stalled.
-            if free <= min(len(self.parked), self._max_requests // 2) and not request.continues:
+            reserved = free <= min(len(self.parked), self._max_requests // 2) and not request.continues
+            if reserved and not self._preempt_parked(only_stalled=True):
                 self._crowded = True
                 break
             if not step.room_for(request):
@@ -293,9 +297,9 @@ class Scheduler:
         return self.tables.fork(request, parent, extension.inherited, last_heir=parent.extension.heirs == 1)
 
     def _open(self, request: Request, prefix: list[int], alone: bool) -> bool:
-        """Running requests free pages by themselves, so parked ones give way only to a request that is alone."""
+        """Running requests free pages by themselves, so only stalled ones give way, unless `request` is alone."""
         while not self.tables.open(request, prefix):
-            if not (alone and self._preempt_parked()):
+            if not self._preempt_parked(only_stalled=not alone):
                 return False
         return True
 
@@ -316,10 +320,14 @@ class Scheduler:
             request.was_evicted = False
             self._counters.recomputed_tokens += len(request.tokens) - 1 - request.computed
 
-    def _preempt_parked(self) -> bool:
+    def _preempt_parked(self, only_stalled: bool = False) -> bool:
         if not self.parked:
             return False
-        self._unpark(next(reversed(self.parked)))
+        oldest, since = next(iter(self.parked.items()))
+        stalled = self._counters.steps - since >= _STALLED_STEPS
+        if only_stalled and not stalled:
+            return False
+        self._unpark(oldest if stalled else next(reversed(self.parked)))
         self._counters.preemptions += 1
         return True
 
