@@ -32,6 +32,7 @@ def to_fields(owner: str, fields: Collection[str], given: Mapping[str, Any]) -> 
     # from_pretrained would take max_length in silence, and the engine never reads it.
     for name in loading.keys() & {*DECODING_NAMES, "max_length"}:
         _put(decoding, name, loading.pop(name), f"model_kwargs[{name!r}]")
+    _put(values, "cache_salt", decoding.pop("cache_salt", None), "pipeline_kwargs['cache_salt']")
     _put(loading, "cache_dir", values.pop("download_dir", None), "download_dir")
     _put(loading, "device_map", values.pop("device_map", None), "device_map")
     _put(loading, "device_map", _device_map(values.pop("device", None)), "device")

@@ -10,12 +10,12 @@ from langchain_core.language_models import BaseLanguageModel, LangSmithParams
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import get_config_list
-from pydantic import Field
+from pydantic import Field, SecretStr
 
 from langchain_pagedllm import arguments, together
 from langchain_pagedllm.cache import KeyedCache
 from pagedllm import InvalidRequestError, SamplingParams, UnsupportedError
-from pagedllm.adapter import LazyModel, check_decoding
+from pagedllm.adapter import LazyModel, check_decoding, hide_salt
 
 Output = TypeVar("Output", AIMessage, str)
 Configs = RunnableConfig | list[RunnableConfig] | None
@@ -23,7 +23,7 @@ Configs = RunnableConfig | list[RunnableConfig] | None
 _OF_THE_RUN = {"tags", "metadata", "run_name", "run_id"}  # `generate` takes these beside the settings
 _DECODING_FIELDS = (
     *("max_tokens", "temperature", "do_sample", "top_p", "top_k", "min_p", "seed", "stop", "n"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprobs", "top_logprobs"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprobs", "top_logprobs", "cache_salt"),
 )
 
 
@@ -54,6 +54,8 @@ class PagedModel(BaseLanguageModel[Output]):
     frequency_penalty: float | None = None
     logprobs: bool | int | None = None
     top_logprobs: int | None = None
+    cache_salt: SecretStr | None = Field(default=None, repr=False)
+    """A tenant's secret. Only calls with the same one share cached prefixes, or answers in LangChain's cache."""
     pipeline_kwargs: dict[str, Any] = Field(default_factory=dict)
     """More decoding settings, beneath those above."""
 
@@ -90,9 +92,13 @@ class PagedModel(BaseLanguageModel[Output]):
     def get_token_ids(self, text: str) -> list[int]:
         return (self.custom_get_token_ids or self._model().encode)(text)
 
+    def bind(self, **kwargs: Any) -> Any:
+        return super().bind(**hide_salt(kwargs))
+
     @property
     def _identifying_params(self) -> Mapping[str, Any]:
-        return {"model_name": self.model_name, "decoding": [layer for layer in self._layers() if layer]}
+        shown = ({name: layer[name] for name in layer if name != "cache_salt"} for layer in self._layers())
+        return {"model_name": self.model_name, "decoding": [layer for layer in shown if layer]}
 
     def _loading(self) -> dict[str, Any]:
         return {
@@ -134,7 +140,9 @@ class PagedModel(BaseLanguageModel[Output]):
         if not isinstance(cache, BaseCache) or isinstance(cache, KeyedCache):
             return None
         call = {name: value for name, value in call.items() if name not in _OF_THE_RUN and value is not None}
-        return KeyedCache(cache, self._model(), {"call": sorted(call.items()), "own": self._identifying_params})
+        salts = [hide_salt(layer).get("cache_salt") for layer in self._layers()]
+        settings = {"call": sorted(hide_salt(call).items()), "own": self._identifying_params, "salts": salts}
+        return KeyedCache(cache, self._model(), settings)
 
     def _keyed(self, call: Mapping[str, Any]) -> Self:
         """This object, or where a cache is in use a copy that keys it safely for one call."""

@@ -4,12 +4,14 @@ LangChain's own leave out the weights and, for a `BaseLLM`, the call's settings 
 """
 
 import asyncio
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from typing import Any
 
 from langchain_core.caches import RETURN_VAL_TYPE, BaseCache
+from pydantic import SecretStr
 
 from langchain_pagedllm.messages import Turns
 from pagedllm.adapter import LazyModel
@@ -51,6 +53,8 @@ class KeyedCache(BaseCache):
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, SecretStr):
+        return hashlib.sha256(value.get_secret_value().encode(errors="surrogatepass")).hexdigest()
     if hasattr(value, "model_json_schema"):
         return value.model_json_schema()  # two classes may have one name
     return vars(value) if is_dataclass(value) and not isinstance(value, type) else repr(value)

@@ -19,7 +19,7 @@ from langchain_pagedllm.base import Configs, PagedModel, for_stream
 from langchain_pagedllm.messages import to_dicts, with_instruction
 from langchain_pagedllm.together import Request
 from pagedllm import CompletionOutput, InvalidRequestError, RequestOutput, StructuredOutputsParams, UnsupportedError
-from pagedllm.adapter import Chat, LazyModel, describe_schema, usage
+from pagedllm.adapter import Chat, LazyModel, describe_schema, hide_salt, usage
 from pagedllm.adapter.rendering import render
 
 _LOADING_DEFAULTS: dict[str, Any] = {
@@ -138,6 +138,12 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
 
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
         return self._traced("chat", stop=stop, **kwargs)
+
+    def _get_invocation_params(self, stop: list[str] | None = None, **kwargs: Any) -> dict[str, Any]:
+        return super()._get_invocation_params(stop, **hide_salt(kwargs))
+
+    def _get_llm_string(self, stop: list[str] | None = None, **kwargs: Any) -> str:
+        return super()._get_llm_string(stop, **hide_salt(kwargs))
 
     def _loading(self) -> dict[str, Any]:
         if self.llm is None:

@@ -8,13 +8,14 @@ from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackMana
 from langchain_core.language_models import BaseLLM, LangSmithParams, LanguageModelInput
 from langchain_core.outputs import Generation, GenerationChunk, LLMResult
 from langchain_core.prompt_values import ChatPromptValue, PromptValue, StringPromptValue
+from langchain_core.runnables import RunnableConfig
 
 from langchain_pagedllm import results, together
 from langchain_pagedllm.base import Configs, PagedModel, for_stream
 from langchain_pagedllm.messages import Turns, to_dicts
 from langchain_pagedllm.together import Request
 from pagedllm import RequestOutput
-from pagedllm.adapter import Chat, Text, usage
+from pagedllm.adapter import Chat, Text, hide_salt, usage
 
 
 class PagedLLM(PagedModel[str], BaseLLM):
@@ -47,16 +48,24 @@ class PagedLLM(PagedModel[str], BaseLLM):
             return await self._abatch(inputs, config, return_exceptions, kwargs)
         return await super().abatch(inputs, config, **kwargs)
 
+    def stream(self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[str]:
+        return super().stream(input, config, **hide_salt(kwargs))
+
+    def astream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[str]:
+        return super().astream(input, config, **hide_salt(kwargs))
+
     def generate(
         self, prompts: list[str], stop: list[str] | None = None, callbacks: Any = None, **kwargs: Any
     ) -> LLMResult:
-        return BaseLLM.generate(self._keyed({"stop": stop, **kwargs}), prompts, stop, callbacks, **kwargs)
+        return BaseLLM.generate(self._keyed({"stop": stop, **kwargs}), prompts, stop, callbacks, **hide_salt(kwargs))
 
     async def agenerate(
         self, prompts: list[str], stop: list[str] | None = None, callbacks: Any = None, **kwargs: Any
     ) -> LLMResult:
         keyed = await self._akeyed({"stop": stop, **kwargs})
-        return await BaseLLM.agenerate(keyed, prompts, stop, callbacks or None, **kwargs)
+        return await BaseLLM.agenerate(keyed, prompts, stop, callbacks or None, **hide_salt(kwargs))
 
     def generate_prompt(
         self, prompts: list[PromptValue], stop: list[str] | None = None, callbacks: Any = None, **kwargs: Any

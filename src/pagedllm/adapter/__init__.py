@@ -2,6 +2,7 @@
 
 from pagedllm.adapter.decoding import DECODING_NAMES, check_decoding
 from pagedllm.adapter.lazy_model import DEFAULT_MODEL, OPTION_NAMES, LazyModel, usage
+from pagedllm.adapter.salt import hide_salt
 from pagedllm.text.grammar import describe_schema
 from pagedllm.text.prompts import Chat, Text
 
@@ -14,5 +15,6 @@ __all__ = [
     "Text",
     "check_decoding",
     "describe_schema",
+    "hide_salt",
     "usage",
 ]

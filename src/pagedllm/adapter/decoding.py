@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from pagedllm.adapter.salt import reveal_salt
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.models import private_names
 from pagedllm.sampling_params import SamplingParams
@@ -81,6 +82,7 @@ def sampling_params(*layers: Mapping[str, Any]) -> SamplingParams:
             raise UnsupportedError(
                 f"PagedLLM cannot decode with {name}={merged[name]!r}. Pass {name}={_NEUTRAL[name]}."
             )
+    merged["cache_salt"] = reveal_salt(merged.get("cache_salt"))
     params = SamplingParams(**{name: merged[name] for name in merged.keys() & _FIELDS})
     if not merged.get("do_sample", True):
         params.temperature = 0.0

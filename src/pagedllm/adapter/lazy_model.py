@@ -90,6 +90,8 @@ class LazyModel:
         return LazyModel, (self._model, *arguments)
 
     def llm(self) -> LLM:
+        if self._llm is not None:  # without the lock, which a fork could leave held
+            return self._llm
         with self._lock:
             if self._llm is None and self._is_split:
                 named = (self._model, self._tokenizer, self._dtype, self._trust_remote_code, self._model_kwargs)

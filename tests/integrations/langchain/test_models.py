@@ -247,6 +247,41 @@ def test_streams_hold_no_part_of_a_stop_string_or_character(make):
     assert "".join(map(text, llm.stream("Hi", stop=[]))) == "茶馆🙂开门。完了"  # and no end token's text
 
 
+def test_every_end_token_of_the_generation_config_is_honoured(make, model):
+    ids = TOKENIZER.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)["input_ids"]
+    expected = stock(model, "Hi", 4)
+    model.generation_config.eos_token_id = [tiny.EOS, tiny.solo(model, ids, 5)[-1]]
+    llm = make(max_tokens=30)
+    replies = [llm.invoke("Hi"), asyncio.run(llm.ainvoke("Hi")), "".join(map(text, llm.stream("Hi")))]
+    assert list(map(text, replies)) == [expected] * 3
+    assert pagedllm.stats(model).generated_tokens == 3 * 5
+
+
+@pytest.mark.parametrize("act", ["raise", "stall", "call"])
+def test_a_callback_harms_only_its_caller(make, model, act):
+    llm, reached, resumed = make(), threading.Event(), threading.Event()
+
+    class Handler(BaseCallbackHandler):
+        raise_error = True
+
+        def on_llm_new_token(self, token, **others):
+            reached.set()
+            if act == "raise":
+                raise KeyError("mine")
+            assert resumed.wait(60) if act == "stall" else text(llm.invoke("Ho")) == other
+
+    other = stock(model, "Ho")
+    with ThreadPoolExecutor(1) as thread:
+        streamed = thread.submit(lambda: "".join(map(text, llm.stream("Hi", {"callbacks": [Handler()]}))))
+        assert reached.wait(60)
+        try:
+            assert text(llm.invoke("Ho")) == other
+            tiny.eventually(lambda: pagedllm.stats(model).pages_in_use == 0)
+        finally:
+            resumed.set()
+    assert isinstance(streamed.exception(), KeyError) if act == "raise" else streamed.result() == stock(model, "Hi")
+
+
 def test_per_call_settings_win_only_where_given(make):
     llm = make(max_tokens=30, structured_outputs=pagedllm.StructuredOutputsParams(choice=["abcdef"]), stop=["e"])
     assert text(llm.invoke("Hi", stop=None, max_tokens=None)) == "abcd"

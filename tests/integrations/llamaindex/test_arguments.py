@@ -16,6 +16,7 @@ from llama_index.core.llms import ChatMessage
 from transformers import AutoModelForCausalLM, pipeline
 
 import pagedllm
+import tiny
 from llama_index.llms.pagedllm import PagedLLM
 from pagedllm import PagedLLMError
 from pagedllm.llm import loaded_model
@@ -142,6 +143,15 @@ def test_defaults_come_from_the_model(make, model):
     assert make(max_new_tokens=None, context_window=1024).metadata.num_output == 256
     model.generation_config.max_new_tokens = 3
     assert make(max_new_tokens=None).complete("Hi").raw["usage"]["completion_tokens"] == 3
+
+
+def test_every_end_token_of_the_generation_config_is_honoured(make, model, tokenizer):
+    ids = tokenizer.encode("Hi")
+    model.generation_config.eos_token_id = [tiny.EOS, tiny.solo(model, ids, 5)[-1]]
+    expected = ("stop", len(tiny.solo(model, ids, 30)))
+    llm = make(max_new_tokens=30)
+    for response in (llm.complete("Hi", formatted=True), list(llm.stream_complete("Hi", formatted=True))[-1]):
+        assert (response.raw["finish_reason"], response.raw["usage"]["completion_tokens"]) == expected
 
 
 def test_copies_answer_alike(folder):

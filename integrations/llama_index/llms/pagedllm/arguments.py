@@ -83,7 +83,8 @@ def _model(model: Any, tokenizer: Any, rest: dict[str, Any], fields: dict[str, A
         source = model if tokenizer is None else tokenizer
         if not _is_name(source):
             raise InvalidRequestError("tokenizer_kwargs is for loading a tokenizer by name. Give tokenizer_name too.")
-        tokenizer = AutoTokenizer.from_pretrained(source, **settings)
+        # Left unsaid, transformers would ask at the terminal whether the tokenizer's own code may run.
+        tokenizer = AutoTokenizer.from_pretrained(source, **{"trust_remote_code": trust, **settings})
 
     lazy = LazyModel(model, tokenizer, dtype or "auto", trust, loading, options)
     fields.update(
@@ -105,7 +106,7 @@ def _decoding(rest: dict[str, Any], fields: dict[str, Any]) -> None:
         settings[name] = _one({name: rest.pop(name), f"generate_kwargs' {name}": settings.get(name)})
     check_settings(settings)
     length = _one({name: settings.pop(name, None) for name in ("max_tokens", "max_new_tokens")})
-    fields.update(max_new_tokens=length, generate_kwargs=settings)
+    fields.update(max_new_tokens=length, cache_salt=settings.pop("cache_salt", None), generate_kwargs=settings)
 
 
 def _one(spellings: Mapping[str, Any]) -> Any:

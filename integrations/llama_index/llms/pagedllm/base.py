@@ -28,12 +28,13 @@ from llama_index.core.llms.llm import ToolSelection
 from llama_index.core.prompts import BasePromptTemplate, ChatPromptTemplate, PromptTemplate
 from llama_index.core.tools import BaseTool
 from llama_index.core.types import PydanticProgramMode
-from pydantic import BaseModel, Field, PrivateAttr
+from pydantic import BaseModel, Field, PrivateAttr, SecretStr, field_serializer
 
 from llama_index.llms.pagedllm import arguments, counting, structured
 from llama_index.llms.pagedllm import messages as converting
 from llama_index.llms.pagedllm.prompts import CHAT_ARGUMENTS, PromptFormat
 from llama_index.llms.pagedllm.responses import Answer
+from llama_index.llms.pagedllm.salt import hiding_salt
 from llama_index.llms.pagedllm.streams import aeach, areported, each, reported
 from pagedllm import InvalidRequestError, SamplingParams, StructuredOutputsParams, UnsupportedError
 from pagedllm.adapter import Chat, LazyModel, Text, describe_schema
@@ -45,6 +46,7 @@ _dispatcher = get_dispatcher(__name__)
 _PROBES = (("user",), ("system", "user"), ("system", "user", "assistant", "user"))
 
 
+@hiding_salt
 class PagedLLM(FunctionCallingLLM):
     """A local transformers model whose concurrent calls share one batch. It loads on first use.
 
@@ -57,6 +59,7 @@ class PagedLLM(FunctionCallingLLM):
     context_window: int | None = Field(None, gt=0, description="Has LlamaIndex fill less than the model's window.")
     max_new_tokens: int | None = Field(None, gt=0, description="The most tokens in an answer.")
     generate_kwargs: dict[str, Any] = Field(default_factory=dict, description="The other decoding settings.")
+    cache_salt: SecretStr | None = Field(None, repr=False, description="Keeps a tenant's cached prefixes its own.")
     apply_chat_template: bool = Field(True, description="Whether prompts go through the tokenizer's chat template.")
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, description="Variables for that template.")
     is_chat_model: bool | None = Field(None, description="Whether LlamaIndex sends its prompts as messages.")
@@ -83,6 +86,11 @@ class PagedLLM(FunctionCallingLLM):
     # LlamaIndex's versions strip the live object of what they cannot pickle, and rebuild it from its name alone.
     __getstate__ = BaseModel.__getstate__
     __setstate__ = BaseModel.__setstate__
+
+    @field_serializer("cache_salt", when_used="unless-none")
+    def _masked(self, salt: SecretStr) -> str:
+        """`from_dict` refuses the mask, where it would go on in silence without a salt that was left out."""
+        return str(SecretStr("salt"))
 
     @classmethod
     def class_name(cls) -> str:
@@ -329,7 +337,7 @@ class PagedLLM(FunctionCallingLLM):
         return min(self.context_window or self._model.context_window, self._model.context_window)
 
     def _params(self, settings: dict[str, Any]) -> SamplingParams:
-        layers = (self.generate_kwargs, {"max_tokens": self.max_new_tokens}, settings)
+        layers = (self.generate_kwargs, {"max_tokens": self.max_new_tokens, "cache_salt": self.cache_salt}, settings)
         arguments.check_settings(settings)
         params = self._model.params(*layers)
         if not any(layer.get(name) for layer in layers for name in ("max_tokens", "max_new_tokens")):
