@@ -8,6 +8,7 @@ import torch
 import architectures
 import pagedllm
 import tiny
+from gate import gate
 from pagedllm import LLM, EngineError
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.runner import runner
@@ -81,6 +82,18 @@ def test_only_a_request_that_no_longer_fits_fails_and_the_next_call_has_the_whol
     assert "kv_cache_memory_bytes" in str(failed)
     assert [output.outputs[0].token_ids for output in outputs] == [tiny.solo(model, ROWS[n], 8) for n in (0, 1, 2, 4)]
     tiny.assert_logits_are_stocks(llm, model, ROWS, 2)
+
+
+def test_an_engine_that_is_never_idle_grows_again_when_the_shortage_has_passed(monkeypatch):
+    monkeypatch.setattr("pagedllm.engine.engine._SHRUNK_STEPS", 10)
+    model = tiny.model()
+    llm = LLM(model, speculative_config=None)
+    rows = tiny.prompts(1, 1, 1)
+    with gate() as held:
+        held.failure = MemoryError()  # of three tokens, so that one is left for each step
+        held.opened.set()
+        tiny.assert_logits_are_stocks(llm, model, rows, 40)
+    assert llm.stats().steps == 10 + 40
 
 
 def test_with_no_memory_at_all_every_request_fails_and_nothing_hangs():

@@ -38,6 +38,7 @@ _exiting = False
 _log = logging.getLogger("pagedllm")
 # Preemption is worth a warning once it has cost so many tokens, and such a share of all.
 _COSTLY_TOKENS, _COSTLY_SHARE = 2000, 0.1
+_SHRUNK_STEPS = 1000  # until an engine that is never idle first tries its whole capacity again
 
 
 class Engine:
@@ -56,7 +57,7 @@ class Engine:
         self._counters = counters
         step_tokens = options.max_num_batched_tokens or memory.default_step_tokens(model.device)
         pages, pool_setting = host.page_limit(draft, options, step_tokens)
-        self._capacity = divide(
+        self._capacity = self._whole_capacity = divide(
             pages, pool_setting, options.block_size, step_tokens, model.paging, options.max_num_seqs
         )
         self._proposer = make_proposer(model, draft, options, self._capacity)
@@ -78,6 +79,8 @@ class Engine:
         self.failed = False  # its memory limit may no longer hold, so a new engine should measure it again
         self._reset(self._capacity.pages if preallocate else 0)
         self._plan_at_work: StepPlan | None = None
+        self._shrunk_steps = _SHRUNK_STEPS
+        self._regrow_at: int | None = None  # a count of steps
         self._tokens_before: tuple[int, int] | None = self._tokens()  # `None` once preemption has been warned of
         _log.info(
             "pagedllm runs on %s, with %s kernels%s. Its KV pool may grow to hold %s tokens.",
@@ -188,6 +191,7 @@ class Engine:
         if self._scheduler.oversized:
             self._fail_oversized()
         self._warn_of_preemption()
+        self._regrow()
 
     def _run(self) -> StepResult | None:
         """Start a step while the device works on the one before, and then wait for that one's result."""
@@ -210,14 +214,14 @@ class Engine:
                 self._live.discard(request)
 
     def _shrink(self, error: Exception) -> None:
-        """Start again with less. Each request goes on from the tokens that it has."""
+        """Start again with less."""
         if self._plan_at_work is None and self._proposer is None:
             raise error
         self.failed = True
-        unfinished, ended = self._scheduler.dissolve()
         if self._plan_at_work is not None:
             self._capacity = shrunk(self._capacity, self._plan_at_work, error)
-        self._free()
+            self._regrow_at = self._counters.steps + self._shrunk_steps
+        self._restart()
         if self._plan_at_work is None:
             self._proposer = None
         _log.warning(
@@ -225,6 +229,18 @@ class Engine:
             "max_num_batched_tokens or %s.",
             *(self._capacity.step_tokens, self._capacity.pages, self.limits.pool_setting),
         )
+
+    def _regrow(self) -> None:
+        """The shortage may have passed. In case it has not, each try waits twice as long as the last."""
+        if self._regrow_at is not None and self._counters.steps >= self._regrow_at:
+            self._capacity, self._regrow_at = self._whole_capacity, None
+            self._shrunk_steps *= 2
+            self._restart()
+
+    def _restart(self) -> None:
+        """With an empty pool. Each request goes on from the tokens that it has."""
+        unfinished, ended = self._scheduler.dissolve()
+        self._free()
         for request in unfinished:
             self._scheduler.add(request)
         self._announce(ended)

@@ -210,7 +210,7 @@ def test_an_error_is_raised_and_ends_every_run(make):
         asyncio.run(llm.abatch(["One", TOO_LONG], {"callbacks": [events]}))
     assert sum(isinstance(event, type) for event in events.seen) == events.seen.count(("start",)) == 4
     with gate() as held:
-        held.failure = RuntimeError("out of memory")
+        held.failure = RuntimeError("the device fell off the bus")
         held.opened.set()
         assert list(map(type, llm.batch(["One", "Two"], return_exceptions=True))) == [EngineError] * 2
 
