@@ -95,7 +95,13 @@ def replaced(model, monkeypatch):
     return 0
 
 
-@pytest.mark.parametrize("change", [hooked, adapted, parametrised, replaced])
+def placed(model, monkeypatch):
+    """As a device_map leaves it, which is no change."""
+    pytest.importorskip("accelerate.hooks").attach_execution_device_hook(model, "cpu")
+    return 4
+
+
+@pytest.mark.parametrize("change", [hooked, adapted, parametrised, replaced, placed])
 def test_experts_that_the_user_has_changed_keep_their_own_code(products, monkeypatch, change):
     model = model_of()
     untouched_weights = change(model, monkeypatch)

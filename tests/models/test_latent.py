@@ -23,3 +23,10 @@ def test_a_hook_on_the_expansion_still_runs():
     model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda module, inputs, output: output.tanh())
     tiny.assert_logits_are_stocks(LLM(model), model, tiny.prompts(3, 20), 6)
     assert values_a_token(model) > model.config.kv_lora_rank + model.config.qk_rope_head_dim
+
+
+def test_the_wrappers_of_a_device_map_change_nothing():
+    model = architectures.build("deepseek_v3")
+    pytest.importorskip("accelerate.hooks").attach_execution_device_hook(model, "cpu")
+    tiny.assert_logits_are_stocks(LLM(model), model, tiny.prompts(3, 20), 3)
+    assert values_a_token(model) == model.config.kv_lora_rank + model.config.qk_rope_head_dim

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.integrations import moe
 
 from pagedllm.models import private_names
-from pagedllm.models.user_code import from_library, is_plain
+from pagedllm.models.user_code import forward_slot, from_library, is_plain_or_placed
 from pagedllm_kernels import DTYPES, Experts, Kernels
 
 # These all compute the same. Any other is the user's choice of arithmetic.
@@ -23,12 +23,12 @@ def install(shadow: nn.Module, kernels: Kernels) -> None:
             up, down = _part(module, "gate_up_proj" if module.has_gate else "up_proj"), _part(module, "down_proj")
             if up and down:
                 # Of a copy, since a cycle would keep the weights alive after the model is deleted.
-                vars(module)["forward"] = functools.partial(_forward, kernels, copy.copy(module), up, down)
+                vars(module)[forward_slot(module)] = functools.partial(_forward, kernels, copy.copy(module), up, down)
 
 
 def _is_stock(module: Any) -> bool:
     dispatches = getattr(type(module).forward, "__globals__", None) is vars(moe)
-    if not dispatches or not is_plain(module):
+    if not dispatches or not is_plain_or_placed(module):
         return False
     name = private_names.experts_implementation(module.config)
     return name in _STOCK and from_library(moe.ALL_EXPERTS_FUNCTIONS.get(name, type(module).forward))

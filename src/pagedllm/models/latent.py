@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pagedllm.models import attention
-from pagedllm.models.user_code import from_library, is_plain
+from pagedllm.models.user_code import from_library, is_plain_or_placed
 from pagedllm_kernels import MAX_HEAD_DIM
 
 
@@ -19,7 +19,9 @@ def install(shadow: nn.Module) -> None:
         expand, up = getattr(type(module), "expand_kv", None), getattr(module, "kv_b_proj", None)
         if expand is None or not from_library(expand) or "expand_kv" in vars(module) or type(up) is not nn.Linear:
             continue
-        if is_plain(up) and up.bias is None and type(up.weight.data) is Tensor and up.in_features <= MAX_HEAD_DIM:
+        plain = is_plain_or_placed(up) and up.bias is None and type(up.weight.data) is Tensor
+        together = all(weight.device == up.weight.device for weight in module.parameters())
+        if plain and together and up.in_features <= MAX_HEAD_DIM:
             vars(module)["expand_kv"] = lambda latent, rotated: (rotated, latent)
             attention.divert(module, _attend)
 

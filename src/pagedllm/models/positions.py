@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pagedllm.models import attention
-from pagedllm.models.user_code import is_stock
+from pagedllm.models.user_code import forward_slot, is_stock
 
 
 def install(shadow: Any) -> None:
@@ -31,8 +31,8 @@ def install(shadow: Any) -> None:
 
 
 def _replace(module: Any, name: str, forward: Any, slopes: Tensor) -> None:
-    # accelerate's wrapper calls the method that it has put aside. With any other, the probe refuses the model.
-    slot = "_old_forward" if "_hf_hook" in vars(module) else "forward"
+    # With any wrapper but accelerate's, the probe refuses the model.
+    slot = forward_slot(module)
     if is_stock(module, name) and (slot != "forward" or slot not in vars(module)):
         # Of a copy, since a cycle would keep the weights alive after the model is deleted.
         vars(module)[slot] = functools.partial(forward, copy.copy(module), slopes)

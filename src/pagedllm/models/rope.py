@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pagedllm.models import attention
+from pagedllm.models.user_code import forward_slot
 from pagedllm.paging import LengthRope
 
 STATIC = {"default", "linear", "llama3", "yarn", "proportional"}
@@ -43,7 +44,7 @@ def install(shadow: Any) -> bool:
     """Returns whether it found modules to take over, with no code of the user's in their place."""
     found = [module for module in shadow.get_decoder().modules() if _depends_on_length(module)]
     for module in found:
-        slot = "_old_forward" if "_hf_hook" in vars(module) else "forward"
+        slot = forward_slot(module)
         if slot == "forward" and slot in vars(module):
             return False
         vars(module)[slot] = _Rotary(_fresh(module))

@@ -38,6 +38,20 @@ def is_plain(module: nn.Module) -> bool:
     return "forward" not in vars(module) and not hooks(module) and from_library(type(module).forward)
 
 
+def is_plain_or_placed(module: Any) -> bool:
+    """As `is_plain`, but a `device_map` may have given it accelerate's wrapper, which only moves its inputs."""
+    if (hook := vars(module).get("_hf_hook")) is None:
+        return is_plain(module)
+    placed = type(hook).__name__ == "AlignDevicesHook" and not hook.offload
+    own = getattr(module._old_forward, "__func__", None) is type(module).forward
+    return placed and own and not hooks(module) and all(map(from_library, (hook, module.forward, type(module).forward)))
+
+
+def forward_slot(module: nn.Module) -> str:
+    """Where a `forward` of ours goes. accelerate's wrapper calls the method that it has put aside."""
+    return "_old_forward" if "_hf_hook" in vars(module) else "forward"
+
+
 def is_stock(module: nn.Module, name: str) -> bool:
     """Whether it is of transformers' own class of that name."""
     return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
