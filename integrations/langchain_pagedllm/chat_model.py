@@ -115,7 +115,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         if schema is None:
             model = self.bind(response_format={"type": "json_object"}, **kwargs)
         elif method == "function_calling":
-            model = self.bind_tools([schema], tool_choice="any", **kwargs)  # type: ignore[assignment]
+            model = self.bind_tools([schema], tool_choice="any", **kwargs)
         elif method == "json_mode":
             model = self.bind(structured_outputs=StructuredOutputsParams(json=structured.json_schema(schema)), **kwargs)
         else:

@@ -103,6 +103,14 @@ def test_a_caller_that_leaves_costs_two_steps_at_most(model, how):
     assert answer(model, ROW, 5).tolist() == tiny.solo(model, ROW, 5)
 
 
+def test_ctrl_c_before_generate_has_begun_to_wait_leaves_nothing_running(model):
+    with mock.patch("pagedllm.backend.choice.note_paged", side_effect=KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):
+            answer(model, ROW, 900)
+        assert not pagedllm.engine.registry.find(model).engine(model).busy
+    assert pagedllm.stats(model).steps == 0
+
+
 def test_ctrl_c_while_the_thread_starts_leaves_one_thread_at_work(model):
     llm, start, strays = LLM(model), threading.Thread.start, []
 

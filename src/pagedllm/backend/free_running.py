@@ -20,7 +20,7 @@ from pagedllm.models.private_names import CACHE_ARGUMENT
 
 
 class FreeRun:
-    """Making one checks and submits the rows."""
+    """Making one checks the rows. They are submitted only later, where Ctrl-C is sure to cancel them."""
 
     def __init__(
         self, session: Session, input_ids: Tensor, mask: Tensor | None, rules: Rules, pad: Tensor | None, config: Any
@@ -31,7 +31,7 @@ class FreeRun:
 
         session.started = True
         seed = call.draw_seed() if rules.sampling.temperature else 0
-        requests = []
+        self.requests: list[Request] = []
         for index, (row, kept) in enumerate(zip(ids, self._mask, strict=True)):
             request = Request(
                 array("i", row[kept].tolist()),
@@ -49,13 +49,21 @@ class FreeRun:
                 request.penalised_prompt = array("i", seen[(seen >= 0) & (seen < engine.limits.vocab_size)].tolist())
             if rules.stop_strings is not None:
                 request.stop_check = _stop_check(rules.stop_strings, row if kept[-1] else row[kept])
-            requests.append(request)
-        self.call = call.Call(engine, requests)
+            self.requests.append(request)
+        self._call: call.Call | None = None
+
+    def submit(self) -> call.Call:
+        self._call = self._call or call.Call(self._session.engine, self.requests)
+        return self._call
+
+    def close(self) -> None:
+        if self._call is not None:
+            self._call.close()
 
     def result(self) -> Any:
         """Wait for the answers, and return what stock would."""
-        self.call.wait()
-        requests = self.call.requests
+        self.submit().wait()
+        requests = self.requests
         width = max(request.generated for request in requests)
         filler = [] if self._pad is None else [int(self._pad)]  # without one there is no end token, and no row is short
         answers = [[*r.tokens[r.prompt_length :], *filler * (width - r.generated)] for r in requests]

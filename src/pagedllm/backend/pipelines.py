@@ -40,16 +40,21 @@ class Ticket:
     run: FreeRun | None = None
 
     def redeem_later(self, run: FreeRun) -> NoReturn:
+        run.submit()
         self.run = run
         raise _Submitted
 
     @property
     def rows(self) -> int:
-        return 1 if self.run is None else len(self.run.call.requests)
+        return 1 if self.run is None else len(self.run.requests)
 
     @property
     def ready(self) -> bool:
-        return self.run is None or all(request.finish_reason for request in self.run.call.requests)
+        return self.run is None or all(request.finish_reason for request in self.run.requests)
+
+    def cancel(self) -> None:
+        if self.run is not None:
+            self.run.close()
 
 
 _ticket: ContextVar[Ticket | None] = ContextVar("pagedllm_ticket", default=None)
@@ -127,8 +132,7 @@ class _LookAhead:
                 rows -= queue.popleft()[1].rows
         finally:
             for _, ticket in queue:
-                if ticket.run is not None:
-                    ticket.run.call.close()
+                ticket.cancel()
 
     def forward(self, item: tuple[Any, Ticket], **_: Any) -> Any:
         batch, ticket = item
@@ -146,6 +150,9 @@ class _LookAhead:
             return ticket, False
         except Exception:  # it comes again in the batch's turn, or the batch falls back
             pass
+        except BaseException:
+            ticket.cancel()
+            raise
         return ticket, True
 
     def _with(self, ticket: Ticket, batch: Any) -> Any:
