@@ -38,8 +38,8 @@ def test_which_backend_a_call_gets():
 
 
 def test_auto_falls_back_with_one_warning_for_each_cause():
-    model = pagedllm.enable(tiny.model("bloom"))
-    with pytest.warns(UserWarning, match="BloomForCausalLM.*stock transformers") as caught:
+    model = pagedllm.enable(tiny.model("openai-gpt"))
+    with pytest.warns(UserWarning, match="OpenAIGPTLMHeadModel.*stock transformers") as caught:
         output = model.generate(**CALL)
     assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
