@@ -65,7 +65,7 @@ def test_check_describes_a_supported_model(folder):
 
 
 def test_check_says_why_a_model_is_not_supported(tmp_path):
-    tiny.model("bloom").save_pretrained(tmp_path)
+    tiny.model("openai-gpt").save_pretrained(tmp_path)
     result = run("check", str(tmp_path))
     assert result.exit_code == 1
     assert re.search("supported: no.*attention interface", result.stdout)
