@@ -274,6 +274,41 @@ def test_close_ends_its_own_calls_and_nobody_elses(llm, model):
         llm.generate("Hi")
 
 
+def test_close_ends_a_call_that_has_not_reached_the_engine(llm, monkeypatch):
+    stream, encode, encoded = llm.stream("Hi"), batch.encode_prompt, []
+
+    def closing(*arguments):
+        encoded.append(encode(*arguments))
+        llm.close()
+        return encoded[-1]
+
+    monkeypatch.setattr(batch, "encode_prompt", closing)
+    for call in (lambda: llm.generate(PROMPTS), lambda: next(stream)):
+        with pytest.raises(EngineError, match="closed"):
+            call()
+    assert len(encoded) == 1
+    assert llm.stats().steps == 0
+
+
+def test_a_cancelled_task_encodes_no_more_prompts(llm, monkeypatch):
+    encode, encoded = batch.encode_prompt, []
+
+    async def main():
+        loop, task = asyncio.get_running_loop(), asyncio.create_task(llm.agenerate(PROMPTS))
+
+        def cancelling(*arguments):
+            encoded.append(encode(*arguments))
+            loop.call_soon_threadsafe(task.cancel)
+            tiny.eventually(task.done)
+            return encoded[-1]
+
+        monkeypatch.setattr(batch, "encode_prompt", cancelling)
+        await asyncio.wait([task])
+
+    asyncio.run(main())
+    assert len(encoded) == 1
+
+
 def test_llm_and_generate_share_one_engine(llm, model):
     (row,) = tiny.prompts(40)
     model.generate(**tiny.padded([row]), max_new_tokens=2, backend="paged")

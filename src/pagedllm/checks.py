@@ -6,10 +6,14 @@ from typing import Any
 
 from pagedllm.errors import InvalidRequestError
 
+_MOST_SHOWN = 200  # characters of a wrong value
+
 
 def require(holds: bool, name: str, expected: str, value: Any) -> None:
     if not holds:
-        raise InvalidRequestError(f"{name} must be {expected}, but is {value!r}.")
+        shown = repr(value)
+        shown = shown if len(shown) <= _MOST_SHOWN else f"{shown[:_MOST_SHOWN]}.."
+        raise InvalidRequestError(f"{name} must be {expected}, but is {shown}.")
 
 
 def require_salt(salt: Any) -> None:

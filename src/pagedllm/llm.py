@@ -12,7 +12,7 @@ import torch
 
 from pagedllm.engine import call, registry
 from pagedllm.engine.engine import Engine
-from pagedllm.engine.limits import MOST_WAITING
+from pagedllm.engine.limits import MOST_WAITING, check_queue
 from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.models import loading
 from pagedllm.models.changes import autocast_dtype
@@ -194,6 +194,7 @@ class LLM:
         if self._model is not None:
             self._model = None
             for batch, engine in list(self._live.items()):
+                batch.abandon()
                 engine.cancel(batch.requests, EngineError(_CLOSED))
             self._attachment.release()
 
@@ -219,15 +220,14 @@ class LLM:
 
     def _prompts(self, prompts: Any, params: Params, return_exceptions: bool) -> Batch:
         several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
-        return Batch(
-            list(islice(prompts, MOST_WAITING + 1)) if several else [prompts], self._params(params), return_exceptions
-        )
+        return Batch(_listed(prompts) if several else [prompts], self._params(params), return_exceptions)
 
     def _prepare(self, batch: Batch, streams: bool = False, asked: int | None = None) -> Engine:
         engine = self._engine(asked)
         ends = end_tokens(self._open_model().generation_config, self._tokenizer)
         grammars = Grammars(self._tokenizer, engine.limits.vocab_size, ends)
-        batch.prepare(Setting(self._tokenizer, engine.limits, ends, call.new_salt(engine), streams, grammars))
+        with self._tracking(batch, engine):
+            batch.prepare(Setting(self._tokenizer, engine.limits, ends, call.new_salt(engine), streams, grammars))
         return engine
 
     async def _aprepare(self, batch: Batch, streams: bool = False) -> Engine:
@@ -241,12 +241,17 @@ class LLM:
                 return self._prepare(batch, streams, asked)
 
         await asyncio.sleep(0)  # so that gathered calls have all asked before the model is inspected
-        return await asyncio.to_thread(prepare)
+        try:
+            return await asyncio.to_thread(prepare)
+        except asyncio.CancelledError:
+            batch.abandon()  # the thread would go on, and `asyncio.run` waits for it
+            raise
 
     @contextmanager
     def _tracking(self, batch: Batch, engine: Engine) -> Iterator[None]:
         self._live[batch] = engine
         try:
+            self._open_model()  # an earlier `close` has not seen this batch
             yield
         finally:
             del self._live[batch]
@@ -287,7 +292,14 @@ def _note_idle_gpus(used: int) -> None:
 
 def _chats(messages: Any, *settings: Any) -> list[Chat]:
     several = isinstance(messages, Iterable) and not (isinstance(messages, str | Mapping) or is_conversation(messages))
-    return [Chat(conversation, *settings) for conversation in (messages if several else [messages])]
+    return [Chat(conversation, *settings) for conversation in (_listed(messages) if several else [messages])]
+
+
+def _listed(prompts: Iterable[Any]) -> list[Any]:
+    """A generator may have no end."""
+    listed = list(islice(prompts, MOST_WAITING + 1))
+    check_queue(len(listed))
+    return listed
 
 
 def _single(prompt: Any, tools: Any, tool_choice: Any, template: Any) -> Any:

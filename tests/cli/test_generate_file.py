@@ -132,6 +132,12 @@ def test_bad_lines_are_reported_and_the_rest_are_answered(run, asked):
     assert len(asked) == 11
 
 
+def test_a_prompt_may_be_a_conversation(run):
+    Path("in.jsonl").write_text('{"prompt": [{"role": "user", "content": "Hi", "name": null}]}')
+    assert run(input="in.jsonl").exit_code == 0
+    assert [answer(result) for result in results()] == [stock(turn("Hi"))]
+
+
 @pytest.mark.parametrize("name", ["in.txt", "IN.JSONL"])
 @pytest.mark.parametrize(
     ("start", "between", "end", "encoding"),

@@ -2,6 +2,7 @@ import itertools
 from unittest import mock
 
 import pytest
+from transformers import GenerationConfig
 
 import pagedllm
 import tiny
@@ -42,6 +43,10 @@ def test_the_queue_has_a_limit_that_an_endless_generator_meets(llm, monkeypatch)
         monkeypatch.setattr(module, "MOST_WAITING", 5)
     with pytest.raises(InvalidRequestError, match="At most 5 requests"):
         llm.generate(itertools.repeat("Hi"))
+    chats = itertools.repeat([{"role": "user", "content": "Hi"}], 100)
+    with pytest.raises(InvalidRequestError, match="At most 5 requests"):
+        llm.chat(chats)
+    assert next(chats, None) is not None
     with pytest.raises(InvalidRequestError, match="At most 5 requests"):
         tiny.model().generate(**tiny.padded([[5]] * 6), max_new_tokens=1, backend="paged")
 
@@ -67,3 +72,25 @@ def test_generate_takes_a_salt(beams):
     assert cached == [0, 0, 0, 32]
     with pytest.raises(UnsupportedError, match="token_healing with cache_salt"):
         model.generate(**arguments, cache_salt="a", token_healing=True, tokenizer=tiny.tokenizer(), backend="paged")
+
+
+def test_a_salt_in_a_generation_config_counts():
+    model, inputs, cached = tiny.model(), tiny.padded(tiny.prompts(40)), []
+    for salt in ("a", "b", None):
+        config = GenerationConfig(max_new_tokens=2, cache_salt=salt)
+        tiny.assert_paged_is_stock(model, **inputs, generation_config=config)
+        cached.append(pagedllm.stats(model).cached_tokens)
+    for salt in ("c", "a"):
+        model.generation_config.cache_salt = salt
+        tiny.assert_paged_is_stock(model, **inputs, max_new_tokens=2)
+        cached.append(pagedllm.stats(model).cached_tokens)
+    assert cached == [0, 0, 0, 0, 32]
+
+
+def test_an_error_shows_neither_a_huge_value_nor_a_salt(llm):
+    with pytest.raises(InvalidRequestError, match="stop must be") as raised:
+        SamplingParams(stop=["a"] * 5000 + [""])
+    assert len(str(raised.value)) < 300
+    with pytest.raises(InvalidRequestError, match="must be SamplingParams") as raised:
+        llm.generate("Hi", {"cache_salt": "secret"})
+    assert "secret" not in str(raised.value)

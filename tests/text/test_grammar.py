@@ -164,3 +164,12 @@ def test_a_time_has_no_leap_second(kind, day):
     assert write(f'"{day}23:59:59.5+01:00"')
     with pytest.raises(InvalidRequestError, match="cannot go on"):
         write(f'"{day}23:59:60Z"')
+
+
+@pytest.mark.parametrize("choice", [[f"label {number}" for number in range(5000)], ["", "a", "ab"]])
+def test_choices_may_be_many_or_begin_one_another(llm, choice):
+    found = answers(llm, replace(held_to(choice=choice), temperature=100), n=24)
+    assert {answer.finish_reason for answer in found} == {"stop"}
+    texts = {answer.text for answer in found}
+    assert texts <= set(choice)
+    assert len(texts) >= 3

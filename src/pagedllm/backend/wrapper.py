@@ -21,12 +21,15 @@ def install() -> None:
     def generate(
         self: Any, *args: Any, backend: str | None = None, cache_salt: str | None = None, **kwargs: Any
     ) -> Any:
+        config = args[1] if len(args) > 1 else kwargs.get("generation_config")
+        for source in (config, getattr(self, "generation_config", None)):
+            cache_salt = getattr(source, "cache_salt", None) if cache_salt is None else cache_salt
         require_salt(cache_salt)
         ticket = pipelines.take_ticket()
         if ticket is not None and ticket.run is not None:
             return ticket.run.result()
 
-        backend = choice.choose(self, backend, args[1] if len(args) > 1 else kwargs.get("generation_config"))
+        backend = choice.choose(self, backend, config)
         if backend != "transformers":
             given = signature.bind(self, *args, **kwargs).arguments
             del given["self"]

@@ -133,6 +133,8 @@ def _entry(value: Any) -> Entry:
         found = " and ".join(kinds) or "none"
         return Entry(fields, problem=f'It needs one of "prompt", "messages" and "prompt_token_ids", but has {found}.')
     kind, prompt = kinds[0], value[kinds[0]]
+    if kind == "prompt" and prompt and isinstance(prompt, list) and isinstance(prompt[0], dict):  # as in TRL's data
+        kind = "messages"
     if not (isinstance(prompt, _KINDS[kind]) and prompt):
         expected = "a string" if kind == "prompt" else "a list"
         return Entry(fields, problem=f'Its "{kind}" must be {expected} that is not empty.')

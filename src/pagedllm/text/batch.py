@@ -28,7 +28,8 @@ class Batch:
     ) -> None:
         """Quick, and for the caller's own thread: it copies the settings and draws the seed."""
         each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
-        require(all(isinstance(p, SamplingParams) for p in each), "sampling_params", "SamplingParams", params)
+        for kind in set(map(type, each)):  # not the value, which may hold a secret
+            require(issubclass(kind, SamplingParams), "sampling_params", "SamplingParams", kind)
         if len(each) != len(prompts):
             raise InvalidRequestError(
                 f"There are {len(prompts)} prompts but {len(each)} sampling_params. Give one, or one each."
@@ -40,11 +41,18 @@ class Batch:
         self._prompts = prompts
         self._return_exceptions = return_exceptions
         self._jobs: list[Job | PagedLLMError] = []
+        self._abandoned = False
         self.requests: list[Request] = []
+
+    def abandon(self) -> None:
+        """From any thread: stop `prepare` early. The batch must not be run then."""
+        self._abandoned = True
 
     def prepare(self, setting: Setting) -> None:
         """Encode and check every prompt, before any of them runs."""
         for index, (prompt, params) in enumerate(zip(self._prompts, self._params, strict=True)):
+            if self._abandoned:
+                return
             name = f"prompt {index}"
             try:
                 if isinstance(prompt, Mapping) and "cache_salt" in prompt:  # where vLLM takes it

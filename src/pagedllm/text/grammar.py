@@ -86,7 +86,8 @@ def structure_grammar(name: str, structure: StructuredOutputsParams) -> str:
         if structure.regex is not None:
             return f"start: /{llguidance.regex_to_lark(structure.regex, 'd')}/"  # where \d is only 0 to 9
         if structure.choice is not None:
-            return "start: " + " | ".join(map(literal, structure.choice))
+            # One terminal, since a rule may have only 2,000 alternatives.
+            return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, structure.choice))
         if structure.grammar is not None:
             return llguidance.grammar_from("grammar", structure.grammar)
         return llguidance.LLMatcher.grammar_from_json_schema(schema_text(_schema(structure.json)))

@@ -59,9 +59,10 @@ def encode_prompt(
     if isinstance(prompt, Mapping) and prompt.keys() == {"prompt_token_ids"}:
         ids = prompt["prompt_token_ids"]
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        if not isinstance(ids, Sequence) or not all(map(is_integer, ids)):
+        # One of each type, since asking about every id would take most of a batch's preparation.
+        if not isinstance(ids, Sequence) or not all(map(is_integer, {type(token): token for token in ids}.values())):
             raise InvalidRequestError(f"The prompt_token_ids of {name} must be a flat list of integers.")
-        return Encoded(None, [int(token) for token in ids])
+        return Encoded(None, list(map(int, ids)))
     text, add_special_tokens, offer, written_call = _write(tokenizer, name, prompt)
     if check is not None:
         check(name, text)
