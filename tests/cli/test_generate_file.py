@@ -11,7 +11,7 @@ import tiny
 from pagedllm import LLM
 from pagedllm.cli import answering, app, file_run
 from pagedllm.cli.prompt_file import PromptFile
-from pagedllm.engine.engine import Engine
+from pagedllm.engine.stepper import Stepper
 
 PROMPTS = ["{name} {{ 7 * 7 }} 100%s", "café\u2028au\flait\x85", "  Hi", "Hi", "Hi"]
 SEEDED = ("--temperature", "1", "--seed", "3")
@@ -255,7 +255,7 @@ def test_the_engines_failures_end_the_run_and_are_retried(run, monkeypatch):
     Path("in.txt").write_text("Hi\n" * 30)
     with monkeypatch.context() as broken:
         broken.setattr(answering, "IN_FLIGHT", 2)
-        broken.setattr(Engine, "_run", lambda _: 1 / 0)
+        broken.setattr(Stepper, "_run", lambda _: 1 / 0)
         done = run()
     assert done.exit_code == 1
     assert "keeps failing" in done.stderr

@@ -8,7 +8,7 @@ import pytest
 import pagedllm
 import tiny
 from pagedllm import LLM, Stats
-from pagedllm.engine import counters, engine, request, scheduler
+from pagedllm.engine import admission, counters, request, stepper
 from pagedllm.runner.runner import Runner
 
 
@@ -21,7 +21,7 @@ def _clock(monkeypatch):
         return run(runner, plan)
 
     monkeypatch.setattr(Runner, "run", timed)
-    for module in (counters, engine, request, scheduler):
+    for module in (admission, counters, request, stepper):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
 
 

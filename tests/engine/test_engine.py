@@ -188,7 +188,7 @@ def test_a_kept_error_does_not_keep_a_replaced_pool():
     model = tiny.model()
     llm = LLM(model, tiny.tokenizer())
     kept = llm.generate(["", "abc"], return_exceptions=True)
-    page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._runner.pool.past.caches[0][0])
+    page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._stepper.runner.pool.past.caches[0][0])
     model.lm_head.weight.data.neg_()
     llm.generate("abc")
     assert page() is None
@@ -229,7 +229,7 @@ def test_memory_and_thread_are_given_back(way):
     model = tiny.model()
     llm = LLM(model)
     llm.generate(tiny.as_prompts(tiny.prompts(20)), tiny.greedy(3))
-    page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._runner.pool.past.caches[0][0])
+    page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._stepper.runner.pool.past.caches[0][0])
     weight = weakref.ref(model.lm_head.weight)
 
     if way == "delete":

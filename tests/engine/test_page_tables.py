@@ -95,7 +95,7 @@ class Pages(RuleBasedStateMachine):
             if self.scheduler.has_work:
                 self.step()
         assert not self.scheduler.has_work, "a request starves"
-        assert not self.scheduler.oversized
+        assert not self.scheduler.take_oversized()
         for handle in self.handles:
             assert handle.extension.logits[-1] == list(handle.tokens)
             self.scheduler.cancel(handle)

@@ -10,6 +10,7 @@ import pagedllm
 import tiny
 from gate import gate
 from pagedllm import LLM, EngineError
+from pagedllm.engine import registry
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.runner import runner
 from pagedllm.runner.pool import Pool
@@ -85,7 +86,7 @@ def test_only_a_request_that_no_longer_fits_fails_and_the_next_call_has_the_whol
 
 
 def test_an_engine_that_is_never_idle_grows_again_when_the_shortage_has_passed(monkeypatch):
-    monkeypatch.setattr("pagedllm.engine.engine._SHRUNK_STEPS", 10)
+    monkeypatch.setattr("pagedllm.engine.shortage._SHRUNK_STEPS", 10)
     model = tiny.model()
     llm = LLM(model, speculative_config=None)
     rows = tiny.prompts(1, 1, 1)
@@ -94,6 +95,19 @@ def test_an_engine_that_is_never_idle_grows_again_when_the_shortage_has_passed(m
         held.opened.set()
         tiny.assert_logits_are_stocks(llm, model, rows, 40)
     assert llm.stats().steps == 10 + 40
+
+
+def test_an_engine_that_starts_again_is_not_taken_for_idle():
+    model = tiny.model()
+    llm, engine, busy = LLM(model), registry.attachment(model).engine(model), []
+
+    def new_runner(*args):
+        busy.append(engine.busy)
+        return runner.Runner(*args)
+
+    with only_so_many_tokens(20), mock.patch("pagedllm.runner.host.Runner", new_runner):
+        llm.generate(tiny.as_prompts(ROWS), tiny.greedy(2))
+    assert set(busy) == {True}
 
 
 def test_with_no_memory_at_all_every_request_fails_and_nothing_hangs():

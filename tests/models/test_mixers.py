@@ -20,7 +20,7 @@ def slot_bytes(model):
 def test_states_are_right_when_requests_are_chunked_and_preempted_and_seats_change_hands(name, device):
     model = architectures.build(name).to(device)
     llm = LLM(model, max_num_batched_tokens=13, max_num_seqs=3)
-    tables = registry.attachment(model).engine(model)._scheduler.tables
+    tables = registry.attachment(model).engine(model)._stepper.scheduler.tables
     tables.allocator.limit = 5
 
     outputs = tiny.assert_logits_are_stocks(llm, model, ROWS, 18)

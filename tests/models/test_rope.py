@@ -21,7 +21,7 @@ def test_requests_keep_their_own_frequencies_when_cached_and_preempted(name, dev
     model = architectures.build(name).to(device)
     stock = sweep.Stock(copy.deepcopy(model).cpu())
     llm = LLM(model, max_model_len=96, max_num_batched_tokens=40)
-    registry.attachment(model).engine(model)._scheduler.tables.allocator.limit = 7
+    registry.attachment(model).engine(model)._stepper.scheduler.tables.allocator.limit = 7
     before = {key: value.clone() for key, value in model.named_buffers()}
 
     for row, output in zip(

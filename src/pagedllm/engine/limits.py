@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
+from pagedllm.engine.capacity import UNBOUNDED, Capacity
 from pagedllm.errors import InvalidRequestError, LimitError
+from pagedllm.models.paged_model import ModelFacts
+from pagedllm.options import Options
 
 MOST_WAITING = 10_000_000
 # Far more than any text takes for a token, so that a huge one is refused before it is tokenised.
@@ -22,6 +26,16 @@ class Limits:
     extrapolates: bool  # max_model_len is only what the model was trained on, and stock runs past it
     pool_tokens: int
     pool_setting: str  # the option that makes the pool larger
+
+    @classmethod
+    def of(cls, model: ModelFacts, options: Options, capacity: Capacity, pool_setting: str) -> Self:
+        asked, trained = options.max_model_len, model.max_positions or UNBOUNDED
+        if (asked or 0) > trained and not model.extrapolates:
+            raise InvalidRequestError(
+                f"max_model_len is {asked:,}, but the model has only {trained:,} positions. Lower it."
+            )
+        extrapolates = model.extrapolates and asked is None
+        return cls(model.vocab_size, asked or trained, extrapolates, capacity.longest, pool_setting)
 
     def check_text(self, name: str, text: str) -> None:
         tokens = min(self.max_model_len, self.pool_tokens)

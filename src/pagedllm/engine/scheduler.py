@@ -9,45 +9,18 @@ those are kept to a few operations each, since on a GPU they bound a small model
 
 from __future__ import annotations
 
-import time
 from array import array
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping
 
+from pagedllm.engine.admission import Admission
 from pagedllm.engine.counters import Counters
 from pagedllm.engine.page_tables import PageTables
+from pagedllm.engine.parked import Parked
+from pagedllm.engine.planned_step import PlannedStep
 from pagedllm.engine.request import Request
-from pagedllm.engine.waiting import Waiting
-from pagedllm.step import LAST_DRAWN, MOST_SCORED_TOKENS, NO_TOKEN, Chunk, Decodes, StepPlan, StepResult
-
-_STALLED_STEPS = 100  # a caller that has missed so many is not about to come back for its parked requests
-
-
-class _Step:
-    """A plan in the making."""
-
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
-        self.requests: list[Request] = []
-        self.chunks: list[Chunk] = []
-        self.coasting: list[Request] = []
-        self.blocks = False  # the next plan has to wait for this one's result
-        self.needs_tokens = False  # some of its requests would miss a step that was planned before its result
-        self._scoring_budget = MOST_SCORED_TOKENS
-
-    def room_for(self, request: Request) -> int:
-        count = min(request.next_chunk_limit, self.budget)
-        return min(count, self._scoring_budget) if request.scores_prompt else count
-
-    def add(self, request: Request, count: int, *draft: array[int]) -> None:
-        chunk = request.plan_chunk(count, *draft)
-        self.requests.append(request)
-        self.chunks.append(chunk)
-        self.budget -= len(chunk.tokens)
-        self.blocks |= bool(draft)
-        self.needs_tokens |= bool(chunk.draws and not request.draws_plainly)
-        if request.scores_prompt:
-            self._scoring_budget -= count
+from pagedllm.engine.waiting import Waiting, greediest
+from pagedllm.step import LAST_DRAWN, NO_TOKEN, Decodes, StepPlan, StepResult
 
 
 class Scheduler:
@@ -58,14 +31,12 @@ class Scheduler:
         self.tables = tables
         self.waiting = Waiting()
         self.running: dict[Request, None] = {}  # oldest first
-        self.parked: dict[Request, int] = {}  # ended, but holding pages for their heirs since this step
-        self._max_requests = max_requests
+        self.parked = Parked(tables, counters)
+        self._admission = Admission(tables, self.waiting, self.running, self.parked, max_requests, counters)
         self._max_tokens = max_tokens
         self._counters = counters
-        self._outstanding: deque[_Step] = deque()
+        self._outstanding: deque[PlannedStep] = deque()
         self._ending: set[Request] = set()  # their callers hear of it once no step of theirs is in flight
-        self._crowded = False  # the last admissions ended for want of a seat or of pages
-        self.oversized: list[Request] = []  # dropped, since they have outgrown a pool that had to shrink
 
     @property
     def has_work(self) -> bool:
@@ -86,7 +57,12 @@ class Scheduler:
         if request in self.running and not request.in_flight:
             self._retire(request)
         elif request in self.parked:
-            self._unpark(request)
+            self.parked.release(request)
+
+    def take_oversized(self) -> list[Request]:
+        """Waiting requests that have outgrown a pool that had to shrink. They block the queue until cancelled."""
+        oversized, self._admission.oversized = self._admission.oversized, []
+        return oversized
 
     def dissolve(self) -> tuple[list[Request], list[Request]]:
         """Give up all pages and plans. Returns the requests to add elsewhere, in order, and those that have ended."""
@@ -99,11 +75,11 @@ class Scheduler:
         """`None` if nothing can run until a result is recorded. `drafts` are guesses of requests' next tokens."""
         made_way = self._make_way()
         others = [request for request in self.running if request.planned >= request.coasts_until]
-        step = _Step(self._max_tokens - len(self.running) + len(others))
+        step = PlannedStep(self._max_tokens - len(self.running) + len(others))
         step.blocks = not made_way
         if self._continue(self._turn_pages(others, step), step):
             self._add_drafts(drafts, step)
-            self._admit_waiting(step)
+            self._admission.admit(step)
         else:
             step.blocks = True  # a request can be preempted only when it is not in flight
         coasting = step.coasting = [request for request in self.running if request.planned < request.coasts_until]
@@ -157,7 +133,7 @@ class Scheduler:
         self.tables.publish(request, start)
         if request.finish_reason == "parked":
             del self.running[request]
-            self.parked[request] = self._counters.steps
+            self.parked.add(request)
         elif request.finish_reason is not None:
             request.coasts_until = request.quiet_until = 0
             if advanced:
@@ -172,7 +148,7 @@ class Scheduler:
         if advanced:
             news.append(request)
 
-    def _turn_pages(self, requests: list[Request], step: _Step) -> list[Request]:
+    def _turn_pages(self, requests: list[Request], step: PlannedStep) -> list[Request]:
         """Where pages are plenty, let those coast on that have only come to the end of one. Returns the others."""
         tables, others = self.tables, []
         if tables.allocator.available < (self._max_tokens // tables.page_size + len(requests)) * tables.width:
@@ -186,7 +162,7 @@ class Scheduler:
                 others.append(request)
         return others
 
-    def _continue(self, requests: list[Request], step: _Step) -> bool:
+    def _continue(self, requests: list[Request], step: PlannedStep) -> bool:
         """Returns whether the pool had room for all of them."""
         roomy = True
         for request in requests:
@@ -198,9 +174,9 @@ class Scheduler:
                 continue
             while not self.tables.reserve(request, request.planned + count):
                 roomy = False
-                if self._preempt_parked():
+                if self.parked.preempt():
                     continue
-                victim = self._greediest() or next(reversed(self.running))
+                victim = greediest(self.running) or next(reversed(self.running))
                 if victim.in_flight:
                     return False
                 self._preempt(victim)
@@ -218,7 +194,8 @@ class Scheduler:
 
     def _make_way(self) -> bool:
         """Let a new call in at the cost of one that has most of the batch. Returns whether that need not wait."""
-        if not self._crowded or (newcomer := self.waiting.newcomer) is None or (victim := self._greediest()) is None:
+        newcomer = self.waiting.newcomer if self._admission.crowded else None
+        if newcomer is None or (victim := greediest(self.running)) is None:
             return True
         if victim.in_flight:
             return False
@@ -226,20 +203,13 @@ class Scheduler:
         self.waiting.promote(newcomer)
         return True
 
-    def _greediest(self) -> Request | None:
-        """The newest request of a call that has several, and more than half of all that run."""
-        for call, count in Counter(request.call for request in self.running).most_common(1):
-            if count > max(1, len(self.running) / 2):
-                return next(request for request in reversed(self.running) if request.call == call)
-        return None
-
     def _can_coast(self, request: Request) -> bool:
         # Either its last token is next, or the one that is being drawn.
         known = len(request.tokens)
         decoding = request.planned >= (known if request.in_flight else max(known - 1, request.prompt_length))
         return decoding and request.planned < request.last_position and request.draws_plainly
 
-    def _add_drafts(self, drafts: Mapping[Request, array[int]], step: _Step) -> None:
+    def _add_drafts(self, drafts: Mapping[Request, array[int]], step: PlannedStep) -> None:
         """A draft gets only the tokens and pages that are left over."""
         for request, draft in drafts.items():
             planned = request in step.requests
@@ -252,88 +222,6 @@ class Scheduler:
                 request.coasts_until = 0
                 step.budget += 1
                 step.add(request, 1, draft)
-
-    def _admit_waiting(self, step: _Step) -> None:
-        seats = self._max_requests - len(self.running)
-        self._crowded = not seats
-        if not (self.waiting and seats and step.budget):
-            return
-        in_progress = {self.tables.key_in_progress(request) for request in self.running}
-        admitted: list[Request] = []
-        for free, request in zip(range(seats, 0, -1), self.waiting, strict=False):
-            # The callers of parked requests will be back at once, unless they have stalled.
-            reserved = free <= min(len(self.parked), self._max_requests // 2) and not request.continues
-            if reserved and not self._preempt_parked(only_stalled=True):
-                self._crowded = True
-                break
-            if not step.room_for(request):
-                break
-            if not self._fork(request):
-                prefix, next_key = self.tables.find_prefix(request)
-                if next_key is not None and next_key in in_progress:
-                    continue  # it keeps its seat, and takes the shared pages once they are computed
-                if not self._open(request, prefix, alone := not (self.running or admitted)):
-                    if alone:
-                        self.oversized.append(request)
-                        self.cancel(request)
-                    self._crowded = True
-                    break
-            self._count_admission(request)
-            count = step.room_for(request)
-            self.tables.reserve(request, request.planned + count)
-            step.add(request, count)
-            in_progress.add(self.tables.key_in_progress(request))
-            admitted.append(request)
-        for request in admitted:
-            self.running[request] = None
-            self.waiting.admit(request)
-
-    def _fork(self, request: Request) -> bool:
-        """Start `request` on its parent's pages, if the parent still has them and there is room."""
-        extension = request.extension
-        if extension is None or (parent := extension.parent) is None or parent not in self.parked:
-            return False
-        assert parent.extension is not None
-        return self.tables.fork(request, parent, extension.inherited, last_heir=parent.extension.heirs == 1)
-
-    def _open(self, request: Request, prefix: list[int], alone: bool) -> bool:
-        """Running requests free pages by themselves, so only stalled ones give way, unless `request` is alone."""
-        while not self.tables.open(request, prefix):
-            if not self._preempt_parked(only_stalled=not alone):
-                return False
-        return True
-
-    def _count_admission(self, request: Request) -> None:
-        if request.extension is not None and (parent := request.extension.parent) is not None:
-            assert parent.extension is not None
-            request.extension.parent, request.cached_tokens = None, 0
-            request.first_token_at = parent.first_token_at
-            parent.extension.heirs -= 1
-            if not parent.extension.heirs and parent in self.parked:
-                self._unpark(parent)
-        elif request.cached_tokens is None:
-            request.cached_tokens = request.computed
-            self._counters.prompt_tokens += request.prompt_length
-            self._counters.cached_tokens += request.computed
-            self._counters.queueing.add(time.perf_counter() - request.created_at)
-        elif request.was_evicted:
-            request.was_evicted = False
-            self._counters.recomputed_tokens += len(request.tokens) - 1 - request.computed
-
-    def _preempt_parked(self, only_stalled: bool = False) -> bool:
-        if not self.parked:
-            return False
-        oldest, since = next(iter(self.parked.items()))
-        stalled = self._counters.steps - since >= _STALLED_STEPS
-        if only_stalled and not stalled:
-            return False
-        self._unpark(oldest if stalled else next(reversed(self.parked)))
-        self._counters.preemptions += 1
-        return True
-
-    def _unpark(self, request: Request) -> None:
-        self.tables.close(request)
-        del self.parked[request]
 
     def _preempt(self, request: Request) -> None:
         self._requeue(request)

@@ -1,6 +1,6 @@
 """The requests that hold no pages. Calls take turns, so that a huge one does not starve the others."""
 
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 
 from pagedllm.engine.request import Request
@@ -59,3 +59,11 @@ class Waiting:
             if not queue:
                 del self._calls[request.call]
                 self._unserved.pop(request.call, None)
+
+
+def greediest(running: dict[Request, None]) -> Request | None:
+    """The first to give way: the newest request of a call that has several, and more than half of all that run."""
+    for call, count in Counter(request.call for request in running).most_common(1):
+        if count > max(1, len(running) / 2):
+            return next(request for request in reversed(running) if request.call == call)
+    return None
