@@ -3,6 +3,7 @@ import re
 from dataclasses import replace
 from typing import Literal
 
+import llguidance
 import pytest
 import torch
 from pydantic import BaseModel, Field
@@ -173,3 +174,10 @@ def test_choices_may_be_many_or_begin_one_another(llm, choice):
     texts = {answer.text for answer in found}
     assert texts <= set(choice)
     assert len(texts) >= 3
+
+
+def test_a_grammar_that_proves_too_complex_does_not_pass_for_complete(llm, monkeypatch):
+    monkeypatch.setattr("pagedllm.text.grammar._QUIET", llguidance.LLParserLimits(step_lexer_fuel=500))
+    params = held_to(json={"enum": [f"{number * 7919 % 10007} x" for number in range(3000)]})
+    with pytest.raises(InvalidRequestError, match="cannot go on"):
+        answers(llm, params, n=1)

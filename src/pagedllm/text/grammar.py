@@ -40,7 +40,8 @@ class Matcher:
         return self._matcher.compute_bitmask()
 
     def advance(self, token: int) -> bool:
-        if not self._matcher.consume_token(token):
+        # A matcher that gave up while it made the mask allows only the end token, and takes it.
+        if not self._matcher.consume_token(token) or self._matcher.is_error():
             raise InvalidRequestError(f"The grammar of {self._name} cannot go on: {self._matcher.get_error()}")
         return self._matcher.is_stopped()
 
