@@ -14,13 +14,6 @@ from llama_index.core.base.llms.types import (
     CompletionResponseAsyncGen,
     CompletionResponseGen,
     LLMMetadata,
-    MessageRole,
-)
-from llama_index.core.instrumentation import get_dispatcher
-from llama_index.core.instrumentation.events.llm import (
-    LLMStructuredPredictEndEvent,
-    LLMStructuredPredictInProgressEvent,
-    LLMStructuredPredictStartEvent,
 )
 from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_callback
 from llama_index.core.llms.function_calling import FunctionCallingLLM
@@ -36,14 +29,11 @@ from llama_index.llms.pagedllm.prompts import CHAT_ARGUMENTS, PromptFormat
 from llama_index.llms.pagedllm.responses import Answer
 from llama_index.llms.pagedllm.salt import hiding_salt
 from llama_index.llms.pagedllm.streams import aeach, areported, each, reported
-from pagedllm import InvalidRequestError, SamplingParams, StructuredOutputsParams, UnsupportedError
-from pagedllm.adapter import Chat, LazyModel, Text, describe_schema
+from pagedllm import InvalidRequestError, SamplingParams, UnsupportedError
+from pagedllm.adapter import Chat, LazyModel, Text
 
 Model = TypeVar("Model", bound=BaseModel)
 CallSettings = dict[str, Any] | None
-
-_dispatcher = get_dispatcher(__name__)
-_PROBES = (("user",), ("system", "user"), ("system", "user", "assistant", "user"))
 
 
 @hiding_salt
@@ -109,9 +99,9 @@ class PagedLLM(FunctionCallingLLM):
                 stacklevel=2,
             )
         return LLMMetadata(
-            context_window=self._window() - self._uncounted_tokens(form),
+            context_window=self._window() - form.uncounted_tokens(self._model.encode),
             num_output=cast(int, self._params({}).max_tokens),
-            is_chat_model=self._takes_messages(form),
+            is_chat_model=form.takes_messages,
             is_function_calling_model=form.templates_chats,
             model_name=self.model_name,
         )
@@ -169,19 +159,23 @@ class PagedLLM(FunctionCallingLLM):
     # Prompt templates, which is how query engines call
 
     def predict(self, prompt: BasePromptTemplate, **prompt_args: Any) -> str:
+        """The answer to `prompt`, filled in with `prompt_args`."""
         with _unswallowed():
             return super().predict(prompt, **prompt_args)
 
     def stream(self, prompt: BasePromptTemplate, **prompt_args: Any) -> Generator[str]:
+        """`predict`, yielding the answer's text as it comes."""
         with _unswallowed():
             return super().stream(prompt, **prompt_args)
 
     async def apredict(self, prompt: BasePromptTemplate, **prompt_args: Any) -> str:
+        """`predict` for asyncio."""
         await self._model.allm()
         with _unswallowed():
             return await super().apredict(prompt, **prompt_args)
 
     async def astream(self, prompt: BasePromptTemplate, **prompt_args: Any) -> AsyncGenerator[str]:
+        """`stream` for asyncio."""
         await self._model.allm()
         with _unswallowed():
             return await super().astream(prompt, **prompt_args)
@@ -208,9 +202,7 @@ class PagedLLM(FunctionCallingLLM):
         with _unswallowed():
             asked, settings = self._begin_structured(output_cls, prompt, llm_kwargs, prompt_args)
             response = self.complete(asked, **settings) if isinstance(asked, str) else self.chat(asked, **settings)
-        result = structured.parse(output_cls, response)
-        _dispatcher.event(LLMStructuredPredictEndEvent(output=result))
-        return result
+        return structured.report_end(structured.parse(output_cls, response))
 
     async def astructured_predict(
         self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: CallSettings = None, **prompt_args: Any
@@ -222,9 +214,7 @@ class PagedLLM(FunctionCallingLLM):
             asked, settings = self._begin_structured(output_cls, prompt, llm_kwargs, prompt_args)
             call: Any = self.acomplete if isinstance(asked, str) else self.achat
             response = await call(asked, **settings)
-        result = structured.parse(output_cls, response)
-        _dispatcher.event(LLMStructuredPredictEndEvent(output=result))
-        return result
+        return structured.report_end(structured.parse(output_cls, response))
 
     def stream_structured_predict(
         self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: CallSettings = None, **prompt_args: Any
@@ -237,9 +227,8 @@ class PagedLLM(FunctionCallingLLM):
             call: Any = self.stream_complete if isinstance(asked, str) else self.stream_chat
             with closing(each(structured.partial_parser(output_cls), call(asked, **settings))) as results:
                 for result in results:
-                    _dispatcher.event(LLMStructuredPredictInProgressEvent(output=result))
-                    yield result
-        _dispatcher.event(LLMStructuredPredictEndEvent(output=result))
+                    yield structured.report_progress(result)
+        structured.report_end(result)
 
     async def astream_structured_predict(
         self, output_cls: type[Model], prompt: PromptTemplate, llm_kwargs: CallSettings = None, **prompt_args: Any
@@ -255,9 +244,8 @@ class PagedLLM(FunctionCallingLLM):
                 responses = await call(asked, **settings)
                 async with aclosing(aeach(structured.partial_parser(output_cls), responses)) as results:
                     async for result in results:
-                        _dispatcher.event(LLMStructuredPredictInProgressEvent(output=result))
-                        yield result
-            _dispatcher.event(LLMStructuredPredictEndEvent(output=result))
+                        yield structured.report_progress(result)
+            structured.report_end(result)
 
         return objects()
 
@@ -265,32 +253,16 @@ class PagedLLM(FunctionCallingLLM):
         self, output_cls: type[Model], prompt: BasePromptTemplate, llm_kwargs: CallSettings, prompt_args: dict[str, Any]
     ) -> tuple[str | list[ChatMessage], dict[str, Any]]:
         """The text or messages to send, and the settings that hold the answer to the class."""
-        _dispatcher.event(
-            LLMStructuredPredictStartEvent(output_cls=output_cls, template=prompt, template_args=prompt_args)
-        )
-        form, schema, settings = self._format(), output_cls.model_json_schema(), dict(llm_kwargs or {})
+        structured.report_start(output_cls, prompt, prompt_args)
+        form, settings = self._format(), dict(llm_kwargs or {})
         if settings.get("structured_outputs") is not None:
             raise InvalidRequestError(f"{output_cls.__name__} is the structure, so structured_outputs cannot be given.")
-        plain = prompt.format_messages(llm=self, **prompt_args)
-        converting.check_text_only(plain)
-        as_text = not self._takes_messages(form) and [message.role for message in plain] == [MessageRole.USER]
-
-        def length(messages: list[ChatMessage]) -> int:
-            return form.length(form.text(messages[0].content or "", False) if as_text else form.chat(messages))
-
-        # A query engine with output_cls may fill the window without leaving room for the schema.
-        messages = structured.with_instruction(plain, describe_schema(schema))
+        messages = prompt.format_messages(llm=self, **prompt_args)
+        converting.check_text_only(messages)
         decoding = {name: value for name, value in settings.items() if name not in CHAT_ARGUMENTS}
         room = self._model.context_window - (self._params(decoding).max_tokens or 0)
-        if length(messages) > room and length(plain) <= room:
-            messages = plain
-            warnings.warn(
-                f"The prompt leaves no room to show the model the schema of {output_cls.__name__}. The answer still "
-                "follows it. In a query engine, use llm=llm.as_structured_llm(...) in place of output_cls.",
-                stacklevel=2,
-            )
-        settings["structured_outputs"] = StructuredOutputsParams(json=schema)
-        return (messages[0].content or "") if as_text else messages, settings
+        asked, settings["structured_outputs"] = structured.ask(output_cls, messages, form, room)
+        return asked, settings
 
     # Tools
 
@@ -328,10 +300,7 @@ class PagedLLM(FunctionCallingLLM):
 
     def _format(self) -> PromptFormat:
         tokenizer = self._model.llm().get_tokenizer()
-        return PromptFormat(self, tokenizer, self.apply_chat_template, self.chat_template_kwargs)
-
-    def _takes_messages(self, form: PromptFormat) -> bool:
-        return form.prefers_chats if self.is_chat_model is None else self.is_chat_model
+        return PromptFormat(self, tokenizer, self.apply_chat_template, self.chat_template_kwargs, self.is_chat_model)
 
     def _window(self) -> int:
         return min(self.context_window or self._model.context_window, self._model.context_window)
@@ -358,18 +327,6 @@ class PagedLLM(FunctionCallingLLM):
         params = self._params(settings)
         answer = Answer(self.model_name, params.max_tokens, streams, tools.get("parallel_tool_calls", True))
         return self._format().chat(messages, **tools), params, answer
-
-    def _uncounted_tokens(self, form: PromptFormat) -> int:
-        """What is added after LlamaIndex has packed a prompt: the template, the user's format, a parser's orders."""
-        lengths = []
-        for roles in _PROBES:
-            chat = ChatPromptTemplate([ChatMessage(role=MessageRole(role), content="x") for role in roles])
-            if self._takes_messages(form):
-                lengths.append(form.length(form.chat(self._get_messages(chat))))
-            else:
-                prompt = chat if len(roles) > 1 else PromptTemplate("x")
-                lengths.append(form.length(form.text(self._get_prompt(prompt), formatted=True)))
-        return max(0, max(lengths) - len(self._model.encode(self.system_prompt or "")))  # which LlamaIndex counts
 
 
 def _as_counted(prompt_args: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Choosing between the chat template, the user's own format and raw text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llama_index.core.base.llms.generic_utils import messages_to_prompt as generic_messages_to_prompt
 from llama_index.core.llms import LLM, ChatMessage, MessageRole
 from llama_index.core.llms.llm import default_completion_to_prompt
+from llama_index.core.prompts import ChatPromptTemplate, PromptTemplate
 
 from llama_index.llms.pagedllm.messages import check_text_only, prefixed, to_dicts, tool_calls
 from pagedllm import UnsupportedError
@@ -14,6 +15,7 @@ from pagedllm.adapter import Chat, Text
 from pagedllm.adapter.rendering import is_templated, render, shows_system
 
 CHAT_ARGUMENTS = ("tools", "tool_choice", "parallel_tool_calls")
+_PROBES = (("user",), ("system", "user"), ("system", "user", "assistant", "user"))
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class PromptFormat:
     tokenizer: Any
     apply_chat_template: bool
     template_arguments: Mapping[str, Any]
+    is_chat_model: bool | None
 
     @property
     def templates_text(self) -> bool:
@@ -34,8 +37,10 @@ class PromptFormat:
         return self._has_template and not self._has_own_chat_format
 
     @property
-    def prefers_chats(self) -> bool:
+    def takes_messages(self) -> bool:
         """Whether LlamaIndex's prompts should come as messages rather than as text."""
+        if self.is_chat_model is not None:
+            return self.is_chat_model
         return not self._has_own_text_format and (self._has_template or self._has_own_chat_format)
 
     def text(self, prompt: str, formatted: bool) -> Chat | Text:
@@ -77,6 +82,18 @@ class PromptFormat:
 
     def length(self, prompt: Chat | Text) -> int:
         return len(render(self.tokenizer, prompt).tokens)
+
+    def uncounted_tokens(self, encode: Callable[[str], list[int]]) -> int:
+        """What is added after LlamaIndex has packed a prompt: the template, the user's format, a parser's orders."""
+        lengths = []
+        for roles in _PROBES:
+            chat = ChatPromptTemplate([ChatMessage(role=MessageRole(role), content="x") for role in roles])
+            if self.takes_messages:
+                lengths.append(self.length(self.chat(self.llm._get_messages(chat))))
+            else:
+                prompt = chat if len(roles) > 1 else PromptTemplate("x")
+                lengths.append(self.length(self.text(self.llm._get_prompt(prompt), formatted=True)))
+        return max(0, max(lengths) - len(encode(self.llm.system_prompt or "")))  # which LlamaIndex counts
 
     @property
     def _has_template(self) -> bool:

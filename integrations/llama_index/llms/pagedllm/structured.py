@@ -1,19 +1,68 @@
-"""From constrained JSON to Pydantic objects."""
+"""Asking for a Pydantic class as constrained JSON, parsing the answer, and telling LlamaIndex's handlers."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from llama_index.core.base.llms.types import ChatMessage, ChatResponse, CompletionResponse, MessageRole, TextBlock
+from llama_index.core.instrumentation import get_dispatcher
+from llama_index.core.instrumentation.events.llm import (
+    LLMStructuredPredictEndEvent,
+    LLMStructuredPredictInProgressEvent,
+    LLMStructuredPredictStartEvent,
+)
 from llama_index.core.program.utils import create_flexible_model
+from llama_index.core.prompts import BasePromptTemplate
 from pydantic import BaseModel
 from pydantic_core import from_json
 
-from pagedllm import PagedLLMError
+from llama_index.llms.pagedllm.prompts import PromptFormat
+from pagedllm import PagedLLMError, StructuredOutputsParams
+from pagedllm.adapter import describe_schema
 
 Response = ChatResponse | CompletionResponse
+Output = TypeVar("Output")
+
+_dispatcher = get_dispatcher(__name__)
 
 
-def with_instruction(messages: Sequence[ChatMessage], instruction: str) -> list[ChatMessage]:
+def report_start(output_cls: type[BaseModel], prompt: BasePromptTemplate, prompt_args: dict[str, Any]) -> None:
+    _dispatcher.event(LLMStructuredPredictStartEvent(output_cls=output_cls, template=prompt, template_args=prompt_args))
+
+
+def report_progress(output: Output) -> Output:
+    _dispatcher.event(LLMStructuredPredictInProgressEvent(output=output))
+    return output
+
+
+def report_end(output: Output) -> Output:
+    _dispatcher.event(LLMStructuredPredictEndEvent(output=output))
+    return output
+
+
+def ask(
+    output_cls: type[BaseModel], plain: list[ChatMessage], form: PromptFormat, room: int
+) -> tuple[str | list[ChatMessage], StructuredOutputsParams]:
+    """The text or messages to send, with the schema in them if that fits in `room` tokens, and the constraint."""
+    schema = output_cls.model_json_schema()
+    as_text = not form.takes_messages and [message.role for message in plain] == [MessageRole.USER]
+
+    def length(messages: list[ChatMessage]) -> int:
+        return form.length(form.text(messages[0].content or "", False) if as_text else form.chat(messages))
+
+    # A query engine with output_cls may fill the window without leaving room for the schema.
+    messages = _with_instruction(plain, describe_schema(schema))
+    if length(messages) > room and length(plain) <= room:
+        messages = plain
+        warnings.warn(
+            f"The prompt leaves no room to show the model the schema of {output_cls.__name__}. The answer still "
+            "follows it. In a query engine, use llm=llm.as_structured_llm(...) in place of output_cls.",
+            stacklevel=2,
+        )
+    return (messages[0].content or "") if as_text else messages, StructuredOutputsParams(json=schema)
+
+
+def _with_instruction(messages: Sequence[ChatMessage], instruction: str) -> list[ChatMessage]:
     """Before the user's text: after it, a small model fills the fields with words from the schema."""
     if not messages or messages[-1].role != MessageRole.USER:
         return [*messages, ChatMessage(role=MessageRole.USER, content=instruction)]
