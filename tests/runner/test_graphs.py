@@ -18,7 +18,7 @@ from pagedllm import LLM, SamplingParams
 from pagedllm.distributed.peers import PeerHost
 from pagedllm.models.attach import attach
 from pagedllm.options import Options
-from pagedllm.runner import graphs, runner
+from pagedllm.runner import capture, capture_lock, graphs, runner
 from pagedllm.step import Changes, Decodes, Sampling, Seating, StepPlan
 from pagedllm_kernels import AttentionBatch, Experts, reference
 
@@ -88,14 +88,14 @@ def seen(request, monkeypatch):
         monkeypatch.setattr(graphs, "recorder_for", lambda device: lambda: Tracer(seen))
         monkeypatch.setattr(runner, "steps_ahead", lambda model: 2)
     else:
-        record = graphs.CudaRecorder.record
+        record = capture.CudaRecorder.record
 
         def counted(self, work):
             replay = record(self, work)
             seen.recorded += 1
             return lambda: (setattr(seen, "replayed", seen.replayed + 1), replay())[1]
 
-        monkeypatch.setattr(graphs.CudaRecorder, "record", counted)
+        monkeypatch.setattr(capture.CudaRecorder, "record", counted)
     return seen
 
 
@@ -206,7 +206,7 @@ def test_a_rank_with_peers_records_whatever_its_callers_are_doing(seen):
     host = PeerHost(model, mock.Mock())
     host.share = lambda pending: pending
     changes = Changes(1, [], [Seating(0, Sampling(), 0, 1)], array("i", [0, 0, 0]))
-    with graphs.no_recording():
+    with capture_lock.no_recording():
         host.runner(Options(), 1).run(StepPlan(changes, Decodes(*(array("i", [0]) for _ in range(3))), []))()
     assert seen.recorded == 1
 
@@ -223,11 +223,11 @@ def test_a_broken_capture_gives_its_own_cause_and_is_followed_by_a_whole_one():
     with (
         mock.patch.object(torch, "cuda", mock.MagicMock(**{"CUDAGraph.side_effect": [broken, blank]})) as cuda,
         mock.patch.object(torch._C, "_cuda_endAllocateToPool", create=True) as end_pool,
-        mock.patch.object(graphs, "_side_stream", return_value=mock.Mock(device="cpu")),
+        mock.patch.object(capture, "_side_stream", return_value=mock.Mock(device="cpu")),
     ):
         cuda.stream.return_value.__exit__.return_value = False
         with pytest.raises(RuntimeError, match="not permitted"):
-            graphs.CudaRecorder().record(work)
+            capture.CudaRecorder().record(work)
 
     end_pool.assert_called_once_with(cuda.current_device(), cuda.graph_pool_handle())
     assert [name for name, *_ in blank.method_calls] == ["capture_begin", "capture_end"]

@@ -20,7 +20,7 @@ from pagedllm.errors import LimitError, UnsupportedError
 from pagedllm.models import rope
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.user_code import from_library
-from pagedllm.runner.graphs import no_recording
+from pagedllm.runner.capture_lock import no_recording
 
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
 # With a model's own version of any of these, or with any of these arguments, the engine cannot run rows by itself.
@@ -64,14 +64,7 @@ def start(
         if _overrides(model, name):
             raise arguments.refuse(f"a model with its own {name}", "the engine stands in for transformers' loop only")
     facade: Any = object.__new__(_facade_class(model.__class__))
-    plain = (
-        not any(
-            _overrides(model, name) for name in _LOOP_HELPERS if name not in vars(type(facade)) or name in vars(model)
-        )
-        and all(given.get(name) is None for name in _NEED_STOCKS_LOOP)
-        and not (given.get("logits_processor") or given.get("stopping_criteria"))
-    )
-    vars(facade).update(vars(model), _session=session, _plain=plain, _submit_only=submit_only)
+    vars(facade).update(vars(model), _session=session, _plain=_is_plain(model, given), _submit_only=submit_only)
     try:
         with closing(session):
             return stock(facade, **given | {"streamer": session.streamer})
@@ -79,6 +72,17 @@ def start(
         if session.started:
             raise StartedError(error) from None
         raise
+
+
+def _is_plain(model: Any, given: dict[str, Any]) -> bool:
+    """Whether nothing in the model or the arguments needs stock's own loop."""
+    if given.get("logits_processor") or given.get("stopping_criteria"):
+        return False
+    if any(given.get(name) is not None for name in _NEED_STOCKS_LOOP):
+        return False
+    # The facade's class puts stock's in place of some, unless the model holds one as an attribute.
+    replaced = vars(_facade_class(model.__class__)).keys() - vars(model).keys()
+    return not any(_overrides(model, name) for name in _LOOP_HELPERS if name not in replaced)
 
 
 def _overrides(model: Any, name: str) -> bool:

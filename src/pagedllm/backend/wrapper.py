@@ -10,7 +10,7 @@ from pagedllm.backend import choice, facade, pipelines
 from pagedllm.backend.free_running import FreeRun
 from pagedllm.checks import require_salt
 from pagedllm.errors import LimitError, UnsupportedError
-from pagedllm.runner.graphs import no_recording
+from pagedllm.runner.capture_lock import no_recording
 
 
 def install() -> None:

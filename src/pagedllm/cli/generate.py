@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from pagedllm.adapter import DEFAULT_MODEL
 from pagedllm.bench.contenders import padded_batch
-from pagedllm.bench.suite import SMALL_MODEL
 from pagedllm.bench.timing import timed
 from pagedllm.cli.file_run import Settings, answer_file
 from pagedllm.cli.prompt_file import Format, PromptFile
@@ -21,7 +21,7 @@ from pagedllm.text.defaults import end_tokens
 def generate(
     context: typer.Context,
     prompts: Annotated[list[str] | None, typer.Argument(help="One or more prompts, answered as a batch.")] = None,
-    model: Annotated[str, typer.Option(help="A hub id or folder.")] = SMALL_MODEL,
+    model: Annotated[str, typer.Option(help="A hub id or folder.")] = DEFAULT_MODEL,
     dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
     max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 128,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,

@@ -22,7 +22,7 @@ from pagedllm.models.support import tensor_parallel_ranks
 from pagedllm.models.user_code import has_user_code
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
-from pagedllm.runner.graphs import no_recording
+from pagedllm.runner.capture_lock import no_recording
 from pagedllm.runner.host import LocalHost
 
 now = itertools.count().__next__  # a clock that never gives the same time twice

@@ -10,7 +10,7 @@ from pagedllm.errors import PoolGrowthError
 from pagedllm.models.attention import Past
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.placement import token_bytes
-from pagedllm.runner.graphs import no_recording
+from pagedllm.runner.capture_lock import no_recording
 from pagedllm.runner.transfer import to_device
 from pagedllm.step import BLANK, Changes
 
