@@ -207,6 +207,19 @@ def test_a_killed_run_resumes_with_the_same_samples(run, asked, cut, redone):
     assert len(asked) == redone
 
 
+def test_zeros_that_a_loss_of_power_left_are_dropped(run):
+    run()
+    whole, kept = results(), Path("out.jsonl").read_bytes().splitlines(keepends=True)[:2]
+    Path("out.jsonl").write_bytes(b"".join(kept) + bytes(500))
+    assert run().exit_code == 0
+    assert results() == whole
+
+
+def test_a_dash_is_standard_output(run):
+    assert len(results(run(output="-").stdout)) == len(PROMPTS)
+    assert not Path("-").exists()
+
+
 def test_results_of_something_else_are_left_alone(run, folder, monkeypatch):
     run()
     kept = Path("out.jsonl").read_bytes()

@@ -45,7 +45,7 @@ def generate(
     if input is not None:
         if prompts or compare:
             context.fail("--input goes with neither prompts as arguments nor --compare.")
-        answer_file(PromptFile(input, format, encoding), output, settings)
+        answer_file(PromptFile(input, format, encoding), None if output == Path("-") else output, settings)
     elif not prompts:
         context.fail("Give one or more prompts, or --input FILE.")
     elif output or format or encoding != "utf-8":

@@ -125,12 +125,12 @@ class ResultFile:
         return file
 
     def _records(self) -> Iterator[tuple[bytes, _Record | None]]:
-        """`None` stands for a last line that was cut short."""
+        """`None` stands for a last line that was cut short, or that a loss of power left as zeros."""
         with self._path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 if (record := _record(text)) is not None:
                     yield text, record
-                elif not text.endswith(b"\n") and _OPENING.startswith(text[: len(_OPENING)]):
+                elif not text.endswith(b"\n") and _OPENING.startswith(text.rstrip(b"\0")[: len(_OPENING)]):
                     yield text, None
                 elif text.strip():
                     raise self._refusal(f"has something on line {number} that is not a result of pagedllm generate")
