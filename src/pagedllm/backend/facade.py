@@ -36,7 +36,7 @@ _LOOP_HELPERS = (
 _INPUT_HELPERS = ("prepare_inputs_for_generation", "_prepare_position_ids_for_generation")
 _PLAIN_FOR_TEXT = (
     *("gemma3", "gemma3n", "gemma4", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe"),
-    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v", "glm46v", "glm_ocr"),
     *rope.RESTARTING,
 )
 _NEED_STOCKS_LOOP = ("inputs_embeds", "position_ids", "streamer")
