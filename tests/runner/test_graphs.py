@@ -107,7 +107,7 @@ def test_replayed_steps_give_stocks_logits(family, seen):
     assert (seen.recorded, seen.replayed) == (1, 9)
 
 
-@pytest.mark.parametrize("name", ["bloom", "lfm2", "minicpm3", "phi3:longrope", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["bloom", "lfm2", "llama4_text", "minicpm3", "phi3:longrope", "qwen3_5_text"])
 def test_states_latents_and_positions_are_right_in_padded_graphs(name, seen):
     model = architectures.build(name).to(seen.device)
     tiny.assert_logits_are_stocks(LLM(model, speculative_config=None), model, tiny.prompts(33, 35, 3), 8)
