@@ -23,7 +23,7 @@ def code_of(page):
 
 @pytest.fixture(scope="module")
 def pipe():
-    return transformers.pipeline("text-generation", tiny.SMOL, dtype="float32", max_new_tokens=8)
+    return transformers.pipeline("text-generation", tiny.SMOL, dtype="float32", max_new_tokens=48)
 
 
 @pytest.mark.slow
