@@ -18,6 +18,7 @@ from pagedllm_kernels.cpu.rowwise import pack_op
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
     FP32,
+    IS_AMD,
     LANES,
     advance,
     compiled,
@@ -49,7 +50,7 @@ _CACHED_INPUTS = 96 * 1024 if LANES == 16 else 48 * 1024
 # From this many rows on, a BLAS that has instructions for the dtype is at least as fast.
 _BLAS_ROWS = 192
 # For one fp32 row and fewer weights than this, what counts is that torch runs less Python.
-_FEW_WEIGHTS = 2**22
+_FEW_WEIGHTS = 2**16 if IS_AMD else 2**22
 _GELU_LINEAR = math.sqrt(8 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
@@ -77,6 +78,8 @@ def blas_is_faster(x: Tensor) -> bool:
 
 @functools.cache
 def _blas_dtypes() -> tuple[torch.dtype, ...]:
+    if IS_AMD:  # there torch's BLAS, Intel's, uses narrow vectors, and one thread for one row
+        return ()
     return (torch.float32, torch.bfloat16) if torch.cpu._is_amx_tile_supported() else (torch.float32,)
 
 

@@ -21,10 +21,11 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from pagedllm_kernels.contract import FP8
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_TRIPLE, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 _ENABLED = set(_FEATURES.split(","))
 
 IS_X86 = _TRIPLE.startswith("x86")
+IS_AMD = _CPU.startswith("znver")
 SUPPORTED = _TRIPLE.startswith(("aarch64", "arm64")) or {"+avx2", "+fma", "+f16c"} <= _ENABLED
 LANES = 16 if "+avx512f" in _ENABLED else 8
 ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0), FP8: np.uint8(0)}

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+import pagedllm_kernels
 from pagedllm.bench.timing import timed
 from pagedllm.bench.workloads import Workload
 
@@ -22,9 +23,13 @@ def measure(device: torch.device) -> Hardware:
     move, moved = (data.clone, 2 * data.nbytes) if gpu else (data.sum, data.nbytes)
     size = 8192 if gpu else 2048
     square = torch.randn(size, size, dtype=torch.bfloat16 if gpu else torch.float32, device=device)
+    products = [lambda: square @ square]
+    if not gpu:  # on some CPUs, torch's product is far from the limit
+        kernels = pagedllm_kernels.for_device(device)
+        products.append(lambda: kernels.linear(square, pagedllm_kernels.Linear(square, None), True))
     return Hardware(
         moved / min(timed(move).seconds for _ in range(5)),
-        2 * size**3 / min(timed(lambda: square @ square).seconds for _ in range(5)),
+        2 * size**3 / min(timed(product).seconds for product in products * 5),
     )
 
 
