@@ -49,6 +49,10 @@ class Runner:
 
     def fence(self) -> Callable[[], None]:
         """Call this on a caller's thread, and its result on the engine's: steps then follow the caller's work."""
+        if self._model.device.type == "cpu":
+            from pagedllm_kernels.cpu import threads  # it brings in Numba
+
+            threads.make_way()
         gpus = [device for device in self._model.devices if device.type == "cuda"]
         events = [torch.cuda.current_stream(device).record_event() for device in gpus]
 

@@ -18,6 +18,10 @@ def run(model: Any, workload: Workload, limit: float) -> Run:
         do_sample=False, eos_token_id=-1, max_new_tokens=max(workload.answer_lengths)
     )
     config = _for_a_cpu(workload) if model.device.type == "cpu" else None
+    if config is not None:
+        from pagedllm_kernels.cpu import threads  # it brings in Numba
+
+        threads.make_way()  # it too steps on a thread of its own, and is to be at its best
     with model.continuous_batching_context_manager(generation, timeout=30, continuous_batching_config=config) as engine:
         _serve(engine, workload.warm_up, limit)
         return _serve(engine, workload, limit)

@@ -1,0 +1,37 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import tiny
+from pagedllm import LLM
+from pagedllm_kernels.cpu import threads
+
+pytestmark = pytest.mark.skipif(not threads._IS_GNU, reason="torch has another OpenMP runtime")
+
+
+def live_threads():
+    return set(os.listdir("/proc/self/task"))
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("crowded", [True, False])
+def test_a_callers_idle_workers_make_way_only_where_cores_are_short(monkeypatch, crowded):
+    model, (row,) = tiny.model(), tiny.prompts(9)
+    llm, count = LLM(model), torch.get_num_threads()
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(count if crowded else 2 * count))
+
+    def caller():
+        before = live_threads()
+        torch.ones(2**22).sum()
+        workers = live_threads() - before
+        assert workers
+        (output,) = llm.generate(tiny.as_prompts([row]), tiny.greedy(4))
+        tiny.eventually(lambda: workers.isdisjoint(live_threads()) == crowded)
+        assert torch.get_num_threads() == count
+        assert torch.ones(2**22).sum() == 2**22
+        assert output.outputs[0].token_ids == tiny.solo(model, row, 4)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(caller).result()
