@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -24,6 +25,7 @@ def load_implementation(name):
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("Triton compiles for the GPU in this process")
         hasten_interpreter()
+        order_interpreters_sums()
     return importlib.import_module("pagedllm_kernels.gpu"), torch.device("cuda") if "gpu" in name else CPU
 
 
@@ -50,6 +52,18 @@ def hasten_interpreter():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def order_interpreters_sums():
+    """Its `tl.dot` is numpy's BLAS, which on AVX2 rounds equal rows differently by their place in the tile."""
+    from triton.runtime import interpreter
+
+    def dot(a, b, d, *_):
+        left, right = (np.ascontiguousarray(x.data, d.data.dtype) for x in (a, b))
+        assert a.data.dtype.kind == b.data.dtype.kind == "f", "the interpreter holds bf16 and fp8 as integers"
+        return interpreter.TensorHandle(np.einsum("...ik,...kj->...ij", left, right) + d.data, d.dtype.scalar)
+
+    interpreter.interpreter_builder.create_dot = dot
 
 
 def laid_out(tensor, layout, device):
