@@ -3,7 +3,6 @@
 LangChain's own leave out the weights and, for a `BaseLLM`, the call's settings and the prompt's roles.
 """
 
-import asyncio
 import hashlib
 import json
 from collections.abc import Mapping
@@ -30,7 +29,7 @@ class KeyedCache(BaseCache):
         self._identity = self._model.identity()
 
     async def aidentify(self) -> None:
-        await asyncio.to_thread(self.identify)
+        self._identity = await self._model.aidentity()
 
     def lookup(self, prompt: str, llm_string: str) -> RETURN_VAL_TYPE | None:
         return self._cache.lookup(*self._key(prompt, llm_string))

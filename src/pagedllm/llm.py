@@ -13,6 +13,7 @@ import torch
 from pagedllm.engine import call, registry
 from pagedllm.engine.engine import Engine
 from pagedllm.engine.limits import MOST_WAITING, check_queue
+from pagedllm.engine.off_loop import off_loop
 from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.models import loading
 from pagedllm.models.changes import autocast_dtype
@@ -242,7 +243,7 @@ class LLM:
 
         await asyncio.sleep(0)  # so that gathered calls have all asked before the model is inspected
         try:
-            return await asyncio.to_thread(prepare)
+            return await off_loop(prepare)
         except asyncio.CancelledError:
             batch.abandon()  # the thread would go on, and `asyncio.run` waits for it
             raise

@@ -1,4 +1,6 @@
+import asyncio
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,9 +8,9 @@ import torch
 
 import tiny
 from pagedllm import LLM
-from pagedllm_kernels.cpu import threads
+from pagedllm_kernels import openmp
 
-pytestmark = pytest.mark.skipif(not threads._IS_GNU, reason="torch has another OpenMP runtime")
+pytestmark = pytest.mark.skipif(not openmp.IS_GNU, reason="torch has another OpenMP runtime")
 
 
 def live_threads():
@@ -35,3 +37,24 @@ def test_a_callers_idle_workers_make_way_only_where_cores_are_short(monkeypatch,
 
     with ThreadPoolExecutor(1) as thread:
         thread.submit(caller).result()
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_the_thread_that_tries_a_model_for_a_coroutine_makes_way_too(monkeypatch):
+    model, workers = tiny.model(), set()
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(2))
+
+    def use_torch(*_):
+        if threading.current_thread().name.startswith("asyncio"):
+            before = live_threads()
+            torch.ones(2**22).sum()
+            workers.update(live_threads() - before)
+
+    async def caller():
+        await llm.agenerate(tiny.as_prompts(tiny.prompts(9)), tiny.greedy(2))
+        assert workers
+        tiny.eventually(lambda: workers.isdisjoint(live_threads()))
+
+    llm = LLM(model)
+    model.model.embed_tokens.register_forward_pre_hook(use_torch)
+    asyncio.run(caller())

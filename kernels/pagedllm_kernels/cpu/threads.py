@@ -8,7 +8,6 @@ block of int64 values, and takes tasks with `claim` until none is left.
 import ctypes
 import os
 import struct
-import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -21,21 +20,17 @@ from numba import types
 from numba.extending import intrinsic
 
 from pagedllm_kernels.cpu.simd import I32, I64
+from pagedllm_kernels.openmp import PAUSES, runtime
 
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
-# A symbol is looked up in a library's dependencies too, so this finds the runtime that torch was built with.
-_torch = ctypes.CDLL(torch._C.__file__)
-SUPPORTED = all(hasattr(_torch, name) for name in ("GOMP_parallel", "sched_yield"))
+SUPPORTED = all(hasattr(runtime, name) for name in ("GOMP_parallel", "sched_yield"))
 if SUPPORTED:
-    _torch.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    _torch.GOMP_parallel.restype = None
-_PAUSES = hasattr(_torch, "omp_pause_resource_all")
-# LLVM's and Intel's runtimes would pause every thread's team.
-_IS_GNU = _PAUSES and sys.platform == "linux" and not hasattr(_torch, "__kmpc_fork_call")
-if _PAUSES and hasattr(os, "register_at_fork"):
+    runtime.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    runtime.GOMP_parallel.restype = None
+if PAUSES and hasattr(os, "register_at_fork"):
     # A forked child would wait for ever for the forking thread's workers. Paused, they start again on demand.
-    os.register_at_fork(before=lambda: _torch.omp_pause_resource_all(1))
+    os.register_at_fork(before=lambda: runtime.omp_pause_resource_all(1))
 
 
 def compile_kernel(body: Callable[[Any], None], dtype: torch.dtype = torch.float32) -> Any:
@@ -47,22 +42,12 @@ def compile_kernel(body: Callable[[Any], None], dtype: torch.dtype = torch.float
 
 def run_on_threads(kernel: Any, arguments: int) -> None:
     """Returns when every thread has. The GIL is released meanwhile."""
-    _torch.GOMP_parallel(kernel.address, arguments, torch.get_num_threads(), 0)
-
-
-def make_way() -> None:
-    """End this thread's OpenMP workers if they would slow another thread's. They start again on demand.
-
-    GNU's runtime keeps a team for each thread that has used torch. Once the teams outnumber the cores, even idle ones,
-    workers sleep between operations, and waking them takes longer than a small operation does.
-    """
-    if _IS_GNU and 2 * torch.get_num_threads() - 1 > len(os.sched_getaffinity(0)):
-        _torch.omp_pause_resource_all(1)
+    runtime.GOMP_parallel(kernel.address, arguments, torch.get_num_threads(), 0)
 
 
 def address_of(function: str) -> int:
     """For `call_function`. Addresses differ between processes, so cached code cannot hold them."""
-    return ctypes.cast(getattr(_torch, function), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(runtime, function), ctypes.c_void_p).value or 0
 
 
 def float_bits(value: float) -> int:

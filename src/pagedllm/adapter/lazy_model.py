@@ -1,6 +1,5 @@
 """The model behind an adapter: loaded on first use, and shared with other adapters that name it."""
 
-import asyncio
 import hashlib
 import os
 import threading
@@ -15,6 +14,7 @@ import torch
 from pagedllm.adapter import decoding
 from pagedllm.checks import require
 from pagedllm.engine import registry
+from pagedllm.engine.off_loop import off_loop
 from pagedllm.errors import InvalidRequestError
 from pagedllm.llm import LLM, loaded_model
 from pagedllm.models import changes, loading
@@ -110,7 +110,10 @@ class LazyModel:
 
     async def allm(self) -> LLM:
         """`llm`, without stalling the event loop. After it, the other methods are quick."""
-        return self._llm or await asyncio.to_thread(self.llm)
+        return self._llm or await off_loop(self.llm)
+
+    async def aidentity(self) -> str:
+        return await off_loop(self.identity)
 
     def params(self, *settings: Mapping[str, Any]) -> SamplingParams:
         """The model's `generation_config`, then each of `settings` over it, where it gives a value."""

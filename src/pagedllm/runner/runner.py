@@ -19,6 +19,7 @@ from pagedllm.runner.seats import Seats
 from pagedllm.runner.sharing import GroupFinder
 from pagedllm.runner.transfer import to_device, to_host
 from pagedllm.step import Changes, Chunk, Decodes, StepPlan, StepResult
+from pagedllm_kernels.openmp import make_way
 
 Pending = Callable[[], StepResult]  # waits for a step's result
 
@@ -50,9 +51,7 @@ class Runner:
     def fence(self) -> Callable[[], None]:
         """Call this on a caller's thread, and its result on the engine's: steps then follow the caller's work."""
         if self._model.device.type == "cpu":
-            from pagedllm_kernels.cpu import threads  # it brings in Numba
-
-            threads.make_way()
+            make_way()
         gpus = [device for device in self._model.devices if device.type == "cuda"]
         events = [torch.cuda.current_stream(device).record_event() for device in gpus]
 

@@ -9,6 +9,7 @@ import transformers
 
 from pagedllm.bench.runs import Run, TooSlowError
 from pagedllm.bench.workloads import Workload
+from pagedllm_kernels.openmp import make_way
 
 _CPU_PAGE, _CPU_STEP_TOKENS = 32, 256
 
@@ -19,9 +20,7 @@ def run(model: Any, workload: Workload, limit: float) -> Run:
     )
     config = _for_a_cpu(workload) if model.device.type == "cpu" else None
     if config is not None:
-        from pagedllm_kernels.cpu import threads  # it brings in Numba
-
-        threads.make_way()  # it too steps on a thread of its own, and is to be at its best
+        make_way()  # it too steps on a thread of its own, and is to be at its best
     with model.continuous_batching_context_manager(generation, timeout=30, continuous_batching_config=config) as engine:
         _serve(engine, workload.warm_up, limit)
         return _serve(engine, workload, limit)
