@@ -3,14 +3,15 @@ import re
 from dataclasses import replace
 from typing import Literal
 
-import llguidance
 import pytest
 import torch
-from pydantic import BaseModel, Field
 
 import tiny
 from pagedllm import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
 from pagedllm.text.grammar import Grammars, structure_grammar
+
+llguidance, pydantic = pytest.importorskip("llguidance"), pytest.importorskip("pydantic")
+BaseModel, Field = pydantic.BaseModel, pydantic.Field
 
 
 class Pet(BaseModel):

@@ -1,21 +1,22 @@
 """Holding an answer to a grammar, with llguidance."""
 
+from __future__ import annotations
+
 import functools
 import json
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-import llguidance
-import llguidance.hf
-
-from pagedllm.errors import InvalidRequestError, LimitError
+from pagedllm.errors import InvalidRequestError, LimitError, UnsupportedError
 from pagedllm.sampling_params import StructuredOutputsParams
+
+if TYPE_CHECKING:
+    import llguidance
 
 # Given a free hand with whitespace, a small model can write it until max_tokens.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_QUIET = llguidance.LLParserLimits(verbose_errors=False)  # the parser's state holds the user's text
 # JSON Schema's times may have a leap second, which Python's may not.
 _NO_LEAP_SECOND = r"^[^:]*:[0-9]{2}:[0-5]"
 _LONGEST = 4_000_000
@@ -61,7 +62,8 @@ class Grammars:
                 f"The schema or grammar of {name} has {len(grammar):,} characters, but may have {_LONGEST:,}."
             )
         if grammar not in self._compiled:
-            compiled = llguidance.LLMatcher(self._vocabulary(), grammar, log_level=0, limits=_QUIET)
+            quiet = _library().LLParserLimits(verbose_errors=False)  # the parser's state holds the user's text
+            compiled = _library().LLMatcher(self._vocabulary(), grammar, log_level=0, limits=quiet)
             compiled.compute_bitmask()  # some faults show only here
             self._compiled[grammar] = compiled
         if error := self._compiled[grammar].get_error():
@@ -75,7 +77,7 @@ class Grammars:
             if tokenizer not in _vocabularies or _vocabularies[tokenizer][0] != key:
                 size = max(len(tokenizer), self._vocab_size)
                 try:
-                    built = llguidance.hf.from_tokenizer(tokenizer, size, self._end_tokens or None)
+                    built = _library().hf.from_tokenizer(tokenizer, size, self._end_tokens or None)
                 except ValueError as error:
                     raise InvalidRequestError(f"Grammars cannot be used with this tokenizer: {error}") from error
                 _vocabularies[tokenizer] = key, built
@@ -85,13 +87,13 @@ class Grammars:
 def structure_grammar(name: str, structure: StructuredOutputsParams) -> str:
     try:
         if structure.regex is not None:
-            return f"start: /{llguidance.regex_to_lark(structure.regex, 'd')}/"  # where \d is only 0 to 9
+            return f"start: /{_library().regex_to_lark(structure.regex, 'd')}/"  # where \d is only 0 to 9
         if structure.choice is not None:
             # One terminal, since a rule may have only 2,000 alternatives.
             return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, structure.choice))
         if structure.grammar is not None:
-            return llguidance.grammar_from("grammar", structure.grammar)
-        return llguidance.LLMatcher.grammar_from_json_schema(schema_text(_schema(structure.json)))
+            return str(_library().grammar_from("grammar", structure.grammar))
+        return str(_library().LLMatcher.grammar_from_json_schema(schema_text(_schema(structure.json))))
     except (RecursionError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"The structured_outputs of {name} cannot be read: {error}") from error
 
@@ -111,6 +113,17 @@ def schema_text(schema: Mapping[str, Any]) -> str:
 def describe_schema(schema: Mapping[str, Any]) -> str:
     """An instruction for the prompt. A grammar enforces a schema, but shows the model nothing of it."""
     return f"Answer with JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+
+
+def _library() -> Any:
+    """Imported at first use, since all else runs from a checkout on a machine that lacks it."""
+    try:
+        import llguidance.hf
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(
+            "Structured outputs and forced tool calls need llguidance: pip install llguidance"
+        ) from error
+    return llguidance
 
 
 def _schema(given: Any) -> Mapping[str, Any]:
