@@ -67,7 +67,7 @@ class Launches(TorchDispatchMode):
         if name in ("mm", "addmm"):
             self.seen.append({"name": "library"})
             return args[-2].new_empty(len(args[-2]), args[-1].shape[1])
-        if not (op.is_view or "empty" in name or name == "_unsafe_view"):
+        if not (op.is_view or "empty" in name or name in ("_unsafe_view", "fill_")):  # a new cache's cell
             self.seen.append({"name": name})
         return op(*args, **(kwargs or {}))
 

@@ -21,4 +21,5 @@ __all__ = [
     "write_kv",
 ]
 
+WAITING = frozenset(__all__)
 SUPPORTED = simd.SUPPORTED and threads.SUPPORTED

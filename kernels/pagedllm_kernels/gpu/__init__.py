@@ -12,3 +12,5 @@ from pagedllm_kernels.gpu.nucleus import nucleus_edge
 from pagedllm_kernels.reference.cache import new_cache
 
 __all__ = ["Decoder", "expert_linear", "linear", "new_cache", "nucleus_edge", "paged_attention", "rms_norm", "write_kv"]
+
+WAITING: frozenset[str] = frozenset()

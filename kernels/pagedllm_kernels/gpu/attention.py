@@ -16,8 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagedllm_kernels.addresses import cell_of
 from pagedllm_kernels.contract import AttentionBatch, SharedPrefixes
-from pagedllm_kernels.gpu.fp8 import for_kernel, load_cached
+from pagedllm_kernels.gpu.cells import element_of, follow
+from pagedllm_kernels.gpu.fp8 import load_cached
 from pagedllm_kernels.gpu.merge import MOST_PARTS, merge
 from pagedllm_kernels.gpu.strides import head_offsets, strides_in_units
 from pagedllm_kernels.gpu.tiles import chip_of, padded, tiles_in
@@ -80,8 +82,8 @@ def paged_attention(
         _attention_kernel[((prefix_tiles * prefix_parts + own_tiles * own_parts) * kv_heads,)](
             query,
             *strides_in_units(query),
-            for_kernel(key_cache),
-            for_kernel(value_cache),
+            cell_of(key_cache),
+            cell_of(value_cache),
             output,
             partials,
             log_totals,
@@ -104,6 +106,7 @@ def paged_attention(
             None if softcap is None else softcap * _LOG2_E.value,
             sinks,
             slopes,
+            CACHED=element_of(key_cache),
             CHUNKED=chunked and window is not None,
             LATENT=query_dim > key_dim,
             NATIVE_FP8=chip.converts_fp8,
@@ -157,8 +160,8 @@ def _attention_kernel(
     head_stride: tl.tensor,
     dim_stride: tl.tensor,
     UNIT: tl.constexpr,
-    key_cache: tl.tensor,
-    value_cache: tl.tensor,
+    key_cell: tl.tensor,
+    value_cell: tl.tensor,
     output: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
@@ -182,6 +185,7 @@ def _attention_kernel(
     softcap: tl.tensor,
     sinks: tl.tensor,
     slopes: tl.tensor,
+    CACHED: tl.constexpr,
     CHUNKED: tl.constexpr,
     LATENT: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
@@ -214,6 +218,7 @@ def _attention_kernel(
     if row_count <= 0:
         return
 
+    key_cache, value_cache = follow(key_cell, CACHED), follow(value_cell, CACHED)
     # A prefix is read through its first member's pages, as if every row were its last token.
     request = tl.load(members + start, mask=in_prefix, other=owner)
     prefix_length = tl.load(prefix_lengths + request, mask=prefix_parts > 0, other=0)

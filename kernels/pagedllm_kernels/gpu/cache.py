@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagedllm_kernels.gpu.fp8 import for_kernel, store_cached
+from pagedllm_kernels.addresses import cell_of
+from pagedllm_kernels.gpu.cells import element_of, follow
+from pagedllm_kernels.gpu.fp8 import store_cached
 from pagedllm_kernels.gpu.strides import head_offsets, strides_in_units
 from pagedllm_kernels.gpu.tiles import padded
 
@@ -24,10 +26,11 @@ def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor,
             *strides_in_units(key),
             value,
             *strides_in_units(value),
-            for_kernel(key_cache),
-            for_kernel(value_cache),
+            cell_of(key_cache),
+            cell_of(value_cache),
             slots,
             tokens,
+            CACHED=element_of(key_cache),
             KV_HEADS=kv_heads,
             PAGE_SIZE=page_size,
             KEY_DIM=key_dim,
@@ -59,10 +62,11 @@ def _write_kv_kernel(
     value_head_stride: tl.tensor,
     value_dim_stride: tl.tensor,
     VALUE_UNIT: tl.constexpr,
-    key_cache: tl.tensor,
-    value_cache: tl.tensor,
+    key_cell: tl.tensor,
+    value_cell: tl.tensor,
     slots: tl.tensor,
     token_count: tl.tensor,
+    CACHED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -71,6 +75,7 @@ def _write_kv_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     """A row is one head of one token. Each program copies `ROWS` of them."""
+    key_cache, value_cache = follow(key_cell, CACHED), follow(value_cell, CACHED)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     tokens, heads = rows // KV_HEADS, rows % KV_HEADS
     dims = tl.arange(0, WIDTH)[None, :]

@@ -1,15 +1,7 @@
-"""Caches in fp8. Kernels take them as bytes, since Triton knows e4m3fn only on chips that convert it themselves."""
+"""Reading and writing caches, whose bytes may be fp8."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from pagedllm_kernels.contract import FP8
-
-
-def for_kernel(cache: Tensor) -> Tensor:
-    return cache.view(torch.uint8) if cache.dtype == FP8 else cache
 
 
 @triton.jit

@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagedllm_kernels.addresses import cell_of
 from pagedllm_kernels.contract import FP8, DecoderLayer, Rotation
 from pagedllm_kernels.gpu.cache import all_finite, pool_rows
-from pagedllm_kernels.gpu.fp8 import for_kernel, store_cached
+from pagedllm_kernels.gpu.cells import element_of, follow
+from pagedllm_kernels.gpu.fp8 import store_cached
 from pagedllm_kernels.gpu.matmul import load_sum
 from pagedllm_kernels.gpu.norm import NO_NORM, load_factors
 from pagedllm_kernels.gpu.tiles import padded, tiles_in
@@ -37,8 +39,9 @@ def rotate_and_write(
             rotation.cos.contiguous(),
             rotation.sin.contiguous(),
             output,
-            *map(for_kernel, cache),
+            *map(cell_of, cache),
             slots,
+            CACHED=element_of(cache[0]),
             HEADS=heads,
             KV_HEADS=kv_heads,
             PAGE_SIZE=page_size,
@@ -67,9 +70,10 @@ def _rope_kernel(
     cos: tl.tensor,
     sin: tl.tensor,
     output: tl.tensor,
-    key_cache: tl.tensor,
-    value_cache: tl.tensor,
+    key_cell: tl.tensor,
+    value_cell: tl.tensor,
     slots: tl.tensor,
+    CACHED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -88,6 +92,7 @@ def _rope_kernel(
         low, high = _rotate(low, high, query_weight, query_eps, query_offset, cos + turns, sin + turns, dims, live, DIM)
         _store_halves(output + offsets, live, low, high, DIM)
     else:
+        key_cache, value_cache = follow(key_cell, CACHED), follow(value_cell, CACHED)
         rows = (tl.program_id(0) - query_tiles) * TILE + lanes
         slot = tl.load(slots + rows // KV_HEADS, mask=rows < tokens * KV_HEADS, other=-1)
         offsets, live = rows.to(tl.int64) * DIM + dims, (rows < tokens * KV_HEADS) & (dims < DIM // 2)

@@ -7,3 +7,5 @@ from pagedllm_kernels.reference.experts import expert_linear
 from pagedllm_kernels.reference.nucleus import nucleus_edge
 
 __all__ = ["Decoder", "expert_linear", "linear", "new_cache", "nucleus_edge", "paged_attention", "rms_norm", "write_kv"]
+
+WAITING = frozenset({"Decoder", "expert_linear", "paged_attention", "sample", "write_kv"})
