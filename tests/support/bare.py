@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import os
+import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -11,15 +13,17 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = (
-    *("torch", "triton", "transformers", "accelerate", "peft", "numba", "typer", "psutil"),
+    *("torch", "triton", "transformers", "accelerate", "peft", "numba", "psutil"),
     *("pillow", "matplotlib", "hypothesis", "pytest", "pytest-xdist"),
 )
+TYPER = "typer==0.20.*"  # the newest needs pydantic
 
 
 def make(folder):
-    """Returns its interpreter and its variables. The packages are links to those that are installed here."""
+    """Returns its interpreter and its variables. But for typer, the packages are links to those that are installed here."""
     venv.create(folder, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", site, TYPER], check=True)
     for distribution in _with_dependencies(PACKAGES):
         for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (site / name).exists():
@@ -31,10 +35,10 @@ def _with_dependencies(names):
     found, wanted = {}, [Requirement(name) for name in names]
     while wanted:
         requirement = wanted.pop()
-        if (key := (canonicalize_name(requirement.name), frozenset(requirement.extras))) not in found:
+        key = canonicalize_name(requirement.name), frozenset(requirement.extras)
+        if key not in found and key[0] != "typer":
             found[key] = importlib.metadata.distribution(requirement.name)
             for needed in map(Requirement, found[key].requires or ()):
                 if not needed.marker or any(needed.marker.evaluate({"extra": x}) for x in ("", *requirement.extras)):
                     wanted.append(needed)
-    # Newer releases of those packages may list it, but the machine's do not.
-    return [distribution for (name, _), distribution in found.items() if name != "pydantic"]
+    return found.values()
