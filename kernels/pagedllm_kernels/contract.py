@@ -219,10 +219,10 @@ class Kernels(Protocol):
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         """Of `x`, `[..., width]`, in its dtype. It is always invariant."""
 
-    def nucleus_edge(self, scores: Tensor, best: Tensor, wanted: Tensor) -> Tensor:
-        """For each row, the score at which `exp(scores)`, summed from the best down, reaches `wanted`.
+    def sample(self, logits: Tensor, draws: Tensor, marks: Tensor, allowed: Tensor) -> Tensor:
+        """An int32 token, or `NO_TOKEN`, for each row of `logits`, `[rows, vocab]`, which is left as it was.
 
-        All are fp32. `scores` is `[rows, vocab]`, at most zero, and `best` holds each row's highest, sorted,
-        which nearly always suffice. `wanted` and the result are `[rows, 1]`. Where rounding keeps the sum from
-        `wanted`, any score low enough to keep all the weight will do. A row with NaN may give anything.
+        `draws` is contiguous int32 `[rows, DRAW_WIDTH]`, laid out as in `draws.py`. `marks` is int32 `[seats, tokens]`,
+        and `allowed` is uint8 `[any, bytes]`, with a bit for each token, lowest first. Both are contiguous and start
+        their storage. A token beyond them has no mark, and is not allowed.
         """

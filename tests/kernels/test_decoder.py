@@ -141,18 +141,3 @@ def test_rms_norm_matches_the_reference(implementation, dtype):
     random = maker(dtype, device)
     x, norm = random(1, 7, 1168, scale=300), Norm(random(1168), 1e-6, 1.0)
     assert_near(kernels.rms_norm(x, norm), reference.rms_norm(x, norm), dtype)
-
-
-def test_the_nucleus_edge_is_that_of_a_sort(implementation):
-    kernels, device = implementation
-    scores = maker(FP32, CPU)(6, 3000) * torch.tensor([[4.0], [0.5], [1.0], [1.0], [0.0], [1.0]])
-    scores[2, ::2], scores[3] = -torch.inf, scores[3].round()
-    scores -= scores.amax(-1, keepdim=True)
-    ordered = scores.sort(descending=True).values
-    sums = ordered.double().exp().cumsum(-1)
-    places = torch.tensor([[3], [2000], [900], [1500], [700], [0]])
-    wanted = sums.gather(1, places) - ordered.gather(1, places).exp() / 2
-
-    edge = kernels.nucleus_edge(scores.to(device), ordered[:, :256].to(device), wanted.float().to(device)).cpu()
-
-    assert torch.equal(scores >= edge, scores >= ordered.gather(1, places))

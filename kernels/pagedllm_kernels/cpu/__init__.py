@@ -7,7 +7,7 @@ from pagedllm_kernels.cpu.decoder import Decoder
 from pagedllm_kernels.cpu.experts import expert_linear
 from pagedllm_kernels.cpu.matmul import linear
 from pagedllm_kernels.cpu.rowwise import rms_norm
-from pagedllm_kernels.reference import nucleus_edge  # it waits only for this same processor
+from pagedllm_kernels.reference import sample  # it waits only for this same processor
 
 __all__ = [
     "SUPPORTED",
@@ -15,9 +15,9 @@ __all__ = [
     "expert_linear",
     "linear",
     "new_cache",
-    "nucleus_edge",
     "paged_attention",
     "rms_norm",
+    "sample",
     "write_kv",
 ]
 

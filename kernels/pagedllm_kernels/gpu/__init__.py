@@ -6,11 +6,11 @@ from pagedllm_kernels.gpu.decoder import Decoder
 from pagedllm_kernels.gpu.experts import expert_linear
 from pagedllm_kernels.gpu.matmul import linear
 from pagedllm_kernels.gpu.norm import rms_norm
-from pagedllm_kernels.gpu.nucleus import nucleus_edge
+from pagedllm_kernels.gpu.sampler import sample
 
 # The reference's layout suits: contiguous, so one head's part of a page is one run of memory.
 from pagedllm_kernels.reference.cache import new_cache
 
-__all__ = ["Decoder", "expert_linear", "linear", "new_cache", "nucleus_edge", "paged_attention", "rms_norm", "write_kv"]
+__all__ = ["Decoder", "expert_linear", "linear", "new_cache", "paged_attention", "rms_norm", "sample", "write_kv"]
 
 WAITING: frozenset[str] = frozenset()

@@ -4,8 +4,8 @@ from pagedllm_kernels.reference.attention import paged_attention
 from pagedllm_kernels.reference.cache import new_cache, write_kv
 from pagedllm_kernels.reference.decoder import Decoder, linear, rms_norm
 from pagedllm_kernels.reference.experts import expert_linear
-from pagedllm_kernels.reference.nucleus import nucleus_edge
+from pagedllm_kernels.reference.sampler import sample
 
-__all__ = ["Decoder", "expert_linear", "linear", "new_cache", "nucleus_edge", "paged_attention", "rms_norm", "write_kv"]
+__all__ = ["Decoder", "expert_linear", "linear", "new_cache", "paged_attention", "rms_norm", "sample", "write_kv"]
 
 WAITING = frozenset({"Decoder", "expert_linear", "paged_attention", "sample", "write_kv"})

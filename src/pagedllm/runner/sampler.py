@@ -12,6 +12,7 @@ from pagedllm.runner.noise import gumbel_choice
 from pagedllm.runner.transfer import to_device
 from pagedllm.step import NO_TOKEN, Draw, Seating
 from pagedllm_kernels import Kernels
+from pagedllm_kernels.reference.nucleus import nucleus_edge
 
 # The nucleus nearly always lies among this many tokens, which spares a sort of the vocabulary.
 _CANDIDATES = 256
@@ -118,6 +119,6 @@ def _cutoff(scaled: Tensor, settings: np.ndarray, warp: Tensor, kernels: Kernels
     if nucleus:
         cutoff = torch.where(early.bool(), cutoff.maximum(by_min_p), cutoff)
         wanted = scaled.exp().masked_fill_(scaled < cutoff, 0).sum(-1, keepdim=True) * top_p
-        edge = kernels.nucleus_edge(scaled, best, wanted.masked_fill_(top_p == 1, 0))
+        edge = nucleus_edge(scaled, best, wanted.masked_fill_(top_p == 1, 0))
         cutoff = cutoff.maximum(edge.masked_fill_(top_p == 1, -math.inf))
     return cutoff.maximum(by_min_p)

@@ -1,0 +1,107 @@
+"""The Triton sampler against the reference, whose distribution `tests/runner/test_sampler.py` holds to stock's."""
+
+import numpy as np
+import pytest
+import torch
+
+from kernel_cases import IMPLEMENTATIONS, load_implementation
+from pagedllm_kernels import reference
+from pagedllm_kernels.addresses import cell_of, take_over
+from pagedllm_kernels.draws import DRAW, IN_PROMPT, NO_TOKEN, STOPS, streams
+
+VOCAB = 17_001  # over four tiles, so that a lane cannot keep all its scores
+
+
+@pytest.fixture(params=IMPLEMENTATIONS[1:])
+def implementation(request):
+    return load_implementation(request.param)
+
+
+def as_draws(rows):
+    draws = np.zeros(len(rows), DRAW)
+    draws["stream"] = streams(np.arange(len(rows)), np.arange(len(rows)))
+    for draw, row in zip(draws, rows, strict=True):
+        for name, value in ({"top_p": 1, "log_min_p": -np.inf, "allowed": -1, "repetition": 1} | row).items():
+            draw[name] = value
+    return torch.from_numpy(draws.view(np.int32).reshape(len(rows), -1))
+
+
+def random_logits(rows, spread=2):
+    return spread * torch.randn(rows, VOCAB, generator=torch.Generator().manual_seed(0))
+
+
+def assert_as_reference(implementation, logits, rows, marks=None, allowed=None):
+    kernels, device = implementation
+    marks = torch.zeros(1, VOCAB, dtype=torch.int32) if marks is None else marks
+    given = logits, as_draws(rows), marks, torch.zeros(1, 1, dtype=torch.uint8) if allowed is None else allowed
+    moved = [tensor.to(device, copy=True) for tensor in given]
+
+    tokens = kernels.sample(*moved).tolist()
+
+    assert tokens == reference.sample(*given).tolist()
+    assert torch.equal(moved[2].cpu(), marks)
+    return tokens
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_every_cutoff_gives_the_references_tokens(implementation, dtype):
+    kinds = [
+        {"temperature": 0},
+        {},
+        {"top_k": 5},
+        {"top_p": 0.3},
+        {"log_min_p": -2},
+        {"top_k": 40, "top_p": 0.5, "log_min_p": -1.5},
+        {"top_k": 40, "top_p": 0.5, "log_min_p": -1.5, "min_p_first": 1},
+        {"temperature": 1e-30},
+    ]
+    rows = [{"temperature": 1.3} | kind for kind in kinds * 2]
+    assert len(set(assert_as_reference(implementation, random_logits(len(rows)).to(dtype), rows))) > 12
+
+
+@pytest.mark.parametrize("kind", [{"top_k": 4}, {"top_p": 0.7}], ids=str)
+def test_a_cutoff_beyond_what_the_lanes_keep(implementation, kind):
+    # The best five share a lane, and the cutoff leaves four.
+    logits = torch.full((4, VOCAB), -30.0)
+    logits[:, 7::4096] = torch.tensor([0.0, 0.01, 0.02, 0.03, 0.04])
+    logits[:, 8:100] = -9 if "top_p" in kind else -0.01
+    assert set(assert_as_reference(implementation, logits, [{"temperature": 1} | kind] * 4)) < {
+        *range(4103, VOCAB, 4096)
+    }
+
+
+def test_marks_drafts_and_allowed_bits(implementation):
+    logits = random_logits(1).expand(6, -1)
+    best = logits[0].topk(6).indices.tolist()
+    marks = torch.zeros(3, VOCAB, dtype=torch.int32)
+    marks[0, best[:3]] = torch.tensor([IN_PROMPT, 2, STOPS], dtype=torch.int32)
+    marks[1, best[0]] = STOPS
+    allowed = torch.zeros(2, VOCAB // 8 + 1, dtype=torch.uint8)
+    allowed[1, best[5] // 8] = 1 << best[5] % 8
+    drafted = {"seat": 0, "marked": 1, "repetition": 9, "bans": 1}
+    rows = [
+        drafted,
+        drafted | {"guessed": 1, "guess": best[3]},
+        drafted | {"guessed": 2, "guess": best[4]},
+        {"seat": 1, "marked": 1, "counts": 1},
+        {"seat": 2, "allowed": 1, "temperature": 1},
+        {"seat": 0, "marked": 1, "frequency": -2, "presence": 0.5},
+    ]
+
+    assert assert_as_reference(implementation, logits, rows, marks, allowed) == [best[n] for n in (3, 4, 5, 0, 5, 1)]
+    assert marks[1, best[0]] == STOPS + 1
+
+
+def test_rows_without_a_token_and_ties(implementation):
+    logits = torch.zeros(6, VOCAB)
+    logits[:2, 9000], logits[2:4], logits[5, [4100, 16_000, 4]] = torch.nan, -torch.inf, 1
+    rows = [{}, {"temperature": 1}, {}, {"temperature": 1, "top_p": 0.5}, {"seat": -1}, {}]
+    assert assert_as_reference(implementation, logits, rows) == [NO_TOKEN] * 5 + [4]
+
+
+def test_a_launch_reads_the_table_that_has_taken_over_the_cell(implementation):
+    kernels, device = implementation
+    old, new = (torch.tensor([[bits]], dtype=torch.uint8, device=device) for bits in (2, 8))
+    take_over(cell_of(old), new)
+    logits, marks = torch.zeros(1, 8, device=device), torch.zeros(1, 8, dtype=torch.int32, device=device)
+    assert kernels.sample(logits, as_draws([{"allowed": 0}]).to(device), marks, old).tolist() == [3]
