@@ -127,8 +127,9 @@ CASES = {
     "group-7-head-80-page-32": Case(heads=14, page_size=32, key_dim=80, value_dim=80, dtype=FP32),
     "group-71": Case(((1, 70), (5, 20), (1, 3)), 71, 1, 16, 64, 64),
     "group-71-decode": Case(decoding(70, 3, 17), 71, 1, 16, 64, 64),
-    # The Triton kernel looks for its request among 128 at a time.
     "over-128-requests": Case((*decoding(*[2] * 129), (25, 25), (1, 3)), 3, 1, 16, 7, 13),
+    # On a GPU, a request of over 512 tokens takes taller tiles.
+    "long-prompt": Case((*decoding(70, 90), (515, 530)), 1, 1, 16, 16, 16, sinks=True, groups=((4, (0, 1)),)),
     **{
         f"odd-heads-{name}": Case(heads=3, kv_heads=1, key_dim=7, value_dim=13, dtype=dtype)
         for name, dtype in DTYPES.items()

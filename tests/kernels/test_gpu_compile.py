@@ -13,9 +13,13 @@ pytestmark = pytest.mark.slow
 
 COMPILER = Path(__file__).parents[1] / "support" / "triton_compile.py"
 KB = 1024
+CHIPS = ["sm_80", "sm_90", "gfx942"]
+CONSUMER_CHIPS = ["sm_86", "sm_89", "sm_120"]
 # Consumer cards get sm_80's tiles, and have less room than its own 163 KB.
-SHARED_LIMIT = {"sm_80": 99 * KB, "sm_90": 227 * KB, "gfx942": 64 * KB}
-CHIPS = list(SHARED_LIMIT)
+SHARED_LIMIT = {"sm_75": 64 * KB, "sm_90": 227 * KB, "gfx942": 64 * KB}
+SHARED_LIMIT |= dict.fromkeys(["sm_80", *CONSUMER_CHIPS], 99 * KB)
+# PyTorch's products, and the activation between them.
+TORCH = "library", "silu_", "mul_"
 
 LLAMA = {
     "dtype": "bfloat16",
@@ -33,13 +37,15 @@ WIDEST_FP32 = {**LLAMA, **WIDEST_BF16, "dtype": "float32"}
 GPT_OSS = {**LLAMA, "heads": 64, "head_dim": 64, "sinks": True}
 DEEPSEEK = {**LLAMA, "heads": 128, "kv_heads": 1, "head_dim": 512, "key_dim": 64}
 LLAMA_FP8 = {**LLAMA, "fp8": True}
+LLAMA_FP16 = {**LLAMA, "dtype": "float16"}
 
 # Between them, these take every size of tile and every choice between our products and the library's.
 STEPS = {
     "one-request": {"query_lengths": [1]},
     "shared-decode": {"query_lengths": [1] * 64, "shared": True},
     "large-decode": {"query_lengths": [1] * 256},
-    "prefill": {"query_lengths": [2048, 1]},
+    "prefill": {"query_lengths": [2048]},
+    "prefill-beside-decode": {"query_lengths": [2048, 1]},
     "prefill-beside-shared-decode": {"query_lengths": [2048, 1, 1], "shared": True},
 }
 # Compiling is slow, so only Llama and the other kinds of attention are built for every chip. The widest heads
@@ -50,6 +56,19 @@ BUILDS = {
     **{f"{chip}-llama-fp8": (chip, "decoder", LLAMA_FP8, {}) for chip in CHIPS},
     **{f"{chip}-gpt-oss": (chip, "attention", GPT_OSS, {"window": 128}) for chip in CHIPS},
     **{f"{chip}-deepseek": (chip, "attention", DEEPSEEK, {}) for chip in CHIPS},
+    **{f"{chip}-gpt-oss-prefill": (chip, "attention", GPT_OSS, STEPS["prefill"]) for chip in ("sm_80", "sm_90")},
+    **{f"{chip}-fp8-prefill": (chip, "attention", LLAMA_FP8, STEPS["prefill"]) for chip in ("sm_80", "sm_89", "sm_90")},
+    **{
+        f"{chip}-llama-{name}": (chip, "decoder", LLAMA, STEPS[name])
+        for chip in CONSUMER_CHIPS
+        for name in ("one-request", "shared-decode", "prefill-beside-decode")
+    },
+    "sm_75-llama": ("sm_75", "decoder", LLAMA_FP16, {}),
+    "sm_75-llama-bf16-invariant": ("sm_75", "decoder", LLAMA, {"invariant": True}),
+    "sm_75-qwen": ("sm_75", "attention", QWEN, {}),
+    "sm_75-gemma": ("sm_75", "attention", {**GEMMA, "dtype": "float16"}, {}),
+    "sm_75-widest-fp16": ("sm_75", "attention", {**WIDEST_BF16, "dtype": "float16"}, {}),
+    "sm_75-widest-fp32": ("sm_75", "attention", WIDEST_FP32, {}),
     "sm_90-chunks-slopes-fp8": ("sm_90", "attention", {**LLAMA_FP8, "chunked": True, "slopes": True}, {"window": 8192}),
     "sm_90-llama-invariant": ("sm_90", "decoder", LLAMA, {"invariant": True}),
     "sm_90-gemma": ("sm_90", "decoder", GEMMA, {}),
@@ -95,7 +114,7 @@ def uses(kernel, prefix):
 
 @pytest.mark.parametrize(("chip", "work", "layer", "step"), BUILDS.values(), ids=BUILDS)
 def test_kernels_fit_in_shared_memory_and_registers(launches, chip, work, layer, step):
-    kernels = [kernel for kernel in launches(chip, work, layer, **step) if kernel["name"] != "library"]
+    kernels = [kernel for kernel in launches(chip, work, layer, **step) if kernel["name"] not in TORCH]
 
     assert kernels
     assert [(k["name"], k["shared"]) for k in kernels if k["shared"] > SHARED_LIMIT[chip]] == []
@@ -110,7 +129,8 @@ def test_kernels_fit_in_shared_memory_and_registers(launches, chip, work, layer,
 def test_a_layer_takes_at_most_ten_launches(launches, layer, step):
     one, two = (len(launches("sm_90", "decoder", layer, layers=count, **step)) for count in (1, 2))
 
-    assert one - 1 == two - one <= 10
+    # A norm and attention's plan start the run.
+    assert one - 2 == two - one <= 10
 
 
 def test_a_long_prefill_goes_to_the_library_unless_it_is_invariant(launches):
@@ -121,9 +141,32 @@ def test_a_long_prefill_goes_to_the_library_unless_it_is_invariant(launches):
     assert hashes(invariant) == hashes(launches("sm_90", "decoder", invariant=True))
 
 
+@pytest.mark.parametrize("step", ["one-request", "prefill"])
+def test_a_t4_gives_every_product_to_the_library_unless_it_is_invariant(launches, step):
+    usual, invariant = (launches("sm_75", "decoder", LLAMA_FP16, **STEPS[step], invariant=on) for on in (False, True))
+
+    assert len(named(usual, "library")) == 7
+    assert not {"project", "gated"} & {kernel["name"] for kernel in usual}
+    assert all("hash" in kernel for kernel in invariant)
+    # If Triton comes to use this chip's tensor cores, our own kernels should have the products back.
+    assert not any(uses(kernel, "mma.") for kernel in named(invariant, "project", "gated"))
+
+
 def test_one_request_fills_an_h100(launches):
-    for kernel in named(launches("sm_90", "decoder"), "project", "gated", "attention"):
+    kernels = launches("sm_90", "decoder")
+
+    for kernel in named(kernels, "project", "gated", "attention"):
         assert kernel["programs"] >= 1.5 * 132
+    assert named(kernels, "attention")[0]["programs"] <= 2 * 132
+
+
+@pytest.mark.parametrize("chip", ["sm_80", "sm_90"])
+def test_a_long_prompt_takes_tiles_of_128_rows(launches, chip):
+    (kernel,) = named(launches(chip, "decoder", **STEPS["prefill"]), "attention")
+
+    assert kernel["programs"] == 2048 * LLAMA["heads"] // 128
+    assert uses(kernel, "wgmma." if chip == "sm_90" else "mma.")
+    assert uses(kernel, "cp.async.cg")
 
 
 @pytest.mark.parametrize(("chip", "shared_bytes"), [("sm_80", 164 * KB), ("sm_90", 228 * KB)])
@@ -173,7 +216,10 @@ def test_weights_and_states_move_sixteen_bytes_at_a_time(launches, chip):
     ids=["one-token", "decode-16", "shared-decode-3", "long-prefill"],
 )
 def test_attention_compiles_nothing_for_a_new_batch(launches, chip, step):
-    assert hashes(launches(chip, "attention", **step)) <= hashes(launches(chip, "attention"))
+    # A long prompt has a second form, with taller tiles.
+    known = launches(chip, "attention", query_lengths=[600 if max(step["query_lengths"]) > 512 else 40, 1])
+
+    assert hashes(launches(chip, "attention", **step)) <= hashes(known)
 
 
 @pytest.mark.parametrize("layer", [GPT_OSS, DEEPSEEK], ids=["gpt-oss", "deepseek"])
@@ -194,7 +240,7 @@ def test_fp8_uses_tensor_cores_and_a_chips_own_conversion(launches, chip):
 
 def test_a_model_needs_few_compiled_kernels_whatever_its_batches(launches):
     known = set().union(*(hashes(launches("sm_90", "decoder", **step)) for step in STEPS.values()))
-    assert len(known) <= 14
+    assert len(known) <= 16
 
     for requests in (2, 3, 16, 17, 48, 65, 128, 512):
         for length in (1, 4):

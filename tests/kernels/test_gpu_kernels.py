@@ -53,30 +53,89 @@ def test_linear_takes_a_weight_of_another_dtype(implementation, given, stored):
     assert_close(actual, reference.linear(x, part), 8e-3 if given == torch.float16 else 1e-4)
 
 
+def pretend_chip(monkeypatch, module, device, **changes):
+    chip = module.chip_of(device)._replace(**changes)
+    monkeypatch.setattr(module, "chip_of", lambda _: chip)
+
+
 @pytest.mark.parametrize(
-    ("lengths", "starts", "window", "shared"),
-    [((2100,), (0, 1), None, False), ((130, 0), (0, 5, 5), 68, False), ((150, 145, 40), (0, 1, 2, 4), None, True)],
-    ids=["every-part", "rows-that-miss-a-part", "prefix-and-own-parts"],
+    ("lengths", "starts", "tokens", "prefix", "options"),
+    [
+        ((5000,), (0, 1), 1, 0, {}),
+        ((700, 0), (0, 5, 5), 5, 0, {"window": 300}),
+        ((610,), (0, 20), 20, 0, {"window": 600, "chunked": True}),
+        ((900, 545, 40), (0, 1, 2, 4), 4, 528, {}),
+        ((1500, *[0] * 15), (0, *[4] * 16), 16, 0, {}),
+        ((30, 1500, 200, 700), (0, 1, 2, 3, 43), 43, 0, {}),
+        ((1500, 530), (0, 1, 521), 521, 0, {}),
+    ],
+    ids=[
+        "more-parts-than-one-merge-holds",
+        "window",
+        "rows-that-miss-a-part",
+        "prefix-and-own-parts",
+        "drafts-in-a-padded-graph",
+        "cut-beside-uncut",
+        "decode-beside-a-long-prompt",
+    ],
 )
-def test_attention_in_as_many_parts_as_an_h100_makes(implementation, monkeypatch, lengths, starts, window, shared):
+def test_attention_in_as_many_parts_as_an_h100_makes(
+    implementation, monkeypatch, lengths, starts, tokens, prefix, options
+):
     from pagedllm_kernels.gpu import attention
 
     kernels, device = implementation
-    chip = attention.chip_of(device)._replace(processors=132)
-    monkeypatch.setattr(attention, "chip_of", lambda _: chip)
-    random, pages = maker(device), max(lengths) // 16 + 1
+    pretend_chip(monkeypatch, attention, device, processors=132)
+    # Only half precision has the tall tiles.
+    dtype, tolerance = (torch.float16, 2e-3) if tokens > attention.MOST_SPLIT_TOKENS else (torch.float32, 2e-5)
+    random, pages = maker(device, dtype), max(lengths) // 16 + 1
     table = torch.arange(len(lengths) * pages).view(-1, pages)
-    if shared:
-        table[1, :9] = table[0, :9]
-    columns = starts, lengths, range(len(lengths)), (144, 144, 0), (1, 0, 0), (0, 2, 2)
+    table[1:2, : prefix // 16] = table[0, : prefix // 16]
+    columns = starts, lengths, range(len(lengths)), (prefix, prefix, 0), (1, 0, 0), (0, 2, 2)
     table, *views = int32_views(table, *map(torch.tensor, columns), device=device)
-    longest = int(torch.tensor(starts).diff().max())
-    batch = AttentionBatch(*views[:3], table, longest, SharedPrefixes(*views[3:]) if shared else None)
-    inputs = random(starts[-1], 2, 16), random(table.numel(), 1, 16, 16), random(table.numel(), 1, 16, 16)
+    batch = AttentionBatch(*views[:3], table, tokens, SharedPrefixes(*views[3:]) if prefix else None)
+    inputs = random(tokens, 2, 16), random(table.numel(), 1, 16, 16), random(table.numel(), 1, 16, 16)
+    plans = {}
 
-    actual = kernels.paged_attention(*inputs, batch, 2.0, window)
+    actual = kernels.paged_attention(*inputs, batch, 2.0, plans=plans, **options)
 
-    assert_close(actual, reference.paged_attention(*inputs, batch, 2.0, window), 2e-5)
+    expected = reference.paged_attention(*inputs, batch, 2.0, **options)
+    assert_close(actual[: starts[-1]], expected[: starts[-1]], tolerance)
+    (plan,) = plans.values()
+    assert plan.tasks[0, 0] >= 0
+    assert plan.tasks[0, 3] > 1, "nothing was cut"
+
+
+def test_layers_of_a_step_share_a_plan_only_if_they_are_of_a_kind(implementation):
+    kernels, device = implementation
+    random, plans = maker(device), {}
+    batch = AttentionBatch(*int32_views(*map(torch.tensor, ((0, 1), (600,), (0,), [range(38)])), device=device), 1)
+
+    for heads, window in (2, None), (2, 20), (2, None), (80, None):
+        inputs = random(1, heads, 16), random(38, 1, 16, 16), random(38, 1, 16, 16), batch, 2.0, window
+        assert_close(kernels.paged_attention(*inputs, plans=plans), reference.paged_attention(*inputs))
+
+    assert len(plans) == 3
+
+
+@pytest.mark.parametrize("gelu", [False, True], ids=["silu", "gelu"])
+def test_without_tensor_cores_the_library_gives_what_our_kernels_do(implementation, monkeypatch, gelu):
+    from pagedllm_kernels.gpu import matmul, tiles
+
+    device = implementation[1]
+    pretend_chip(monkeypatch, matmul, device, products={4: tiles._BEFORE_AMPERE_PRODUCTS})
+    random = maker(device)
+    x, parts = random(3, 48), [Linear(random(32, 48), random(32)), Linear(random(32, 48), None)]
+
+    def products(invariant):
+        return *matmul.project(x, parts, invariant), matmul.gated(x, *parts, gelu, invariant)
+
+    expected = products(invariant=True)
+    monkeypatch.setattr(matmul, "_project_kernel", None)
+    monkeypatch.setattr(matmul, "_gated_kernel", None)
+
+    for actual, own in zip(products(invariant=False), expected, strict=True):
+        assert_close(actual, own)
 
 
 def one_layer(random, width, inner):

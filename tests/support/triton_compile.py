@@ -23,11 +23,11 @@ from pagedllm_kernels import FP8, AttentionBatch, DecoderLayer, Layout, Linear, 
 from pagedllm_kernels.gpu import tiles
 
 TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
+    **{f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (75, 80, 86, 89, 90, 120)},
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-PROCESSORS = {"sm_80": 108, "sm_90": 132, "gfx942": 304}
+# A T4, an A100, an RTX 3090, an RTX 4090, an H100, an RTX 5090 and an MI300X.
+PROCESSORS = {"sm_75": 40, "sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90": 132, "sm_120": 170, "gfx942": 304}
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,11 @@
-"""Paged attention for any mix of prefill and decode, in one launch, and a second if contexts were cut into parts.
+"""Paged attention for any mix of prefill and decode, in three launches: a plan, attention itself, and a merge.
 
 A *row* is one query head of one token. The rows of a request that share a KV head are laid end to end,
 token by token, and cut into tiles. So a group of any size fills its tiles, and its keys are read once for
 all of its heads. A program takes one tile and one KV head, and walks the context with an online softmax.
 
-Where that makes too few programs, each takes a *part* of the context. A shared prefix is more parts, whose
-tiles hold the rows of all its members. The host chooses only how many parts there are, from shapes; the
-device finds where they lie. All of this is one compiled kernel.
+A context that is long for its step is cut into *parts*, each with a program of its own. A shared prefix is more
+parts, whose tiles hold the rows of all its members. `plan.py` decides all this on the device.
 """
 
 import math
@@ -17,18 +16,24 @@ import triton.language as tl
 from torch import Tensor
 
 from pagedllm_kernels.addresses import cell_of
-from pagedllm_kernels.contract import AttentionBatch, SharedPrefixes
+from pagedllm_kernels.contract import AttentionBatch
 from pagedllm_kernels.gpu.cells import element_of, follow
 from pagedllm_kernels.gpu.fp8 import load_cached
-from pagedllm_kernels.gpu.merge import MOST_PARTS, merge
+from pagedllm_kernels.gpu.merge import merge
+from pagedllm_kernels.gpu.plan import TASK_FIELDS, Demand, Plan, make_plan, prefixes_of, reach
 from pagedllm_kernels.gpu.strides import head_offsets, strides_in_units
-from pagedllm_kernels.gpu.tiles import chip_of, padded, tiles_in
+from pagedllm_kernels.gpu.tiles import chip_of, padded
 
-# A larger step is cut into parts only at a shared prefix.
+# A request with more tokens in a step has tiles enough to fill a chip. It takes taller ones, and alone it is not cut.
 MOST_SPLIT_TOKENS = 512
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Longer than any context, and far enough from the end of int32 to do sums with.
 _NO_WINDOW = 1 << 30
+
+
+def may_merge(batch: AttentionBatch) -> bool:
+    """Whether a step that is not invariant needs the launch that merges parts."""
+    return batch.table_rows.shape[0] > 1 or batch.max_query_length <= MOST_SPLIT_TOKENS
 
 
 def paged_attention(
@@ -44,42 +49,42 @@ def paged_attention(
     chunked: bool = False,
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
+    plans: dict[Demand, Plan] | None = None,
 ) -> Tensor:
-    """If it is `invariant`, a row meets its keys in tiles at fixed positions, all in one program."""
+    """If it is `invariant`, a row meets its keys in tiles at fixed positions, all in one program.
+
+    The layers of one step may pass the same `plans`, empty at first, so that only the first of a kind makes one.
+    """
     (tokens, heads, query_dim), key_dim = query.shape, key_cache.shape[3]
     _, kv_heads, page_size, value_dim = value_cache.shape
     requests, table_width = batch.table_rows.shape[0], batch.page_table.shape[1]
     group = heads // kv_heads
     key_width, value_width = padded(key_dim), padded(value_dim)
     chip = chip_of(query.device)
-    tiles = chip.attention[query.element_size()][max(64, key_width, value_width)]
+    size, width = query.element_size(), max(64, key_width, value_width)
+    tiles = chip.attention[size][width]
+    if batch.max_query_length > MOST_SPLIT_TOKENS and not invariant:
+        tiles = chip.tall_attention.get((size, width), tiles)
+    demand = Demand(
+        group,
+        tiles.rows,
+        wave=max(1, 2 * chip.processors // kv_heads) if may_merge(batch) and not invariant else 0,
+        window=min(window or _NO_WINDOW, _NO_WINDOW),
+        chunked=chunked and window is not None,
+        # A prefix's rows all stand at its last token, which would not do for a window or for slopes.
+        shared=batch.shared is not None and window is None and slopes is None and not invariant,
+    )
+    plans = {} if plans is None else plans
+    if demand not in plans:
+        plans[demand] = make_plan(batch, tokens, demand)
+    plan = plans[demand]
 
-    # The host does not know each request's length, so it allows each of them one part-filled tile.
-    own_tiles = requests
-    if batch.max_query_length * group > tiles.rows:
-        own_tiles += tokens * group // tiles.rows
-    room = 2 * chip.processors // kv_heads
-    own_parts, prefix_parts, prefix_tiles, groups = 1, 0, 0, 0
-    # A prefix's rows all stand at its last token, which would not do for a window or for slopes.
-    if batch.shared is not None and window is None and slopes is None and not invariant:
-        shared, groups = batch.shared, batch.shared.starts.shape[0] - 1
-        prefix_tiles = groups + requests * group // tiles.rows
-        prefix_parts = max(1, min(room // tiles_in(requests * group, tiles.rows), MOST_PARTS // 2))
-    else:
-        # These are never read, but None would be compiled anew.
-        shared = SharedPrefixes(*[batch.query_starts] * 3)
-    if max(tokens, requests * batch.max_query_length) <= MOST_SPLIT_TOKENS and not invariant:
-        own_parts = max(1, min(room // own_tiles, MOST_PARTS - prefix_parts))
-
-    parts = own_parts + prefix_parts
-    # Unless all are split, only members have parts, and they have one token each.
-    places = batch.max_query_length if own_parts > 1 else int(parts > 1)
-    partials = query.new_empty(requests, places, heads, parts, value_dim, dtype=torch.float32)
-    log_totals = partials.new_empty(requests, places, heads, parts)
+    partials = query.new_empty(plan.places, heads, value_dim, dtype=torch.float32)
+    log_totals = partials.new_empty(plan.places, heads)
     output = query.new_empty(tokens, heads, value_dim)
     # Triton launches on the current device, and a model's layers may lie on several.
     with torch.cuda.device_of(query):
-        _attention_kernel[((prefix_tiles * prefix_parts + own_tiles * own_parts) * kv_heads,)](
+        _attention_kernel[(plan.tasks.shape[0] * kv_heads,)](
             query,
             *strides_in_units(query),
             cell_of(key_cache),
@@ -87,27 +92,23 @@ def paged_attention(
             output,
             partials,
             log_totals,
+            plan.tasks,
             batch.query_starts,
             batch.context_lengths,
             batch.table_rows,
             batch.page_table,
-            *shared,
+            *prefixes_of(batch),
             requests,
-            groups,
-            own_tiles,
-            own_parts,
-            prefix_tiles,
-            prefix_parts,
-            places,
+            int(demand.shared),
             table_width,
-            min(window or _NO_WINDOW, _NO_WINDOW),
+            demand.window,
             # Scores are kept in base 2, since exp2 is the instruction that the hardware has.
             scale * _LOG2_E.value,
             None if softcap is None else softcap * _LOG2_E.value,
             sinks,
             slopes,
             CACHED=element_of(key_cache),
-            CHUNKED=chunked and window is not None,
+            CHUNKED=demand.chunked,
             LATENT=query_dim > key_dim,
             NATIVE_FP8=chip.converts_fp8,
             KV_HEADS=kv_heads,
@@ -125,8 +126,8 @@ def paged_attention(
             # Left free, the compiler might fuse a product and a sum in some of a tile's rows and not in others.
             enable_fp_fusion=not invariant,
         )
-        if parts > 1:
-            merge(partials, log_totals, own_parts, batch.query_starts, shared.lengths, output)
+        if plan.merges.shape[0]:
+            merge(partials, log_totals, plan, output)
     return output
 
 
@@ -142,12 +143,7 @@ def paged_attention(
         "members",
         "group_starts",
         "requests",
-        "groups",
-        "own_tiles",
-        "own_parts",
-        "prefix_tiles",
-        "prefix_parts",
-        "places",
+        "shares",
         "table_width",
         "window",
         "sinks",
@@ -165,6 +161,7 @@ def _attention_kernel(
     output: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
+    tasks: tl.tensor,
     query_starts: tl.tensor,
     context_lengths: tl.tensor,
     table_rows: tl.tensor,
@@ -173,12 +170,7 @@ def _attention_kernel(
     members: tl.tensor,
     group_starts: tl.tensor,
     requests: tl.tensor,
-    groups: tl.tensor,
-    own_tiles: tl.tensor,
-    own_parts: tl.tensor,
-    prefix_tiles: tl.tensor,
-    prefix_parts: tl.tensor,
-    places: tl.tensor,
+    shares: tl.tensor,
     table_width: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
@@ -200,38 +192,30 @@ def _attention_kernel(
     TILE_KEYS: tl.constexpr,
     TWO_HEIGHTS: tl.constexpr,
 ) -> None:
-    kv_head, work = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    # The longest programs should start first: prefixes, and then a request's last tiles, which see the most keys.
-    in_prefix = work < prefix_tiles * prefix_parts
-    if in_prefix:
-        splits, split = prefix_parts, work % prefix_parts
-        owner, first_row, start, count = _find_tile(
-            work // prefix_parts, prefix_tiles, group_starts, groups, GROUP, TILE_ROWS
-        )
-    else:
-        work -= prefix_tiles * prefix_parts
-        splits, split = own_parts, work % own_parts
-        owner, first_row, start, count = _find_tile(
-            own_tiles - 1 - work // own_parts, own_tiles, query_starts, requests, GROUP, TILE_ROWS
-        )
-    row_count = tl.minimum(count * GROUP - first_row, TILE_ROWS)
-    if row_count <= 0:
+    kv_head, task = tl.program_id(0) % KV_HEADS, tasks + tl.program_id(0) // KV_HEADS * TASK_FIELDS
+    owner, first_row, part, parts = tl.load(task), tl.load(task + 1), tl.load(task + 2), tl.load(task + 3)
+    if owner < 0:
         return
 
+    in_prefix = owner >= requests
+    starts = tl.where(in_prefix, group_starts + (owner - requests), query_starts + owner)
+    start = tl.load(starts)
+    count = tl.load(starts + 1) - start
+    row_count = tl.minimum(count * GROUP - first_row, TILE_ROWS)
     key_cache, value_cache = follow(key_cell, CACHED), follow(value_cell, CACHED)
     # A prefix is read through its first member's pages, as if every row were its last token.
     request = tl.load(members + start, mask=in_prefix, other=owner)
-    prefix_length = tl.load(prefix_lengths + request, mask=prefix_parts > 0, other=0)
+    prefix_length = tl.load(prefix_lengths + request, mask=shares > 0, other=0)
     past_length = tl.where(in_prefix, prefix_length - 1, tl.load(context_lengths + request) - count)
     advance, member_rows = tl.where(in_prefix, 0, 1), tl.where(in_prefix, count * GROUP, 0)
     first_position = past_length + first_row // GROUP * advance
     last_position = past_length + (first_row + row_count - 1) // GROUP * advance
 
-    first_key = tl.maximum(first_position - _reach(first_position, window, CHUNKED) + 1, 0)
+    first_key = tl.maximum(first_position - reach(first_position, window, CHUNKED) + 1, 0)
     begin = tl.maximum(first_key // TILE_KEYS * TILE_KEYS, prefix_length * advance)
-    span = tl.cdiv(last_position + 1 - begin, splits * TILE_KEYS) * TILE_KEYS
-    begin += split * span
-    end = tl.minimum(begin + span, last_position + 1)
+    key_tiles = tl.cdiv(last_position + 1 - begin, TILE_KEYS)
+    end = tl.minimum(begin + (part + 1) * key_tiles // parts * TILE_KEYS, last_position + 1)
+    begin += part * key_tiles // parts * TILE_KEYS
 
     # The body is compiled twice, and a program runs one copy. A decoding request takes the smallest tile
     # that tl.dot allows, even beside a long prefill, and no choice on the host causes a second compilation.
@@ -241,8 +225,8 @@ def _attention_kernel(
             lanes = tl.arange(0, 16 if short else TILE_ROWS)
             rows = first_row + tl.minimum(lanes, row_count - 1)
             owners = tl.load(members + start + rows // GROUP, mask=rows < member_rows, other=0)
-            place, heads = rows // GROUP * advance, kv_head * GROUP + rows % GROUP
-            tokens = tl.load(query_starts + owners, mask=rows < member_rows, other=start) + place
+            index, heads = rows // GROUP * advance, kv_head * GROUP + rows % GROUP
+            tokens = tl.load(query_starts + owners, mask=rows < member_rows, other=start) + index
             key_dims, value_dims = tl.arange(0, KEY_WIDTH)[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
             offsets = head_offsets(tokens, heads, token_stride, head_stride, UNIT)[:, None]
             queries = tl.load(query + offsets + key_dims * dim_stride, mask=key_dims < KEY_DIM, other=0.0)
@@ -253,7 +237,7 @@ def _attention_kernel(
             result, log_total = _attend(
                 queries,
                 latents,
-                past_length + place,
+                past_length + index,
                 first_position,
                 last_position,
                 first_key,
@@ -277,50 +261,21 @@ def _attention_kernel(
             )
             if sinks is not None:
                 # It counts in one part only: the first of the request's own.
-                sink = tl.where((advance == 1) & (split == 0), tl.load(sinks + heads) * _LOG2_E, -float("inf"))
+                sink = tl.where((advance == 1) & (part == 0), tl.load(sinks + heads) * _LOG2_E, -float("inf"))
                 peak = tl.maximum(log_total, sink)
                 share = tl.exp2(log_total - peak)
                 total = share + tl.exp2(sink - peak)
                 result, log_total = result * (share / total)[:, None], peak + tl.log2(total)
             mask = (lanes < row_count)[:, None] & (value_dims < VALUE_DIM)
-            if (own_parts > 1) | (prefix_length > 0):
-                # Loaded again, since the loop has no registers to spare.
-                owners = tl.load(members + start + rows // GROUP, mask=rows < member_rows, other=request)
-                parts = ((owners * places + place) * (KV_HEADS * GROUP) + heads) * (own_parts + prefix_parts)
-                parts += tl.where(in_prefix, own_parts + split, split)
-                tl.store(partials + parts.to(tl.int64)[:, None] * VALUE_DIM + value_dims, result, mask=mask)
-                tl.store(log_totals + parts, log_total, mask=lanes < row_count)
+            # Loaded only now, since the loop has no registers to spare.
+            first_place = tl.load(task + 4)
+            if first_place >= 0:
+                places = (first_place + rows // GROUP * parts + part) * (KV_HEADS * GROUP) + heads
+                tl.store(partials + places.to(tl.int64)[:, None] * VALUE_DIM + value_dims, result, mask=mask)
+                tl.store(log_totals + places, log_total, mask=lanes < row_count)
             else:
-                offsets = ((start + place).to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * VALUE_DIM
+                offsets = ((start + index).to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * VALUE_DIM
                 tl.store(output + offsets + value_dims, result, mask=mask)
-
-
-@triton.jit
-def _find_tile(
-    tile: tl.tensor,
-    tile_count: tl.tensor,
-    starts: tl.tensor,
-    owners: tl.tensor,
-    GROUP: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The request or group that owns `tile`, the first of its rows there, its start, and its count of tokens.
-
-    Owner `i` starts at tile `starts[i] * GROUP // TILE_ROWS + i`, which leaves room for all the rows before
-    it and at most one empty tile an owner.
-    """
-    # Where every owner fits in one tile, as in decode, there is nothing to search for.
-    owner, first_row = tile, tile * 0
-    if tile_count > owners:
-        # Counting takes one trip to memory for 128 owners, where a binary search would take seven.
-        owner = tile * 0 - 1
-        for base in tl.range(0, owners, 128, num_stages=1):
-            indices = base + tl.arange(0, 128)
-            first_tiles = tl.load(starts + indices, mask=indices < owners, other=0) * GROUP // TILE_ROWS + indices
-            owner += tl.sum(((indices < owners) & (first_tiles <= tile)).to(tl.int32))
-        first_row = (tile - tl.load(starts + owner) * GROUP // TILE_ROWS - owner) * TILE_ROWS
-    start = tl.load(starts + owner)
-    return owner, first_row, start, tl.load(starts + owner + 1) - start
 
 
 @triton.jit
@@ -380,9 +335,9 @@ def _attend(
             scores -= slopes[:, None] * (positions[:, None] - columns[None, :]).to(tl.float32)
         # Only tiles on the diagonal or at the window's edge hide anything. A branch spares the others the
         # mask, as a loop of their own would, but without draining the pipeline of loads between loops.
-        if (start + TILE_KEYS - 1 > first_position) | (start <= last_position - _reach(last_position, window, CHUNKED)):
-            reach = _reach(positions[:, None], window, CHUNKED)
-            scores = tl.where(_within(positions[:, None] - columns[None, :], reach), scores, -float("inf"))
+        if (start + TILE_KEYS - 1 > first_position) | (start <= last_position - reach(last_position, window, CHUNKED)):
+            seen = reach(positions[:, None], window, CHUNKED)
+            scores = tl.where(_within(positions[:, None] - columns[None, :], seen), scores, -float("inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
@@ -393,12 +348,6 @@ def _attend(
     # A row may see no key of this part. Its peak then gives it no weight in the merge.
     total = tl.where(total == 0, 1.0, total)
     return result * (1 / total)[:, None], peak + tl.log2(total)
-
-
-@triton.jit
-def _reach(positions: tl.tensor, window: tl.tensor, CHUNKED: tl.constexpr) -> tl.tensor:
-    """How many keys a token sees, its own included, if there are so many."""
-    return positions % window + 1 if CHUNKED else window
 
 
 @triton.jit

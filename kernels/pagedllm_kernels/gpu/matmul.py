@@ -3,6 +3,9 @@
 A narrow output has too few tiles to draw a card's bandwidth, so its depth is *split* among programs. Each
 writes its own sum in fp32, and the kernel that reads them next adds them in order. That takes no atomics
 and no launch of its own.
+
+Where Triton has no tensor cores, as on a T4 or in fp32, arithmetic bounds a product long before memory does.
+There the library takes each weight in a launch of its own.
 """
 
 from collections.abc import Sequence
@@ -36,6 +39,11 @@ def suits_library(x: Tensor, part: Linear) -> bool:
     return x.shape[0] > products_for(x, part).few_rows and x.dtype == part.weight.dtype
 
 
+def _needs_library(x: Tensor, parts: Sequence[Linear], invariant: bool) -> bool:
+    """Whether cuBLAS is so much faster that it is worth a launch for each weight."""
+    return not (invariant or products_for(x, parts[0]).tensor_cores) and all(suits_library(x, part) for part in parts)
+
+
 def products_for(x: Tensor, part: Linear) -> Products:
     return chip_of(x.device).products[max(x.element_size(), part.weight.element_size())]
 
@@ -45,6 +53,8 @@ def project(x: Tensor, parts: Sequence[Linear], invariant: bool, split: bool = T
 
     Each result is `[splits, rows, columns]`, to be read with `load_sum`. With one split it has the dtype of `x`.
     """
+    if _needs_library(x, parts, invariant):
+        return [functional.linear(x, *part)[None] for part in parts]
     rows, depth = x.shape
     columns = [part.weight.shape[0] for part in parts]
     tiles = _tiles(x, parts[0], sum(columns), invariant, gated=False)
@@ -69,6 +79,9 @@ def project(x: Tensor, parts: Sequence[Linear], invariant: bool, split: bool = T
 
 def gated(x: Tensor, gate: Linear, up: Linear, gelu: bool, invariant: bool) -> Tensor:
     """The activation of `gate`, times `up`, for contiguous `x`, `[rows, depth]`."""
+    if _needs_library(x, (gate, up), invariant):
+        gates, ups = functional.linear(x, *gate), functional.linear(x, *up)
+        return (functional.gelu(gates, approximate="tanh") if gelu else functional.silu(gates, inplace=True)).mul_(ups)
     (rows, depth), columns = x.shape, gate.weight.shape[0]
     tiles = _tiles(x, gate, columns, invariant, gated=True)
     output = x.new_empty(rows, columns)

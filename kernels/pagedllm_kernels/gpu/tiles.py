@@ -31,8 +31,13 @@ _HOPPER = {
     2: {64: Tiles(64, 64, 4, 5), 128: Tiles(64, 64, 4, 5), 256: Tiles(64, 32, 8, 5), 512: Tiles(32, 16, 8, 5)},
     4: _NVIDIA[4],
 }
-# Triton uses no tensor cores before Ampere, so half precision too needs the small tiles.
-_BEFORE_AMPERE = {2: _NVIDIA[4], 4: _NVIDIA[4]}
+# Triton uses no tensor cores before Ampere, so half precision too needs the small tiles. The widest heads need
+# fewer rows still to fit in 64 KB, which is allowed where products are not on tensor cores.
+_BEFORE_AMPERE = {2: _NVIDIA[4] | {512: Tiles(8, 16, 8, 1)}, 4: _NVIDIA[4] | {512: Tiles(4, 16, 4, 1)}}
+# For long prompts, by bytes an element and padded head size. Twice the rows halve the keys read for each product,
+# but only one such program fits on a multiprocessor, which would not do for decode.
+_NVIDIA_TALL = {(2, 64): Tiles(128, 64, 8, 5), (2, 128): Tiles(128, 32, 8, 5)}
+_HOPPER_TALL = {(2, 64): Tiles(128, 64, 8, 5), (2, 128): Tiles(128, 64, 8, 5)}
 # 64 KB of shared memory.
 _AMD = {
     2: {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(64, 32, 4, 2), 512: Tiles(16, 16, 4, 2)},
@@ -82,13 +87,14 @@ _AMD_PRODUCTS = Products(
 )
 _SCALAR = ProductTiles(16, 64, 32, 4, 3), ProductTiles(16, 32, 32, 4, 3)
 _FP32_PRODUCTS = Products(_SCALAR, _SCALAR, _SCALAR, few_rows=16, tensor_cores=False)
-# The library does use these cards' tensor cores.
+# The library does use these cards' tensor cores. Without them, even one tile of rows is bound by arithmetic.
 _BEFORE_AMPERE_PRODUCTS = _FP32_PRODUCTS._replace(few_rows=0)
 
 
 class Chip(NamedTuple):
     processors: int
     attention: dict[int, dict[int, Tiles]]
+    tall_attention: dict[tuple[int, int], Tiles]
     products: dict[int, Products]  # by bytes an element
     converts_fp8: bool = False
 
@@ -107,14 +113,14 @@ def tiles_in(length: int, tile: int) -> int:
 def chip_of(device: torch.device) -> Chip:
     if triton.knobs.runtime.interpret:
         # Few processors, and the same products in any precision, so that small inputs in fp32 take every path.
-        return Chip(8, _HOPPER, {2: _HOPPER_PRODUCTS, 4: _HOPPER_PRODUCTS})
+        return Chip(8, _HOPPER, _HOPPER_TALL, {2: _HOPPER_PRODUCTS, 4: _HOPPER_PRODUCTS})
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     with torch.cuda.device(device if device.type == "cuda" else -1):
         target = triton.runtime.driver.active.get_current_target()
     if target.backend == "hip":
-        attention, products = _AMD, _AMD_PRODUCTS
-    elif target.arch < 80:
-        attention, products = _BEFORE_AMPERE, _BEFORE_AMPERE_PRODUCTS
-    else:
-        attention, products = (_HOPPER, _HOPPER_PRODUCTS) if target.arch == 90 else (_NVIDIA, _NVIDIA_PRODUCTS)
-    return Chip(processors, attention, {2: products, 4: _FP32_PRODUCTS}, target.backend == "cuda" and target.arch >= 89)
+        return Chip(processors, _AMD, {}, {2: _AMD_PRODUCTS, 4: _FP32_PRODUCTS})
+    if target.arch < 80:
+        return Chip(processors, _BEFORE_AMPERE, {}, {2: _BEFORE_AMPERE_PRODUCTS, 4: _FP32_PRODUCTS})
+    if target.arch == 90:
+        return Chip(processors, _HOPPER, _HOPPER_TALL, {2: _HOPPER_PRODUCTS, 4: _FP32_PRODUCTS}, converts_fp8=True)
+    return Chip(processors, _NVIDIA, _NVIDIA_TALL, {2: _NVIDIA_PRODUCTS, 4: _FP32_PRODUCTS}, target.arch >= 89)
