@@ -4,7 +4,7 @@ import importlib.util
 
 import torch
 
-from pagedllm_kernels import reference
+from pagedllm_kernels import override, reference
 from pagedllm_kernels.contract import (
     DTYPES,
     FP8,
@@ -41,6 +41,8 @@ __all__ = [
 
 def for_device(device: torch.device) -> Kernels:
     """The fastest implementation for `device`. Triton and Numba are imported only where they are used."""
+    if (chosen := override.chosen_for(device)) is not None:
+        return chosen
     if device.type == "cuda" and importlib.util.find_spec("triton"):
         from pagedllm_kernels import gpu
 

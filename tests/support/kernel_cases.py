@@ -1,7 +1,5 @@
 """The implementations of the kernels, and the inputs that their tests share."""
 
-import dataclasses
-import functools
 import importlib
 import os
 
@@ -24,34 +22,9 @@ def load_implementation(name):
     if name == "triton-interpreted":
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("Triton compiles for the GPU in this process")
-        hasten_interpreter()
+        importlib.import_module("pagedllm_kernels.gpu.interpreter").hasten()
         order_interpreters_sums()
     return importlib.import_module("pagedllm_kernels.gpu"), torch.device("cuda") if "gpu" in name else CPU
-
-
-@functools.cache
-def hasten_interpreter():
-    """Spare Triton's interpreter two jobs that have no effect, and take half of its time."""
-    from triton.runtime import interpreter
-
-    # It repeats integer arithmetic in 64 bits, for an assertion that it makes only when debugging.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-    # It patches `triton.language` at every call of a function, though the patches last until the launch ends.
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch(function)
-
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def order_interpreters_sums():

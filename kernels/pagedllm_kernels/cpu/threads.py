@@ -34,10 +34,15 @@ if PAUSES and hasattr(os, "register_at_fork"):
 
 
 def compile_kernel(body: Callable[[Any], None], dtype: torch.dtype = torch.float32) -> Any:
-    """Compile `body`, or load it from the disk cache."""
+    """Compile `body`, or load it from the disk cache if there is one."""
     # The name keeps each dtype's cache file and symbols apart. Numba itself sees edits only to the body's own file.
     body.__qualname__ = f"{body.__name__}_{str(dtype).removeprefix('torch.')}_{_SOURCES:x}"
-    return numba.cfunc(types.void(types.CPointer(types.int64)), cache=True, error_model="numpy")(body)
+    signature = types.void(types.CPointer(types.int64))
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(body)
+    except (RuntimeError, OSError):
+        # Numba found no folder that it can write to, or could not read or write a file there.
+        return numba.cfunc(signature, error_model="numpy")(body)
 
 
 def run_on_threads(kernel: Any, arguments: int) -> None:

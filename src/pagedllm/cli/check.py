@@ -37,6 +37,8 @@ def check(
         typer.echo(f"but:       generate must override a default of its generation_config. {error}")
     loaded.generation_config = GenerationConfig()
     typer.echo(f"kernels:   {paged.kernels_name}{', with fused layers' * paged.fused}")
+    for job, kernel, reason, failed in paged.choices:
+        typer.echo(f"  {job + ':':<19}{kernel}, as {'a faster kernel failed: ' * failed}{reason}")
 
     length = max(1, min(_PROMPT, limits.max_model_len - _ANSWER))
     prompt = torch.randint(limits.vocab_size, (1, length), generator=torch.Generator().manual_seed(0)).to(loaded.device)

@@ -11,6 +11,8 @@ from pagedllm.bench.contenders import padded_batch
 from pagedllm.bench.timing import timed
 from pagedllm.cli.file_run import Settings, answer_file
 from pagedllm.cli.prompt_file import Format, PromptFile
+from pagedllm.engine import registry
+from pagedllm.engine.notices import describe_kernels
 from pagedllm.llm import LLM
 from pagedllm.models.loading import load_model
 from pagedllm.outputs import RequestOutput
@@ -59,6 +61,7 @@ def _answer(prompts: list[str], settings: Settings, compare: bool) -> None:
     loaded = load_model(settings.model, settings.dtype, trust_remote_code)
     with LLM(loaded, trust_remote_code=trust_remote_code) as llm:
         llm.generate({"prompt_token_ids": [0]}, replace(params, max_tokens=1))  # start-up is not speed
+        kernels = describe_kernels(registry.attachment(loaded).engine(loaded).model)
         if settings.raw or llm.get_tokenizer().chat_template is None:
             seconds, outputs = timed(lambda: llm.generate(prompts, params))
         else:
@@ -68,6 +71,7 @@ def _answer(prompts: list[str], settings: Settings, compare: bool) -> None:
 
     for prompt, output in zip(prompts, outputs, strict=True):
         typer.echo(f"> {prompt}\n{output.outputs[0].text}\n")
+    typer.echo(f"{'kernels:':<20}{kernels}", err=True)
     speed = _report("pagedllm", [output.outputs[0].token_ids for output in outputs], seconds)
     if compare:
         _compare(loaded, end_tokens(loaded.generation_config, llm.get_tokenizer()), outputs, params, speed)

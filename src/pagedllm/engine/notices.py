@@ -11,6 +11,11 @@ _COSTLY_TOKENS, _COSTLY_SHARE = 2000, 0.1
 _log = logging.getLogger("pagedllm")
 
 
+def describe_kernels(model: ModelFacts) -> str:
+    replaced = [f"{choice.job}: {choice.kernel}" for choice in model.choices if choice.failed]
+    return f"{model.kernels_name}{', with fused layers' * model.fused}" + f" ({'; '.join(replaced)})" * bool(replaced)
+
+
 def log_start(model: ModelFacts, capacity: Capacity) -> None:
     _log.info(
         "pagedllm runs on %s, with %s kernels%s. Its KV pool may grow to hold %s tokens.",

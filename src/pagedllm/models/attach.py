@@ -1,13 +1,13 @@
 """From the user's model to one that the engine can run."""
 
-import contextlib
+import functools
 import inspect
 from dataclasses import replace
 from typing import Any
 
 import pagedllm_kernels
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import attention, experts, fusion, latent, linears, placement, positions, rope, stages
+from pagedllm.models import attention, ladder, latent, placement, positions, rope, stages
 from pagedllm.models.changes import autocast_dtype
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import Probe
@@ -17,8 +17,6 @@ from pagedllm.models.user_code import has_user_code
 from pagedllm.options import Options
 from pagedllm.paging import Paging
 
-_KERNELS = {"gpu": "Triton", "cpu": "Numba", "reference": "plain PyTorch"}
-
 
 def attach(model: Any, options: Options, keeps_all: bool = False) -> PagedModel:
     """Build and probe the shadow of `model`, for this thread's autocast setting.
@@ -26,21 +24,22 @@ def attach(model: Any, options: Options, keeps_all: bool = False) -> PagedModel:
     If it `keeps_all`, its windows give no page back.
     """
     with stages.sharing_logits(model):
-        paged = _probed(model, options.batch_invariant)
+        paged = _probed(model, options)
     # The stages of a pipeline have the same tables, and none knows the others' layers.
     return _placed(paged, options.kv_cache_dtype != "auto", by_window=not keeps_all and paged.stages == 1)
 
 
-def _probed(model: Any, invariant: bool) -> PagedModel:
+def _probed(model: Any, options: Options) -> PagedModel:
     check_model(model)
+    kernels = pagedllm_kernels.for_device(model.device)
     links = stages.stage_links(model)
     attention.register()
     config = model.config.get_text_config(decoder=True)
     trained = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     paged = PagedModel(
         shadow=_shadow(model),
-        kernels=(kernels := pagedllm_kernels.for_device(model.device)),
-        kernels_name=_KERNELS[kernels.__name__.rpartition(".")[2]],
+        kernels=pagedllm_kernels.reference,
+        kernels_name=ladder.name_of(pagedllm_kernels.reference),
         device=model.device,
         autocast=autocast_dtype(model.device),
         layers=(),
@@ -54,21 +53,19 @@ def _probed(model: Any, invariant: bool) -> PagedModel:
         has_head=links is None or links.is_last,
         paging=Paging(rope=next(iter(rope.by_length(config)), None)),
     )
-    fast = paged.kernels is not pagedllm_kernels.reference
-    if fast:
-        experts.install(paged.shadow, paged.kernels)
-    # On a GPU, a launch from Python costs more than our linear kernel gains.
-    if fast and model.device.type == "cpu":
-        linears.install(paged.shadow, paged.kernels, False)
+    # On the reference kernels, so that no model is refused for a fault of the faster ones.
     probe = Probe(model, paged)
     paged = probe.discover(paged)
-    if fast and not paged.mixers:
-        paged = _fuse(model, paged, probe, invariant)
-    if invariant and not paged.invariant:
+    if kernels is not pagedllm_kernels.reference:
+        paged = ladder.Ladder(model, paged, probe, functools.partial(_shadow, model), options).fastest(kernels)
+    if options.batch_invariant and not paged.invariant:
+        if faults := ladder.describe_faults(paged.choices):
+            raise UnsupportedError(f"batch_invariant=True needs kernels that failed their check. {faults}")
         raise UnsupportedError(
             "batch_invariant=True needs every layer to be fused, and this model's are not: it must be a Llama, "
             "Mistral, Qwen2, Qwen3 or Gemma on a GPU or CPU, with no hook, unmerged adapter or quantised weight."
         )
+    ladder.warn_of_faults(paged.choices)
     return paged
 
 
@@ -79,23 +76,6 @@ def _shadow(model: Any) -> Any:
     if rope.by_length(model.config.get_text_config(decoder=True)) and not rope.install(shadow):
         raise refuse(model, "its RoPE depends on the length, but is not computed by transformers' own module")
     return shadow
-
-
-def _fuse(model: Any, plain: PagedModel, probe: Probe, invariant: bool) -> PagedModel:
-    shadow = _shadow(model)
-    count, whole = fusion.install(shadow, plain.kernels, plain.layers, invariant)
-    if count or plain.stages > 1:  # the stages of a pipeline run the probe together
-        experts.install(shadow, plain.kernels)
-        if whole or model.device.type == "cpu":
-            linears.install(shadow, plain.kernels, invariant)
-        fused = replace(
-            plain, shadow=shadow, fused=count > 0, invariant=invariant and whole and not plain.runs_user_code
-        )
-        # A layer can have the shape that we know and yet compute something else.
-        with contextlib.suppress(UnsupportedError):
-            probe.check(fused)
-            return fused
-    return plain
 
 
 def _placed(paged: PagedModel, fp8: bool, by_window: bool) -> PagedModel:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,13 +18,23 @@ _STOCK = (None, "auto", "eager", "batched_mm", "grouped_mm")
 
 
 def install(shadow: nn.Module, kernels: Kernels) -> None:
+    for module, up, down in _found(shadow):
+        # Of a copy, since a cycle would keep the weights alive after the model is deleted.
+        vars(module)[forward_slot(module)] = functools.partial(_forward, kernels, copy.copy(module), up, down)
+
+
+def parts(shadow: nn.Module) -> list[Experts]:
+    """Those that `install` would give to the kernels."""
+    return [part for _, up, down in _found(shadow) for part in (up, down)]
+
+
+def _found(shadow: nn.Module) -> Iterator[tuple[nn.Module, Experts, Experts]]:
     for name, module in shadow.named_modules():
         # PEFT swaps the weights of a `base_layer` for the length of each call.
         if not name.endswith("base_layer") and _is_stock(module):
             up, down = _part(module, "gate_up_proj" if module.has_gate else "up_proj"), _part(module, "down_proj")
             if up and down:
-                # Of a copy, since a cycle would keep the weights alive after the model is deleted.
-                vars(module)[forward_slot(module)] = functools.partial(_forward, kernels, copy.copy(module), up, down)
+                yield module, up, down
 
 
 def _is_stock(module: Any) -> bool:

@@ -20,16 +20,22 @@ _SILU = ("SiLU", "SiLUActivation")
 _GELU = ("GELUTanh", "NewGELUActivation")
 
 
-def install(shadow: Any, kernels: Kernels, specs: Sequence[LayerSpec], invariant: bool) -> tuple[int, bool]:
-    """Returns how many layers were fused, and whether the kernels now do all of the model's sums.
-
-    A layer with a hook, an adapter or a quantised weight stays as it is.
-    """
+def recognise(shadow: Any, specs: Sequence[LayerSpec]) -> list[DecoderLayer | None]:
+    """One for each of `specs`. A layer with a hook, an adapter or a quantised weight cannot be fused."""
     body = shadow.get_decoder()
-    family = next((name for name in _FAMILIES for part in ("Model", "TextModel") if _is_stock(body, name, part)), None)
-    if family is None or not is_plain(body) or len(own := stages.held(shadow, list(body.layers))) != len(specs):
+    family = _family(body)
+    if not family or not is_plain(body) or len(own := stages.held(shadow, list(body.layers))) != len(specs):
+        return [None] * len(specs)
+    return [_recognise(layer, family, spec) for layer, spec in zip(own, specs, strict=True)]
+
+
+def install(shadow: Any, kernels: Kernels, specs: Sequence[LayerSpec], invariant: bool) -> tuple[int, bool]:
+    """Returns how many layers were fused, and whether the kernels can do all of the model's sums."""
+    if not any(recognised := recognise(shadow, specs)):
         return 0, False
-    found = [(layer, _recognise(layer, family, spec)) for layer, spec in zip(own, specs, strict=True)]
+    body = shadow.get_decoder()
+    family = _family(body)
+    found = list(zip(stages.held(shadow, list(body.layers)), recognised, strict=True))
     for _, group in itertools.groupby(found, lambda pair: pair[1] is None):
         if run := [(layer, weights) for layer, weights in group if weights is not None]:
             *others, last = layers = [layer for layer, _ in run]
@@ -67,6 +73,10 @@ def _run(decoder: Decoder, unfused: list[Callable[..., Tensor]], hidden_states: 
 
 def _normalise(kernels: Kernels, norm: Norm, x: Tensor) -> Tensor:
     return kernels.rms_norm(x, norm)
+
+
+def _family(body: Any) -> str:
+    return next((name for name in _FAMILIES for part in ("Model", "TextModel") if _is_stock(body, name, part)), "")
 
 
 def _is_stock(module: Any, family: str, part: str) -> bool:

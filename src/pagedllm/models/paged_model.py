@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pagedllm.devices import is_gpu
 from pagedllm.models.attention import LayerSpec, PackedRow, Past, Step, running
 from pagedllm.models.mixers import Mixer
 from pagedllm.models.placement import Placement
 from pagedllm.paging import Paging
 from pagedllm_kernels import Kernels
+from pagedllm_kernels.selfcheck.needs import Choice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,7 @@ class ModelFacts:
     counts_gaps: bool = False  # in stock, a masked column still moves a window, a state or an ALiBi bias on
     kernels_name: str = ""
     fused: bool = False
+    choices: Sequence[Choice] = ()  # which kernel does each job, and why
     paging: Paging = field(default_factory=Paging)
 
     def aliases(self) -> list[Tensor]:
@@ -53,7 +56,7 @@ class PagedModel(ModelFacts):
         return list(dict.fromkeys([self.device, *(layer.device for layer in self.layers)]))
 
     def aliases(self) -> list[Tensor]:
-        tensors = (*self.shadow.parameters(), *self.shadow.buffers()) if self.device.type == "cuda" else ()
+        tensors = (*self.shadow.parameters(), *self.shadow.buffers()) if is_gpu(self.device) else ()
         return [tensor.data for tensor in tensors]
 
     def facts(self) -> ModelFacts:

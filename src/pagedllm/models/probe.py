@@ -2,20 +2,25 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pagedllm.devices import is_gpu
 from pagedllm.errors import UnsupportedError
 from pagedllm.models import mixers, quantised, rope
 from pagedllm.models.attention import PackedRow, Past
+from pagedllm.models.changes import autocast_dtype
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.recorder import RecordingStep
 from pagedllm.models.shadow import make_shadow
 from pagedllm.models.support import check_layers, is_recurrent, refuse
-from pagedllm_kernels import AttentionBatch, Layout
+from pagedllm_kernels import AttentionBatch, Kernels, Layout
+from pagedllm_kernels.causes import cause_of
+from pagedllm_kernels.selfcheck.needs import AttentionShape, Logits
 
 # Two sequences with a page each. The first step prefills both; the second decodes one and continues the other.
 _LENGTH = 8
@@ -28,8 +33,10 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 
 class Probe:
     def __init__(self, model: Any, paged: PagedModel) -> None:
-        """Takes stock's logits. The other methods raise `UnsupportedError` unless a shadow's are the same."""
+        """Takes stock's logits. `discover` and `check` raise `UnsupportedError` unless a shadow's are the same."""
         self._model = model
+        self.shapes: list[AttentionShape] = []  # of each call of attention, once they are discovered
+        self.logits: Logits | None = None
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(paged.vocab_size, (2, _LENGTH), generator=generator, device="cpu").to(paged.device)
         self._rows = [_row(tokens, spans) for spans in _STEPS]
@@ -44,6 +51,8 @@ class Probe:
 
     def discover(self, paged: PagedModel) -> PagedModel:
         """`paged`, with its layers filled in."""
+        kernels, shapes = paged.kernels, list[AttentionShape]()
+        paged = dataclasses.replace(paged, kernels=_noting(kernels, shapes))
         with self._trial():
             row = self._rows[0]
             if is_recurrent(self._model):
@@ -52,26 +61,48 @@ class Probe:
                 mixers.install(paged.shadow, paged.mixers)
             step = RecordingStep(self._model, row, paged.kernels, _blank(paged), 2, _PAGE_SIZE)
             early = paged.run(step)
+            self.shapes, self.logits = shapes.copy(), Logits(early.device, early.dtype, early.shape[-1])
             check_layers(self._model, step.layers, paged.mixers)
             counts_gaps = any(layer.window for layer in step.layers) or bool(paged.mixers) or step.has_slopes
             paged = dataclasses.replace(paged, layers=tuple(step.layers), counts_gaps=counts_gaps)
             self._check_states(paged, early)
-            self._compare(paged, early, step.past)
+            self._refuse_if(self._distance(paged, early, step.past))
             # In half precision, the wrong positions can hide within the tolerance.
             exact = self._precision(paged) == torch.float32
             if not exact and not (paged.extrapolates or paged.mixers or step.has_slopes):
                 stretched = dataclasses.replace(row, positions=2 * row.positions)
                 if torch.equal(paged.forward(stretched, step.past), early):
                     raise refuse(self._model, "it ignores position_ids")
-        return paged
+        return dataclasses.replace(paged, kernels=kernels)
 
     def check(self, paged: PagedModel) -> None:
         """For a shadow whose layers are known."""
         with self._trial():
-            layers = [dataclasses.replace(layer, table=0, cache_dtype=None) for layer in paged.layers]
-            paged = dataclasses.replace(paged, layers=layers)
-            past = _blank(paged)
-            self._compare(paged, paged.forward(self._rows[0], past), past)
+            self._refuse_if(self._run(paged))
+
+    def fault(self, paged: PagedModel) -> str:
+        """What is wrong with a faster shadow of a model that has passed, if anything."""
+        try:
+            with torch.no_grad():
+                return self._run(paged)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return cause_of(error)
+
+    def _run(self, paged: PagedModel) -> str:
+        layers = [dataclasses.replace(layer, table=0, cache_dtype=None) for layer in paged.layers]
+        paged = dataclasses.replace(paged, layers=layers)
+        past = _blank(paged)
+        return self._distance(paged, paged.forward(self._rows[0], past), past)
+
+    def _refuse_if(self, distance: str) -> None:
+        if distance:
+            raise refuse(
+                self._model,
+                f"{distance}. It may mix tokens outside attention, ignore position_ids, or have a hook that depends "
+                "on the batch's shape",
+            )
 
     @contextmanager
     def _trial(self) -> Iterator[None]:
@@ -92,16 +123,13 @@ class Probe:
             if torch.equal(paged.forward(self._rows[0], _blank(paged, kind)), early):
                 raise refuse(self._model, "its recurrent layers cannot go on from a state with several tokens")
 
-    def _compare(self, paged: PagedModel, early: Tensor, past: Past) -> None:
+    def _distance(self, paged: PagedModel, early: Tensor, past: Past) -> str:
+        """How far the logits are from stock's, if that is too far."""
         order = torch.cat([row.layouts[0].slots for row in self._rows]).argsort()
         actual = torch.cat((early, paged.forward(self._rows[1], past)))[order].view(2, _LENGTH, -1).float()
         expected = self._expected.to(actual)
         dtype = self._precision(paged)
-        if (
-            dtype == torch.float32
-            and paged.device.type == "cuda"
-            and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        ):
+        if dtype == torch.float32 and is_gpu(paged.device) and torch.backends.cuda.matmul.fp32_precision == "tf32":
             dtype = torch.float16  # as many digits as TF32
         # Some models mask tokens out with the lowest number that the dtype has.
         compared = expected.abs() < 6e4
@@ -115,12 +143,25 @@ class Probe:
         if routes and dtype != torch.float32 and error.isfinite() and not paged.runs_user_code:
             # Rounding sends a few tokens to other experts. A fault spoils a whole sequence.
             error = errors.topk(len(errors) * 3 // 4, largest=False).values.norm()
-        if not error <= _TOLERANCE[dtype] * spread:
-            raise refuse(
-                self._model,
-                f"in a trial run its paged logits were {error / spread:.1%} off stock's. It may mix tokens outside "
-                "attention, ignore position_ids, or have a hook that depends on the batch's shape",
-            )
+        if error <= _TOLERANCE[dtype] * spread:
+            return ""
+        return f"in a trial run its paged logits were {error / spread:.1%} off stock's"
+
+
+def _noting(kernels: Kernels, shapes: list[AttentionShape]) -> Kernels:
+    """`kernels`, adding each call of attention to `shapes`."""
+
+    def paged_attention(query: Tensor, keys: Tensor, values: Tensor, *arguments: Any, **named: Any) -> Tensor:
+        (_, heads, query_dim), (_, kv_heads, page_size, key_dim) = query.shape, keys.shape
+        _, _, window, softcap = arguments
+        sizes = heads, kv_heads, query_dim, key_dim, values.shape[3], page_size
+        shape = AttentionShape(query.device, query.dtype, *sizes, windowed=bool(window), capped=softcap is not None)
+        shapes.append(shape._replace(chunked="chunked" in named, sinks="sinks" in named, slopes="slopes" in named))
+        # Autocast would round the reference's scores, which may be in the thousands.
+        with torch.autocast(query.device.type, enabled=False) if autocast_dtype(query.device) else nullcontext():
+            return kernels.paged_attention(query, keys, values, *arguments, **named)
+
+    return SimpleNamespace(**vars(kernels) | {"paged_attention": paged_attention})
 
 
 def _blank(paged: PagedModel, ones: str = "") -> Past:

@@ -1,0 +1,60 @@
+"""What a model's steps will ask of the kernels, and what they get. This file alone can be imported without Triton."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from pagedllm_kernels.contract import DecoderLayer, Experts, Kernels, Linear
+
+
+class AttentionShape(NamedTuple):
+    """All that a call of attention is compiled for."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    query_dim: int
+    key_dim: int
+    value_dim: int
+    page_size: int
+    fp8: bool = False
+    windowed: bool = False
+    chunked: bool = False
+    capped: bool = False
+    sinks: bool = False
+    slopes: bool = False
+
+
+class Logits(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    vocab: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    attention: Sequence[AttentionShape] = ()
+    own_layers: Sequence[AttentionShape] = ()  # of those that run the model's own code
+    fused_layers: Sequence[tuple[DecoderLayer, AttentionShape]] = ()
+    head: Linear | None = None
+    experts: Sequence[tuple[Experts, torch.dtype]] = ()  # each with the dtype of its input
+    logits: Logits | None = None
+    invariant: bool = False
+
+
+class Choice(NamedTuple):
+    job: str
+    kernel: str
+    reason: str
+    failed: bool = False  # a faster kernel did, and `reason` says how
+
+
+class Selection(NamedTuple):
+    kernels: Kernels
+    choices: Sequence[Choice] = ()
+    fuses: bool = True
+    takes_head: bool = True
+    takes_experts: bool = True
