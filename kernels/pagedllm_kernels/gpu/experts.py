@@ -27,7 +27,7 @@ def expert_linear(x: Tensor, choices: Tensor, part: Experts) -> Tensor:
     order, starts = (choices.new_empty(size, dtype=torch.int32) for size in (pairs, groups + 1))
     output = x.new_empty(tokens, chosen, columns)
     with torch.cuda.device_of(x):
-        _sort_kernel[(groups,)](choices.contiguous(), order, starts, pairs, count)
+        _sort_kernel[(groups,)](choices.contiguous(), order, starts, pairs, count, num_warps=8)
         _experts_kernel[(row_tiles * tiles_in(columns, tiles.columns),)](
             *(x.contiguous(), part.weight, part.bias, output, order, starts),
             *(chosen // x.shape[1], count, columns, depth),

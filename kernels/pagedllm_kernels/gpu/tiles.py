@@ -69,7 +69,7 @@ class Products(NamedTuple):
 _SHORT = ProductTiles(16, 64, 128, 4, 3, 128), ProductTiles(16, 32, 128, 4, 3, 128)
 _NVIDIA_PRODUCTS = Products(
     _SHORT,
-    (ProductTiles(64, 64, 64, 4, 5), ProductTiles(64, 32, 64, 4, 5)),
+    (ProductTiles(64, 64, 64, 4, 5, 255), ProductTiles(64, 32, 64, 4, 5, 255)),
     (ProductTiles(128, 128, 64, 8, 3), ProductTiles(128, 64, 64, 8, 3)),
     few_rows=64,
 )
