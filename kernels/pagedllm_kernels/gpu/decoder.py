@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from pagedllm_kernels.contract import DecoderLayer, Layout, Linear, Rotation
 from pagedllm_kernels.gpu.attention import may_merge, paged_attention
-from pagedllm_kernels.gpu.matmul import gated, products_for, project, suits_library
+from pagedllm_kernels.gpu.matmul import gated, project, suits_library
 from pagedllm_kernels.gpu.norm import add_and_norm, rms_norm
 from pagedllm_kernels.gpu.rope import rotate_and_write
 
@@ -42,8 +42,7 @@ class Decoder:
         self._forms = self._current_forms()
 
     def pays(self, hidden: Tensor) -> bool:
-        products = products_for(self._layers[0].query.weight, self._layers[0].query)
-        return self._invariant or products.tensor_cores or hidden.shape[0] <= products.few_rows
+        return True
 
     def run(
         self,
