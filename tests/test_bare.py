@@ -54,3 +54,13 @@ def test_the_benchmark_runs(run, tmp_path):
     assert "1 of 1 answers equal" in run(
         "-m", "pagedllm", "bench", "--model", tmp_path, "--workload", "single", "--peer", "stock"
     )
+
+
+def test_a_real_model_gives_stocks_answers_through_the_triton_kernels(run):
+    prompts = "What is the capital of France?", "Name a colour."
+    arguments = "-m", "pagedllm", "generate", *prompts, "--dtype", "float32", "--max-tokens", 3, "--compare"
+    # Without a GPU, conftest.py has set TRITON_INTERPRET.
+    output = run(*arguments, PAGEDLLM_KERNELS="triton", OMP_NUM_THREADS="1")
+    assert re.search(r"^kernels: +Triton, with fused layers$", output, re.MULTILINE)
+    assert "The capital of" in output
+    assert "2 of 2 answers are the same" in output

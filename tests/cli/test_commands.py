@@ -62,6 +62,13 @@ def test_check_describes_a_supported_model(folder):
         r"LlamaForCausalLM.*supported: yes.*kernels: +(Numba|Triton).*[\d,]+ tokens in", result.stdout, re.DOTALL
     )
     assert 0 < float(re.search(r"at most (\S+) from", result.stdout).group(1)) < 1e-3
+    assert re.search(r"fused layers: +(Numba|Triton), as they give stock's logits", result.stdout)
+
+
+@pytest.mark.filterwarnings("ignore:pagedllm has replaced")
+def test_check_says_why_a_kernel_was_replaced(folder, monkeypatch):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", lambda x: x.flip(-1))
+    assert re.search(r"fused layers: +the model's own code, as .*% off stock's", run("check", folder).stdout)
 
 
 def test_check_says_why_a_model_is_not_supported(tmp_path):

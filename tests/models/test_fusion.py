@@ -60,7 +60,8 @@ def test_other_layers_are_not_fused(changes):
 
 def test_a_layer_that_only_looks_familiar_is_not_fused(monkeypatch):
     monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", lambda x: x.flip(-1))
-    assert fused_runs(trained()) == []
+    with pytest.warns(UserWarning, match="fused layers .now the model's own code.*off stock's"):
+        assert fused_runs(trained()) == []
 
 
 def test_long_bf16_steps_go_to_torch_where_the_cpu_has_instructions_for_them(monkeypatch):

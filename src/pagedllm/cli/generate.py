@@ -11,6 +11,7 @@ from pagedllm.bench.contenders import padded_batch
 from pagedllm.bench.timing import timed
 from pagedllm.cli.file_run import Settings, answer_file
 from pagedllm.cli.prompt_file import Format, PromptFile
+from pagedllm.devices import is_gpu
 from pagedllm.engine import registry
 from pagedllm.engine.notices import describe_kernels
 from pagedllm.llm import LLM
@@ -60,8 +61,10 @@ def _answer(prompts: list[str], settings: Settings, compare: bool) -> None:
     params, trust_remote_code = settings.params, settings.trust_remote_code
     loaded = load_model(settings.model, settings.dtype, trust_remote_code)
     with LLM(loaded, trust_remote_code=trust_remote_code) as llm:
-        llm.generate({"prompt_token_ids": [0]}, replace(params, max_tokens=1))  # start-up is not speed
-        kernels = describe_kernels(registry.attachment(loaded).engine(loaded).model)
+        paged = registry.attachment(loaded).engine(loaded).model
+        # Start-up is not speed. But Triton's interpreter has none, and takes seconds a step.
+        if is_gpu(paged.device) or paged.kernels_name != "Triton":
+            llm.generate({"prompt_token_ids": [0]}, replace(params, max_tokens=1))
         if settings.raw or llm.get_tokenizer().chat_template is None:
             seconds, outputs = timed(lambda: llm.generate(prompts, params))
         else:
@@ -71,7 +74,7 @@ def _answer(prompts: list[str], settings: Settings, compare: bool) -> None:
 
     for prompt, output in zip(prompts, outputs, strict=True):
         typer.echo(f"> {prompt}\n{output.outputs[0].text}\n")
-    typer.echo(f"{'kernels:':<20}{kernels}", err=True)
+    typer.echo(f"{'kernels:':<20}{describe_kernels(paged)}", err=True)
     speed = _report("pagedllm", [output.outputs[0].token_ids for output in outputs], seconds)
     if compare:
         _compare(loaded, end_tokens(loaded.generation_config, llm.get_tokenizer()), outputs, params, speed)

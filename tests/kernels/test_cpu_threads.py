@@ -1,0 +1,37 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pagedllm_kernels
+
+NORM = """
+import resource, signal, sys, torch
+from pagedllm_kernels import Norm, cpu, reference
+assert cpu.__file__.startswith(sys.argv[1])
+if sys.argv[2] == "full":
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+x, norm = torch.randn(3, 32), Norm(torch.randn(32), 1e-6)
+torch.testing.assert_close(cpu.rms_norm(x, norm), reference.rms_norm(x, norm))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("obstacle", ["no folder", "full"])
+def test_kernels_compile_where_no_cache_can_be_written(tmp_path, obstacle):
+    """Permissions do not stop root. So files stand where the folders would be, or no file may grow."""
+    package = tmp_path / "pagedllm_kernels"
+    shutil.copytree(Path(pagedllm_kernels.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    home = tmp_path / "home"
+    if obstacle == "no folder":
+        home.touch()
+        (package / "cpu" / "__pycache__").touch()
+    variables = os.environ | dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(home))
+    command = [sys.executable, "-B", "-c", NORM, tmp_path, obstacle]
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert not list(tmp_path.rglob("*.nbc"))

@@ -1,0 +1,66 @@
+"""Making one of the Triton kernels miscompute, or fail to compile."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import pagedllm_kernels
+from kernel_cases import IMPLEMENTATIONS, load_implementation
+from pagedllm_kernels import gpu
+from pagedllm_kernels.gpu import decoder
+from pagedllm_kernels.selfcheck import verdicts
+
+# Where the decoder or the engine finds each kernel.
+PLACES = {
+    "attention": [(gpu, "paged_attention"), (decoder, "paged_attention")],
+    "KV write": [(gpu, "write_kv")],
+    "product": [(decoder, "project")],
+    "gated product": [(decoder, "gated")],
+    "RoPE": [(decoder, "rotate_and_write")],
+    "norm": [(decoder, "add_and_norm")],
+    "head": [(gpu, "linear")],
+    "experts": [(gpu, "expert_linear")],
+    "sampler": [(gpu, "sample")],
+}
+
+
+@pytest.fixture(params=IMPLEMENTATIONS[1:])
+def device(request, monkeypatch, tmp_path):
+    """Models on it get the Triton kernels, and no verdict outlives the test."""
+    kernels, device = load_implementation(request.param)
+    monkeypatch.setattr(pagedllm_kernels, "for_device", lambda _: kernels)
+    monkeypatch.setattr(verdicts, "folder", lambda: tmp_path / "verdicts")
+    return device
+
+
+def replace(monkeypatch, kernel, fault):
+    """`fault` is called in its place, with the real one before the arguments."""
+    for module, name in PLACES[kernel]:
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, real=real, **named: fault(real, *args, **named))
+
+
+def miscompute(real, *args, **named):
+    result = real(*args, **named)
+    if result is None:
+        args[3].mul_(1.2)  # the values' cache
+    elif (first := result if isinstance(result, torch.Tensor) else result[0]).is_floating_point():
+        first.mul_(1.2)
+    else:
+        first.bitwise_xor_(1)
+    return result
+
+
+def miscompute_when_split(real, *args, **named):
+    invariant = named.get("invariant", len(args) > 7 and args[7])
+    return real(*args, **named) if invariant else miscompute(real, *args, **named)
+
+
+def fail_to_compile(real, first, *args, **named):
+    _unfit_kernel[(1,)](first if isinstance(first, torch.Tensor) else first[0])
+
+
+@triton.jit
+def _unfit_kernel(x):
+    tl.static_assert(False, "no such instruction")
