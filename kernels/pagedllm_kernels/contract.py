@@ -138,9 +138,13 @@ class Kernels(Protocol):
     """One implementation. A slot that no token was written to may hold NaN, and never reaches a result."""
 
     __name__: str
-    # The operations that make the host wait for the device, and so cannot be part of a CUDA graph. The others reach
-    # caches and the sampler's tables only through their cells.
-    WAITING: frozenset[str]
+
+    @property
+    def WAITING(self) -> frozenset[str]:
+        """The operations that make the host wait for the device, and so cannot be part of a CUDA graph.
+
+        The others reach caches and the sampler's tables only through their cells.
+        """
 
     @property
     def Decoder(self) -> Callable[[Sequence[DecoderLayer], bool], Decoder]:

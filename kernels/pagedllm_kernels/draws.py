@@ -30,6 +30,7 @@ DRAW = np.dtype(
     ]
 )
 DRAW_WIDTH = DRAW.itemsize // 4
+PLACES = {name: field[1] // 4 for name, field in dict(DRAW.fields or ()).items()}
 NO_TOKEN = -1  # drawn from logits that hold NaN, or that allow nothing
 
 # A token's mark: how often the answer holds it, and two flags.

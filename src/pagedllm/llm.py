@@ -70,7 +70,7 @@ class LLM:
         self._tokenizer = loading.find_tokenizer(tokenizer, self._model, trust_remote_code, model_kwargs)
         self._live: dict[Batch, Engine] = {}
         self._attachment = held = registry.attachment(self._model)
-        held.preallocate |= isinstance(model, str | os.PathLike)
+        held.owned |= isinstance(model, str | os.PathLike)
         previous = held.options
         held.configure(options)
         try:

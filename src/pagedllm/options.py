@@ -74,7 +74,11 @@ class Options:
     @property
     def for_shadow(self) -> tuple[object, ...]:
         """Those that decide how the model is attached."""
-        return self.batch_invariant, self.kv_cache_dtype
+        return self.batch_invariant, self.kv_cache_dtype, self.block_size
+
+    def step_tokens(self, on_gpu: bool) -> int:
+        """By default, enough to keep the device busy; more would only stall the requests that are decoding."""
+        return self.max_num_batched_tokens or (8192 if on_gpu else 512)
 
     @property
     def ranks(self) -> int:

@@ -43,15 +43,15 @@ class Seating(NamedTuple):
     seed: int
     prompt_length: int
     first_pass: int = 0  # see `Request`
+    min_tokens: int = 0  # until the answer has so many, the tokens that stop it are banned
 
 
-class Draw(NamedTuple):
-    """The choice of one token, with what it needs beside its seat's settings."""
+class Marks(NamedTuple):
+    """The tokens that a seat's penalties and bans apply to. The runner adds each one that is drawn without a draft."""
 
-    banned: frozenset[int] | None = None
-    allowed: bytes | None = None  # a bit for each token, lowest first
-    prompt: array[int] | None = None  # these two only where there are penalties
-    answer: array[int] | None = None
+    prompt: array[int]
+    answer: array[int]
+    stops: frozenset[int]
 
 
 class Scoring(NamedTuple):
@@ -67,11 +67,12 @@ class Chunk(NamedTuple):
     seat: int
     start: int
     tokens: array[int]
-    draws: tuple[Draw, ...] = ()  # one for each of its last positions; more than one where it ends in a draft
+    draws: int = 0  # a token is drawn after so many of its last positions; more than one where it ends in a draft
     scoring: Scoring | None = None
     keep: int = 0  # return the logits of this many last positions
     positions: array[int] | None = None  # what the model is told, if not `start` onwards
     embeddings: Any = None  # a tensor, `[tokens, width]`, that stands in for the tokens
+    allowed: bytes | None = None  # what may be drawn: a bit for each token, lowest first
 
 
 class Decodes(NamedTuple):
@@ -93,6 +94,7 @@ class Changes:
     pool_pages: int  # the pool grows to this
     copies: list[tuple[int, int]] = field(default_factory=list)  # of pages, each (from, to)
     seatings: list[Seating] = field(default_factory=list)
+    marks: dict[int, Marks] = field(default_factory=dict)  # by seat, in place of those that it had
     pages: array[int] = field(default_factory=lambda: array("i"))  # seat, index in `Request.pages`, page; and so on
     state_slots: int = 0  # where layers are recurrent, so many seats have states
     states: dict[int, int] = field(default_factory=dict)  # these seats take another's state, or `BLANK`
@@ -111,9 +113,10 @@ TokenLogprobs = dict[int, tuple[float, int]]
 
 @dataclass(slots=True)
 class StepResult:
-    """`decoded` has a token for each decode. The other fields are keyed by the chunk's place in the plan."""
+    """`decoded` has a token for each decode. Of the others, all but one are keyed by a chunk's place in the plan."""
 
     decoded: list[int] = field(default_factory=list)
+    decoded_logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by seat
     tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)

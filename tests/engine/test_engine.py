@@ -152,7 +152,7 @@ def test_a_fault_that_also_breaks_the_clearing_up_reaches_the_caller(drafts):
     with (
         gate() as held,
         mock.patch("pagedllm.runner.graphs.Graphs.drop", side_effect=cause),
-        mock.patch("pagedllm.runner.runner.Seats", side_effect=cause),
+        mock.patch("pagedllm.runner.sampler.SamplerTables.empty", side_effect=cause),
     ):
         held.failure = cause
         held.opened.set()

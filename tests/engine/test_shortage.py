@@ -101,11 +101,11 @@ def test_an_engine_that_starts_again_is_not_taken_for_idle():
     model = tiny.model()
     llm, engine, busy = LLM(model), registry.attachment(model).engine(model), []
 
-    def new_runner(*args):
+    def free(*args, free=runner.Runner.free):
+        free(*args)
         busy.append(engine.busy)
-        return runner.Runner(*args)
 
-    with only_so_many_tokens(20), mock.patch("pagedllm.runner.host.Runner", new_runner):
+    with only_so_many_tokens(20), mock.patch.object(runner.Runner, "free", free):
         llm.generate(tiny.as_prompts(ROWS), tiny.greedy(2))
     assert set(busy) == {True}
 

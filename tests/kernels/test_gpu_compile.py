@@ -246,7 +246,7 @@ def test_a_model_needs_few_compiled_kernels_whatever_its_batches(launches):
         for length in (1, 4):
             step = {"query_lengths": [length] * requests, "table_width": 512 + requests, "shared": requests % 2}
             assert hashes(launches("sm_90", "decoder", **step)) <= known
-    assert hashes(launches("sm_90", "head", rows=16, candidates=1001)) == hashes(launches("sm_90", "head"))
+    assert hashes(launches("sm_90", "head", rows=16, offset=1)) == hashes(launches("sm_90", "head"))
 
 
 @pytest.mark.parametrize("work", ["attention", "decoder"])

@@ -4,13 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import pagedllm_kernels
 import tiny
 from kernel_cases import IMPLEMENTATIONS, load_implementation
-from pagedllm import LLM, SamplingParams
-from pagedllm.runner.runner import Runner
+from pagedllm import LLM
 
 
 @pytest.fixture(params=IMPLEMENTATIONS[1:])
@@ -53,47 +51,3 @@ def test_invariant_logits_have_the_same_bits_in_any_batch(device):
         return tiny.table(outputs[0].outputs[0].logprobs)
 
     assert torch.equal(first_logits(rows, max_num_batched_tokens=16), first_logits(rows[:1]))
-
-
-class NoWaiting(TorchDispatchMode):
-    """Refuses the operations whose result the host would have to wait for, if they ran on a GPU."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket is torch.ops.aten.index:
-            assert all(index is None or index.dtype != torch.bool for index in args[1])
-        else:
-            assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags), op
-        return op(*args, **(kwargs or {}))
-
-
-def test_a_decode_step_with_top_p_never_waits_for_the_device(device, monkeypatch):
-    # So flat that the best 256 tokens fall short.
-    params = SamplingParams(temperature=50, top_p=0.95, seed=1, max_tokens=4, ignore_eos=True)
-    llm = LLM(tiny.model(device=device, num_hidden_layers=1, vocab_size=1024), speculative_config=None)
-    prompts, run, checked = tiny.as_prompts(tiny.prompts(3, 5)), Runner.run, []
-    if device.type == "cuda":
-        llm.generate(prompts, params)  # compiling and recording may wait
-
-    def guarded(self, plan):
-        if plan.chunks:
-            return run(self, plan)
-        checked.append(plan)
-        if device.type == "cpu":
-            # The dispatcher does not see tolist. The step's tokens are read with it, but only when it is finished.
-            with NoWaiting(), mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError):
-                return run(self, plan)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return run(self, plan)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    if device.type == "cpu":
-        monkeypatch.setattr("pagedllm.runner.runner.to_host", lambda tokens: lambda: tokens.tolist())
-    monkeypatch.setattr(Runner, "run", guarded)
-    with spy("gated") as gated:
-        outputs = llm.generate(prompts, params)
-
-    assert [len(output.outputs[0].token_ids) for output in outputs] == [4, 4]
-    assert len(checked) >= 3
-    assert gated.called

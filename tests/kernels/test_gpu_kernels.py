@@ -177,16 +177,3 @@ def test_a_changed_weight_is_refused(implementation, change):
 
     with pytest.raises(RuntimeError, match="converted or moved"):
         decoder.run(torch.empty(1, 32, device=device), [], [], [])
-
-
-def test_the_nucleus_edge_in_a_wide_vocabulary_and_out_of_reach(implementation):
-    kernels, device = implementation
-    scores = -maker(device)(2, 9001).abs() * 10
-    ordered = scores.sort(descending=True).values
-    sums = ordered.double().exp().cumsum(-1)
-    wanted = torch.stack((sums[0, 4000:4002].mean(), 2 * sums[1, -1])).float()[:, None]
-
-    edge = kernels.nucleus_edge(scores, ordered[:, :100], wanted)
-
-    assert edge[0] == ordered[0, 4001]
-    assert edge[1] <= ordered[1, -1]

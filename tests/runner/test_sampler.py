@@ -7,7 +7,7 @@ import transformers
 
 import tiny
 from pagedllm.runner import sampler
-from pagedllm.step import NO_TOKEN, Draw, Sampling, Seating
+from pagedllm.step import NO_TOKEN, Marks, Sampling, Seating
 from pagedllm_kernels import for_device
 
 DRAWS = 6000
@@ -18,9 +18,14 @@ def draws(sampling, count=DRAWS, by="seed"):
     return [(sampling, *((index, 0) if by == "seed" else (7, index))) for index in range(count)]
 
 
-def sample(logits, rows, extras=None):
-    settings = np.array([sampler.settings_row(Seating(0, s, seed, 1)) for s, seed, _ in rows], sampler.SETTINGS)
-    return sampler.sample(logits, settings, np.array([row[2] for row in rows]), extras or {}, for_device(logits.device))
+def sample(logits, rows, marks=None):
+    settings = np.array([sampler.settings_of(Seating(0, s, seed, 1)) for s, seed, _ in rows], sampler.SETTINGS)
+    records = sampler.draws_of(settings, np.array([row[2] for row in rows]), [])
+    tables = sampler.SamplerTables(logits.shape[1], logits.device)
+    if marks is not None:
+        tables.mark({0: marks})
+    given = torch.from_numpy(records.view(np.int32).reshape(len(rows), -1)).to(logits.device)
+    return for_device(logits.device).sample(logits, given, tables.marks, tables.allowed).long()
 
 
 def assert_follows(tokens, probabilities):
@@ -92,8 +97,8 @@ def test_a_rows_token_does_not_depend_on_its_neighbours():
 def test_penalties(penalty, expected):
     # Token 0 is twice in the answer, 1 is once in the prompt, 2 is once in the answer, and 3 is new.
     logits = torch.tensor([[4.0, 3.5, 3.9, 3.0]])
-    draw = Draw(prompt=array("i", [1]), answer=array("i", [0, 2, 0]))
-    assert sample(logits, [(Sampling(**penalty), 0, 3)], {0: draw}).item() == expected
+    marks = Marks(array("i", [1]), array("i", [0, 2, 0]), frozenset())
+    assert sample(logits, [(Sampling(**penalty), 0, 3)], marks).item() == expected
     assert logits[0, 0] == 4
 
 

@@ -58,7 +58,7 @@ class Simulation:
             if index < 0:
                 result.decoded.append(self.drawn[seat])
             else:
-                ends = range(len(context) - len(plan.chunks[index].draws), len(context))
+                ends = range(len(context) - plan.chunks[index].draws, len(context))
                 result.tokens[index] = [next_token(context[: end + 1]) for end in ends]
                 result.logits[index] = list(context)
         return result

@@ -7,10 +7,11 @@ from pagedllm_kernels.cpu.decoder import Decoder
 from pagedllm_kernels.cpu.experts import expert_linear
 from pagedllm_kernels.cpu.matmul import linear
 from pagedllm_kernels.cpu.rowwise import rms_norm
-from pagedllm_kernels.reference import sample  # it waits only for this same processor
+from pagedllm_kernels.reference import WAITING, sample  # they wait only for this same processor
 
 __all__ = [
     "SUPPORTED",
+    "WAITING",
     "Decoder",
     "expert_linear",
     "linear",
@@ -21,5 +22,4 @@ __all__ = [
     "write_kv",
 ]
 
-WAITING = frozenset(__all__)
 SUPPORTED = simd.SUPPORTED and threads.SUPPORTED

@@ -11,6 +11,16 @@ from pagedllm_kernels.gpu.sampler import sample
 # The reference's layout suits: contiguous, so one head's part of a page is one run of memory.
 from pagedllm_kernels.reference.cache import new_cache
 
-__all__ = ["Decoder", "expert_linear", "linear", "new_cache", "paged_attention", "rms_norm", "sample", "write_kv"]
+__all__ = [
+    "WAITING",
+    "Decoder",
+    "expert_linear",
+    "linear",
+    "new_cache",
+    "paged_attention",
+    "rms_norm",
+    "sample",
+    "write_kv",
+]
 
 WAITING: frozenset[str] = frozenset()

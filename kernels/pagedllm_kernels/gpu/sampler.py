@@ -17,7 +17,7 @@ from pagedllm_kernels.gpu.noise import waits
 
 
 def _field(name: str) -> tl.constexpr:
-    return tl.constexpr((layout.DRAW.fields or {})[name][1] // 4)
+    return tl.constexpr(layout.PLACES[name])
 
 
 _STREAM, _SEAT, _TEMPERATURE, _TOP_K, _TOP_P = map(_field, ("stream", "seat", "temperature", "top_k", "top_p"))

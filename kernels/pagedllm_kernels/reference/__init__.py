@@ -6,6 +6,16 @@ from pagedllm_kernels.reference.decoder import Decoder, linear, rms_norm
 from pagedllm_kernels.reference.experts import expert_linear
 from pagedllm_kernels.reference.sampler import sample
 
-__all__ = ["Decoder", "expert_linear", "linear", "new_cache", "paged_attention", "rms_norm", "sample", "write_kv"]
+__all__ = [
+    "WAITING",
+    "Decoder",
+    "expert_linear",
+    "linear",
+    "new_cache",
+    "paged_attention",
+    "rms_norm",
+    "sample",
+    "write_kv",
+]
 
 WAITING = frozenset({"Decoder", "expert_linear", "paged_attention", "sample", "write_kv"})

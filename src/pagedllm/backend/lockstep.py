@@ -17,10 +17,12 @@ from transformers import DynamicCache
 
 from pagedllm.backend import arguments, rows
 from pagedllm.backend.history import History, counted_positions
+from pagedllm.devices import is_gpu
 from pagedllm.engine.call import Call
 from pagedllm.engine.engine import Engine
 from pagedllm.engine.request import Extension, Request
 from pagedllm.errors import InvalidRequestError
+from pagedllm.runner.capture_lock import only_waiting
 
 
 class LockstepCache(DynamicCache):
@@ -93,11 +95,12 @@ class LockstepCache(DynamicCache):
         if childless := [parent for parent in self._held if not heirs[parent]]:
             self._engine.release(childless)
         self._held.update(distinct.values())
-        Call(self._engine, list(distinct.values())).wait()
+        with only_waiting():
+            Call(self._engine, list(distinct.values())).wait()
         self.history, self._rows, self._held = history, requests, set(distinct.values())
 
         parts = [part for request in requests for part in _extension(request).logits]
-        if parts[0].is_cuda:
+        if is_gpu(parts[0].device):
             for part in parts:
                 part.record_stream(torch.cuda.current_stream(part.device))
         return torch.cat(parts).view(len(requests), keep, -1)

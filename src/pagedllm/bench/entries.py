@@ -9,6 +9,7 @@ from pagedllm.bench.contenders import batching, external, ours, stock
 from pagedllm.bench.runs import Run
 from pagedllm.bench.settings import PeerName, Settings
 from pagedllm.bench.workloads import Workload
+from pagedllm.devices import is_gpu
 from pagedllm.models.loading import load_model
 
 OURS, STOCK, BATCHING, OPENVINO, VLLM = "pagedllm", "stock", "transformers' batching", "OpenVINO GenAI", "vLLM"
@@ -19,7 +20,7 @@ BATCHES = ("single", "mixed", "shared")
 ON_AND_OFF = ("quotes", "unmatched", "draft")
 # These have models of their own, and only stock for a peer.
 KINDS = ("moe", "hybrid")
-_LIMITS = {"cpu": 600, "cuda": 30}
+_CPU_LIMIT, _GPU_LIMIT = 600, 30
 
 
 class Contender(NamedTuple):
@@ -37,8 +38,8 @@ def line_up(model: Any, workload: Workload, settings: Settings, **options: Any) 
     if workload.name in ON_AND_OFF:
         return found
 
-    cpu, plain, together = model.device.type == "cpu", workload.name in BATCHES, workload.arrivals is None
-    job = (model, workload, settings.limit or _LIMITS[model.device.type])
+    cpu, plain, together = not is_gpu(model.device), workload.name in BATCHES, workload.arrivals is None
+    job = (model, workload, settings.limit or (_CPU_LIMIT if cpu else _GPU_LIMIT))
     invariant = partial(ours.run, model, workload, batch_invariant=True)
     openvino = partial(external.openvino, *job, settings.openvino)
     primed = Contender(f"{OPENVINO}, primed", partial(openvino, primed=True))
@@ -47,6 +48,11 @@ def line_up(model: Any, workload: Workload, settings: Settings, **options: Any) 
         (PeerName.OPENVINO, cpu and workload.name == "shared", primed),
         (PeerName.BFLOAT16, cpu and plain, Contender("pagedllm, bfloat16", partial(_in_bfloat16, model, workload))),
         (PeerName.INVARIANT, plain, Contender("pagedllm, batch_invariant", invariant)),
+        (
+            PeerName.STREAMER,
+            workload.name == "single",
+            Contender("pagedllm, with a streamer", partial(ours.streaming, model, workload)),
+        ),
         (PeerName.VLLM, together, Contender(VLLM, partial(external.vllm, *job))),
         (PeerName.TRANSFORMERS, True, Contender(BATCHING, partial(batching.run, *job), once=cpu)),
         (PeerName.STOCK, together, Contender(STOCK, partial(stock.run, *job), once=True)),

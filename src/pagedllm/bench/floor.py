@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 import pagedllm_kernels
+from pagedllm.bench.shapes import dtype_for
 from pagedllm.bench.timing import timed
 from pagedllm.bench.workloads import Workload
+from pagedllm.devices import is_gpu
 
 
 @dataclass(frozen=True)
@@ -17,12 +19,12 @@ class Hardware:
 
 
 def measure(device: torch.device) -> Hardware:
-    """On a GPU, a copy and a bf16 product. On a CPU, where weights are only read and sums are fp32, those."""
-    gpu = device.type == "cuda"
+    """On a GPU, a copy and a half-precision product. On a CPU, a read and an fp32 product, as steps have."""
+    gpu = is_gpu(device)
     data = torch.ones(2**28, dtype=torch.float32, device=device)
     move, moved = (data.clone, 2 * data.nbytes) if gpu else (data.sum, data.nbytes)
     size = 8192 if gpu else 2048
-    square = torch.randn(size, size, dtype=torch.bfloat16 if gpu else torch.float32, device=device)
+    square = torch.randn(size, size, dtype=dtype_for(device), device=device)
     products = [lambda: square @ square]
     if not gpu:  # on some CPUs, torch's product is far from the limit
         kernels = pagedllm_kernels.for_device(device)

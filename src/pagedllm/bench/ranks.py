@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
-
 from pagedllm.bench import workloads
 from pagedllm.bench.report import Report
+from pagedllm.bench.shapes import dtype_for
 from pagedllm.bench.timing import timed
 from pagedllm.bench.workloads import Workload
+from pagedllm.devices import default_device
 from pagedllm.distributed import layout
 from pagedllm.engine import registry
 from pagedllm.engine.parallel import WorkerAttachment
@@ -31,7 +31,7 @@ def compare(name: str, report: Report) -> None:
     """The mixed workload, on the smallest split of each kind."""
     outline = load_outline(name, "auto", False, {})
     _, job, *_ = workloads.standard(outline.config.vocab_size)
-    dtype = "bfloat16" if torch.cuda.is_available() else "float32"
+    dtype = dtype_for(default_device())
     report.say(f"\nranks: {name}, {dtype}, the mixed workload")
     for shards, stages in [(size, 1) for size in layout.fitting_sizes(outline)[1:2]] + [(1, 2)]:
         split = measure(name, dtype, job, shards, stages)

@@ -33,6 +33,7 @@ class PeerName(StrEnum):
     VLLM = "vllm"
     BFLOAT16 = "bfloat16"
     INVARIANT = "invariant"
+    STREAMER = "streamer"
     NONE = "none"
 
 

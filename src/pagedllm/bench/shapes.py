@@ -5,17 +5,47 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3_5TextConfig, Qwen3Config, Qwen3MoeConfig
 
+from pagedllm.devices import is_gpu
 
-def llama_3_8b() -> Any:
-    return LlamaConfig(
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=32,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-    )
+# Width, inner width, layers and heads, largest first.
+_LLAMAS = {
+    "Llama-3-8B": (4096, 14336, 32, 32),
+    "Llama-3.2-3B": (3072, 8192, 28, 24),
+    "Llama-3.2-1B": (2048, 8192, 16, 32),
+}
+# Of a card's free memory, for a large model's weights or a small one's pages.
+_SHARE = 0.7
+
+
+def largest_llama(room: int) -> tuple[str, Any]:
+    """The name and shape of the largest that can be run in so many bytes, or else of the smallest."""
+    for name, (width, inner, layers, heads) in _LLAMAS.items():
+        config = LlamaConfig(
+            vocab_size=128256,
+            hidden_size=width,
+            intermediate_size=inner,
+            num_hidden_layers=layers,
+            num_attention_heads=heads,
+            num_key_value_heads=8,
+            max_position_embeddings=8192,
+            tie_word_embeddings=name != "Llama-3-8B",
+        )
+        if 2 * build(config, torch.device("meta")).num_parameters() <= _SHARE * room:
+            break
+    return name, config
+
+
+def pool_tokens(config: Any, room: int) -> int:
+    """About how many tokens the pool of a small model holds, in half precision."""
+    token_bytes = 2 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return int(_SHARE * room // token_bytes)
+
+
+def dtype_for(device: torch.device) -> torch.dtype:
+    """Cards before Ampere, such as the T4, only emulate bf16."""
+    if not is_gpu(device):
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 def qwen3_0_6b() -> Any:
@@ -64,6 +94,5 @@ def small_hybrid() -> Any:
 
 def build(config: Any, device: torch.device) -> Any:
     torch.manual_seed(0)  # the weights decide which experts are read
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     with device:
-        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=dtype_for(device)).eval()

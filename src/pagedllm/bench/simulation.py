@@ -82,4 +82,4 @@ def _scheduler(lengths: list[tuple[int, int]], seats: int, step_tokens: int = 2*
 
 
 def _result(plan: StepPlan) -> StepResult:
-    return StepResult([0] * len(plan.decodes.seats), {index: [0] for index in range(len(plan.chunks))})
+    return StepResult([0] * len(plan.decodes.seats), tokens={index: [0] for index in range(len(plan.chunks))})

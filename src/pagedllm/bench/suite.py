@@ -13,6 +13,7 @@ from pagedllm.bench.report import Report
 from pagedllm.bench.settings import Settings
 from pagedllm.bench.timing import tidy
 from pagedllm.bench.workloads import Workload
+from pagedllm.devices import default_device, is_gpu
 from pagedllm.models.loading import find_tokenizer, load_model
 
 SMALL_MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -26,7 +27,7 @@ _NEED_TEXT = ("rag", "quotes", "unmatched", "chat", "calls", "frameworks")
 class Suite:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._report = settings, Report(settings.output)
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = default_device()
         self._hardware = floor.measure(self._device)
 
     def run(self) -> None:
@@ -36,7 +37,7 @@ class Suite:
         if settings.runs("host"):
             overheads.host(max(3, settings.repeats), self._report)
         if any(map(settings.runs, (*entries.BATCHES, "arrivals", "startup", *_NEED_TEXT))):
-            if settings.model is None and self._device.type == "cuda":
+            if settings.model is None and is_gpu(self._device):
                 self._on_shapes()
             else:
                 self._on_checkpoint(self._load(settings.model or SMALL_MODEL))
@@ -55,7 +56,7 @@ class Suite:
 
     def _describe_machine(self) -> None:
         hardware, threads = self._hardware, torch.get_num_threads()
-        gpu = self._device.type == "cuda"
+        gpu = is_gpu(self._device)
         chip = torch.cuda.get_device_name() if gpu else f"{platform.machine()} CPU, {threads} threads"
         versions = {"torch": torch.__version__, "transformers": transformers.__version__}
         self._report.put(("machine",), {"chip": chip, **vars(hardware), **versions})
@@ -63,15 +64,23 @@ class Suite:
         self._report.say(", ".join(map(" ".join, versions.items())) + f"; best of {self._settings.repeats}")
 
     def _load(self, name: str) -> Any:
-        return load_model(name, "float32" if self._device.type == "cpu" else "bfloat16")
+        return load_model(name, shapes.dtype_for(self._device))
 
     def _on_shapes(self) -> None:
-        for title, config, make, starts in (
-            ("Llama-3-8B shape", shapes.llama_3_8b(), workloads.gpu_large_model, False),
-            ("Qwen3-0.6B shape", shapes.qwen3_0_6b(), workloads.gpu_small_model, True),
+        tidy()
+        room, _ = torch.cuda.mem_get_info(self._device)
+        (name, large), small = shapes.largest_llama(room), shapes.qwen3_0_6b()
+        for title, config, jobs, starts in (
+            (f"{name} shape", large, workloads.gpu_large_model(large.vocab_size), False),
+            (
+                "Qwen3-0.6B shape",
+                small,
+                workloads.gpu_small_model(small.vocab_size, shapes.pool_tokens(small, room)),
+                True,
+            ),
         ):
             model = shapes.build(config, self._device)
-            self._on_token_ids(title, model, make(config.vocab_size))
+            self._on_token_ids(title, model, jobs)
             if starts:
                 self._startup(title, model)
             del model

@@ -77,9 +77,13 @@ def gpu_large_model(vocab: int) -> list[Workload]:
     ]
 
 
-def gpu_small_model(vocab: int) -> list[Workload]:
+def gpu_small_model(vocab: int, pool_tokens: int) -> list[Workload]:
+    """`mixed` has 256 requests, or half of that and so on, so that all can run at once in `pool_tokens`."""
     rng = random.Random(0)
+    prompts, answers, count = _uniform(rng, 256, 100, 1024), _uniform(rng, 256, 100, 1024), 256
+    while count > 1 and sum(prompts[:count]) + sum(answers[:count]) > pool_tokens:
+        count //= 2
     return [
-        _build("mixed", vocab, _uniform(rng, 256, 100, 1024), _uniform(rng, 256, 100, 1024)),
+        _build("mixed", vocab, prompts[:count], answers[:count]),
         _arriving(_build("arrivals", vocab, _uniform(rng, 128, 100, 1024), _uniform(rng, 128, 32, 128)), 25),
     ]

@@ -25,7 +25,9 @@ def bench(
     ] = None,
     peer: Annotated[
         list[PeerName] | None,
-        typer.Option(help="Compare only with this; may be repeated. bfloat16 and invariant are modes of pagedllm."),
+        typer.Option(
+            help="Compare only with this; may be repeated. bfloat16, invariant and streamer are our own modes."
+        ),
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Take the best of this many runs, made in turns.")] = 1,
     limit: Annotated[

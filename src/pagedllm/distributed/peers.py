@@ -6,14 +6,17 @@ steps, with the same pool, seeds and results. They agree on these over gloo, bes
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
 
+from pagedllm.devices import is_gpu
 from pagedllm.errors import EngineError, InvalidRequestError, LimitError
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.options import Options
 from pagedllm.runner.host import LocalHost, Steps
+from pagedllm.runner.memory import Footprint
 from pagedllm.runner.runner import Pending, Runner
 from pagedllm.step import StepPlan, StepResult
 
@@ -25,15 +28,16 @@ _SHARED_OPTIONS = (
     "enable_prefix_caching",
     "kv_cache_dtype",
     "enforce_eager",
+    "max_model_len",
 )
 
 
 class Peers:
     def __init__(self, ranks: list[int]) -> None:
         """Each of `ranks` calls this. The last of them has the model's output."""
-        # A group takes its operations in one order, so callers and the engine each need their own.
-        self._calls, self._steps = (
-            dist.new_group(ranks, backend="gloo", use_local_synchronization=True) for _ in range(2)
+        # A group takes its operations in one order, so callers, steps and runners each need their own.
+        self._calls, self._steps, self._runners = (
+            dist.new_group(ranks, backend="gloo", use_local_synchronization=True) for _ in range(3)
         )
         self.leads = dist.get_rank() == ranks[-1]
         self._thread = ThreadPoolExecutor(1, "pagedllm-peers")
@@ -42,6 +46,10 @@ class Peers:
     def compare(self, value: Any) -> list[Any]:
         """Every rank's `value`, for a caller's thread."""
         return self._gather(value, self._calls)
+
+    def compare_runners(self, value: Any) -> list[Any]:
+        """The same for a runner, which a caller's thread starts and the engine's goes on with."""
+        return self._gather(value, self._runners)
 
     def exchange(self, value: Callable[[], Any]) -> Callable[[], list[Any]]:
         """The same for the engine, in the background, so that a stage can go on to its next step."""
@@ -66,22 +74,15 @@ class PeerHost(LocalHost):
         self._peers = peers
         self._sent = self._agreed = self._given = 0
 
-    def page_limit(self, draft: PagedModel | None, options: Options, step_tokens: int) -> tuple[int, str]:
-        try:
-            own = super().page_limit(draft, options, step_tokens)
-        except LimitError as error:
-            own = 0, str(error)  # for all ranks to raise
-        everyone = self._peers.compare((own, {name: getattr(options, name) for name in _SHARED_OPTIONS}))
-        for name in _SHARED_OPTIONS:
-            if len({theirs[name] for _, theirs in everyone}) > 1:
+    def runner(self, options: Options) -> Steps:
+        own = {name: getattr(options, name) for name in _SHARED_OPTIONS}
+        # Without it, a rank measures its largest step, which takes all of them.
+        own["kv_cache_memory_bytes"] = options.kv_cache_memory_bytes is None and is_gpu(self.model.device)
+        everyone = self._peers.compare(own)
+        for name in own:
+            if len({theirs[name] for theirs in everyone}) > 1:
                 raise InvalidRequestError(f"The ranks were given different values of {name}. Give all the same.")
-        pages, text = min(limit for limit, _ in everyone)
-        if not pages:
-            raise LimitError(text)
-        return pages, text
-
-    def runner(self, options: Options, pages: int) -> Steps:
-        return _PeerRunner(self, options, pages)
+        return _PeerRunner(self, self._peers, options)
 
     def ready(self, sent: int, idle: bool) -> int:
         self._sent = sent
@@ -107,7 +108,7 @@ class PeerHost(LocalHost):
         def report() -> tuple[int, StepResult | None]:
             own.append(result := pending())
             # Every rank that can return logits has its own.
-            shared = StepResult(result.decoded, result.tokens, result.logprobs, result.prompt_logprobs)
+            shared = replace(result, logits={})
             return self._sent, shared if self._peers.leads else None
 
         wait = self._peers.exchange(report)
@@ -123,9 +124,19 @@ class PeerHost(LocalHost):
 
 
 class _PeerRunner(Runner):
-    def __init__(self, host: PeerHost, options: Options, pages: int) -> None:
-        super().__init__(host.model, options, pages, has_peers=True)
-        self._share = host.share
+    def __init__(self, host: PeerHost, peers: Peers, options: Options) -> None:
+        super().__init__(host.model, options, peers.compare_runners)
+        self._peers, self._share = peers, host.share
+
+    def page_limit(self, draft: Footprint | None, owned: bool) -> tuple[int, str]:
+        try:
+            own = super().page_limit(draft, owned)
+        except LimitError as error:
+            own = 0, str(error)  # for all ranks to raise
+        pages, text = min(self._peers.compare(own))
+        if not pages:
+            raise LimitError(text)
+        return pages, text
 
     def run(self, plan: StepPlan) -> Pending:
         return self._share(super().run(plan))

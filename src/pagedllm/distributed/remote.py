@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pagedllm.distributed.workers import Workers
-from pagedllm.models.paged_model import ModelFacts, PagedModel
+from pagedllm.models.paged_model import ModelFacts
 from pagedllm.options import Options
+from pagedllm.runner.memory import Footprint
 from pagedllm.runner.runner import Pending, steps_ahead
 from pagedllm.step import StepPlan, StepResult
 
@@ -17,16 +18,9 @@ class RemoteHost:
         self.workers = workers
         facts: list[ModelFacts] = workers.ask("facts")
         self.model = replace(facts[-1], runs_user_code=any(each.runs_user_code for each in facts))
-        self._page_bytes = 0
 
-    def page_limit(self, draft: PagedModel | None, options: Options, step_tokens: int) -> tuple[int, str]:
-        limits, settings, sizes = zip(*self.workers.ask("page_limit", options, step_tokens), strict=True)
-        self._page_bytes = sum(sizes)
-        return min(limits), settings[0]
-
-    def runner(self, options: Options, pages: int) -> "_RemoteRunner":
-        self.workers.tell("start", options, pages)
-        return _RemoteRunner(self.workers, steps_ahead(self.model), self._page_bytes, pages)
+    def runner(self, options: Options) -> "_RemoteRunner":
+        return _RemoteRunner(self.workers, steps_ahead(self.model), sum(self.workers.ask("start", options)))
 
     def ready(self, sent: int, idle: bool) -> int:
         return sent
@@ -36,12 +30,19 @@ class RemoteHost:
 
 
 class _RemoteRunner:
-    def __init__(self, workers: Workers, depth: int, page_bytes: int, pages: int) -> None:
+    def __init__(self, workers: Workers, depth: int, page_bytes: int) -> None:
         self._workers = workers
         self.depth = depth
         self._page_bytes = page_bytes
-        self.kv_bytes = pages * page_bytes
+        self.kv_bytes = 0
         self._in_flight = 0
+
+    def page_limit(self, draft: Footprint | None, owned: bool) -> tuple[int, str]:
+        limit: tuple[int, str] = min(self._workers.ask("page_limit"))
+        return limit
+
+    def open(self, pages: int, slots: int, preallocate: bool) -> None:
+        self.kv_bytes = self._workers.ask("open", pages, slots, preallocate)[0] * self._page_bytes
 
     def fence(self) -> Callable[[], None]:
         return lambda: None
@@ -52,9 +53,14 @@ class _RemoteRunner:
         self._workers.tell("run", plan)
         return self._result
 
+    def empty(self) -> None:
+        self.free()
+
     def free(self) -> None:
+        self.kv_bytes = 0
         if self._in_flight:
-            self._workers.stop()  # or the next runner would take these results for its own
+            self._workers.stop()  # or the next steps would take these results for their own
+            self._in_flight = 0
         self._workers.tell("free")
 
     def _result(self) -> StepResult:

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from pagedllm.devices import take_device
 from pagedllm.distributed.messages import Failure, RankReport, Setup
 from pagedllm.distributed.sharding import load_shard
 from pagedllm.errors import PagedLLMError
 from pagedllm.models.attach import attach
 from pagedllm.options import Options
-from pagedllm.runner import memory
 from pagedllm.runner.pool import page_bytes
 from pagedllm.runner.runner import Pending, Runner
 from pagedllm.step import StepPlan
@@ -37,11 +37,8 @@ class Worker:
         self._busy_seconds = 0.0
         size = setup.options.ranks
         self._leads = setup.rank == size - 1
-        device = torch.device("cuda", setup.rank) if torch.cuda.is_available() else torch.device("cpu")
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        device, backend = take_device(setup.rank)
         torch.set_num_threads(setup.threads)
-        backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.FileStore(setup.store, size), rank=setup.rank, world_size=size)
         self._source, self._links = load_shard(setup.checkpoint, setup.options, device)
         self._model = attach(self._source, setup.options)
@@ -55,13 +52,18 @@ class Worker:
     def facts(self) -> Any:
         return self._model.facts()
 
-    def page_limit(self, options: Options, step_tokens: int) -> tuple[int, str, int]:
-        limit, setting = memory.page_limit(self._model, None, options, step_tokens)
-        return limit, setting, page_bytes(self._model, options.block_size)
+    def start(self, options: Options) -> int:
+        self._runner = Runner(self._model, options, _compare)
+        return page_bytes(self._model, options.block_size)
 
-    def start(self, options: Options, pages: int) -> None:
-        self.free()
-        self._runner = Runner(self._model, options, pages)
+    def page_limit(self) -> tuple[int, str]:
+        assert self._runner is not None
+        return self._runner.page_limit(None, owned=True)
+
+    def open(self, pages: int, slots: int, preallocate: bool) -> int:
+        assert self._runner is not None
+        self._runner.open(pages, slots, preallocate)
+        return self._runner.pool.pages
 
     def run(self, plan: StepPlan) -> None:
         assert self._runner is not None
@@ -74,7 +76,6 @@ class Worker:
     def free(self) -> None:
         if self._runner is not None:
             self._runner.free()
-        self._runner = None
 
     def report(self) -> RankReport:
         storages = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in self._source.parameters()}
@@ -86,6 +87,12 @@ class Worker:
             self._parent.send(result())
         except BaseException as error:
             _fail(self._parent, error)
+
+
+def _compare(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def main() -> None:

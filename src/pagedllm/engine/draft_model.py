@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
-from pagedllm.models.paged_model import PagedModel
 from pagedllm.options import Options
 from pagedllm.runner.runner import Runner
 from pagedllm.step import Decodes, StepPlan
@@ -26,12 +25,13 @@ class DraftModel:
     """Each request has a twin here, with its seed. So the two draw the same noise, and sampled drafts hold too."""
 
     def __init__(
-        self, model: PagedModel, options: Options, capacity: Capacity, rows: int, most_tokens: int, vocab: int
+        self, runner: Runner, options: Options, capacity: Capacity, rows: int, most_tokens: int, vocab: int
     ) -> None:
         """The other model has `rows` nearly free ones in a step, and `vocab` tokens."""
-        self._model, self._options, self._capacity = model, options, capacity
+        self._runner, self._model, self._options, self._capacity = runner, runner.model, options, capacity
         self._rows, self._most_tokens = rows, most_tokens
-        self._vocab = min(vocab, model.vocab_size)
+        self._vocab = min(vocab, runner.model.vocab_size)
+        runner.open(capacity.pages, 0, preallocate=False)
         self._start()
 
     @property
@@ -60,9 +60,7 @@ class DraftModel:
         self._start()
 
     def _start(self) -> None:
-        options = self._options
-        self._runner = Runner(self._model, options, 0)
-        self._tables = PageTables(self._capacity, options.enable_prefix_caching)
+        self._tables = PageTables(self._capacity, self._options.enable_prefix_caching)
         self._twins: dict[Request, _Twin] = {}
 
     def _spare(self, running: Collection[Request]) -> int:
@@ -76,8 +74,7 @@ class DraftModel:
         if held is None:
             twin = Request(tokens[:], 0, request.sampling, request.seed, request.stop_tokens, request.min_tokens)
             twin.prompt_length, twin.first_pass, twin.salt = request.prompt_length, request.first_pass, request.salt
-            if (seen := request.penalised_prompt) is not None:  # it holds the padding, which `tokens` does not
-                twin.penalised_prompt = array("i", [token for token in seen if token < self._vocab])
+            twin.penalised_prompt = request.penalised_prompt
             if not self._tables.open(twin, self._tables.find_prefix(twin)[0]):
                 return None
             self._twins[request] = _Twin(twin, len(tokens))
@@ -90,6 +87,7 @@ class DraftModel:
             # Only now, since a page that holds a draft may have to be written again.
             self._tables.publish(twin, held.published)
             held.agreed, held.published = len(tokens), twin.computed
+            self._tables.mark(twin)
         twin.max_tokens, twin.finish_reason = end - twin.prompt_length, None
         return twin if self._tables.reserve(twin, end - 1) else None
 

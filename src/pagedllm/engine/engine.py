@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from pagedllm.devices import is_gpu
 from pagedllm.engine.capacity import divide
 from pagedllm.engine.counters import Counters
 from pagedllm.engine.limits import Limits, check_queue
@@ -18,8 +19,8 @@ from pagedllm.errors import EngineError
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
-from pagedllm.runner import memory
-from pagedllm.runner.host import Host
+from pagedllm.runner.host import Host, Steps
+from pagedllm.runner.runner import Runner
 
 _LAST_STEP_SECONDS = 1.0  # for an idle thread to end, unless another caller has just given it work
 _EXIT_SECONDS = 30.0  # other ranks may never take the step that this one waits in
@@ -35,18 +36,28 @@ class Engine:
     """
 
     def __init__(
-        self, host: Host, draft: PagedModel | None, options: Options, counters: Counters, preallocate: bool
+        self,
+        host: Host,
+        draft: PagedModel | None,
+        options: Options,
+        counters: Counters,
+        owned: bool,
+        runner: Steps | None = None,
     ) -> None:
+        """If it is `owned`, the model was loaded for this engine. `runner` is one that an earlier one handed over."""
         self._host = host
         self.model = model = host.model
         self._models = [model] if draft is None else [model, draft]
         self.options = options
-        step_tokens = options.max_num_batched_tokens or memory.default_step_tokens(model.device)
-        pages, pool_setting = host.page_limit(draft, options, step_tokens)
+        runner = runner or host.runner(options)
+        drafter = None if draft is None else Runner(draft, options)
+        pages, pool_setting = runner.page_limit(None if drafter is None else drafter.footprint(), owned)
+        step_tokens = options.step_tokens(on_gpu := is_gpu(model.device))
         capacity = divide(pages, pool_setting, options.block_size, step_tokens, model.paging, options.max_num_seqs)
-        proposer = make_proposer(model, draft, options, capacity)
+        proposer = make_proposer(model, drafter, options, capacity)
         self.limits = Limits.of(model, options, capacity, pool_setting)
-        self._stepper = Stepper(host, options, capacity, proposer, counters, pool_setting, preallocate)
+        runner.open(capacity.pages, capacity.seats, preallocate := owned and on_gpu)
+        self._stepper = Stepper(host, runner, options, capacity, proposer, counters, pool_setting, preallocate)
         # Re-entrant, because the garbage collector may close a stream, and so cancel, on any thread at any time.
         self._lock = threading.Condition(threading.RLock())
         self._commands: deque[Callable[[], None]] = deque()
@@ -117,6 +128,18 @@ class Engine:
                 self._stepper.free()
         if thread is not None and idle and thread is not threading.current_thread():
             thread.join(_LAST_STEP_SECONDS)
+
+    def hand_over(self) -> Steps | None:
+        """Its runner, emptied but with its graphs, if it is idle. A call that comes late gets a new one."""
+        if (thread := self._thread) is not None and not self.busy and thread is not threading.current_thread():
+            thread.join(_LAST_STEP_SECONDS)
+        with self._lock:
+            if self._thread is not None or self.failed or not self._host.alone:
+                return None
+            runner, self._stepper.runner = self._stepper.runner, self._host.runner(self.options)
+            self._stepper.free()
+        runner.empty()
+        return runner
 
     def stop(self, reason: str, patience: float | None = None) -> None:
         """Fail the live requests, free the pool and wait for the thread to end."""

@@ -95,6 +95,11 @@ class PageTables:
         self._seat(request, pages, tokens, state)
         return True
 
+    def mark(self, request: Request) -> None:
+        """Tell the runner which tokens a seated request has, where it has not drawn them one by one."""
+        if (marks := request.marks()) is not None:
+            self._changes.marks[request.seat] = marks
+
     def take_changes(self) -> Changes:
         """What the runner has yet to hear."""
         changes, self._changes = self._changes, Changes(0)
@@ -157,9 +162,11 @@ class PageTables:
             self._seats += 1
         request.seat, request.pages = self._free_seats.pop(), array("i", pages)
         request.computed = request.planned = tokens
+        banned_for = request.min_tokens if request.stop_tokens else 0
         self._changes.seatings.append(
-            Seating(request.seat, request.sampling, request.seed, request.prompt_length, request.first_pass)
+            Seating(request.seat, request.sampling, request.seed, request.prompt_length, request.first_pass, banned_for)
         )
+        self.mark(request)
         if self._stateful and state != request.seat:
             self._changes.states[request.seat] = state
         for index, page in enumerate(pages):

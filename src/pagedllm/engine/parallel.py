@@ -4,9 +4,9 @@ import os
 from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
+from pagedllm.devices import take_device
 from pagedllm.distributed.layout import check_layout
 from pagedllm.distributed.peers import Peers
 from pagedllm.distributed.remote import RemoteHost
@@ -57,7 +57,7 @@ class WorkerAttachment(registry.Attachment):
                 self.workers = Workers(self._checkpoint, self.options)
                 try:
                     host = RemoteHost(self.workers)
-                    self._engine = Engine(host, None, self.options, self.counters, host.model.device.type == "cuda")
+                    self._engine = Engine(host, None, self.options, self.counters, owned=True)
                 except BaseException:
                     self.release()  # a notebook keeps the traceback, and with it the workers and their GPUs
                     raise
@@ -93,11 +93,9 @@ def open_model(checkpoint: Checkpoint, options: Options) -> Any:
             f"{options.ranks}. They must be equal."
         )
     check_layout(outline, options, int(os.environ["LOCAL_WORLD_SIZE"]))
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device, backend = take_device(int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group(backend)
     model, links = load_shard(checkpoint, options, device)
     held = registry.attachment(model)
     held.options, held.peers = options, Peers(list(range(launched)))

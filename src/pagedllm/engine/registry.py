@@ -7,9 +7,9 @@ import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import nn
 
+from pagedllm.devices import is_gpu
 from pagedllm.distributed.peers import PeerHost, Peers
 from pagedllm.engine.counters import Counters
 from pagedllm.engine.engine import Engine
@@ -22,8 +22,8 @@ from pagedllm.models.support import tensor_parallel_ranks
 from pagedllm.models.user_code import has_user_code
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
-from pagedllm.runner.capture_lock import no_recording
 from pagedllm.runner.host import LocalHost
+from pagedllm.runner.pool import release_cached_memory
 
 now = itertools.count().__next__  # a clock that never gives the same time twice
 
@@ -34,7 +34,7 @@ class Attachment:
     def __init__(self) -> None:
         self.options = Options()
         self.enabled: bool | None = None  # None until enable or disable is called
-        self.preallocate = False
+        self.owned = False  # `LLM` loaded the model, so no code of the user's needs its GPU
         self.warned: dict[str, str] = {}  # each cause of a fallback, and its first message
         self.counters = Counters()
         self.peers: Peers | None = None  # the other ranks, where each runs the same program
@@ -95,14 +95,17 @@ class Attachment:
             if self._model is None:
                 raise UnsupportedError(self._refusal)
 
+            runner = None
             if (engine := self._engine) is not None and (
                 rewritten or (not engine.busy and (engine.failed or engine.options != self.options))
             ):
+                # Graphs hold only the weights' addresses, so a training loop records them once.
+                if engine.options == self.options and changes.addresses(weights) == changes.addresses(self._weights):
+                    runner = engine.hand_over()
                 self._retire_engine()  # first, so that its pool does not count against the next one
             if self._engine is None:
-                preallocate = self.preallocate and self._model.device.type == "cuda"
                 host = LocalHost(self._model) if self.peers is None else PeerHost(self._model, self.peers)
-                self._engine = Engine(host, self._draft(model), self.options, self.counters, preallocate)
+                self._engine = Engine(host, self._draft(model), self.options, self.counters, self.owned, runner)
                 self._weights = weights
             self._inspected = (began, setting)
             return self._engine
@@ -130,9 +133,9 @@ class Attachment:
             self._drafts = {}
         if engine is not None and reason is not None:
             engine.stop(reason)
-        if engine is not None and engine.model.device.type == "cuda":
-            with no_recording():
-                torch.cuda.empty_cache()
+        if engine is not None and is_gpu(engine.model.device):
+            del engine  # and with it the page tables
+            release_cached_memory()
 
     def _agree(self, peers: Peers, rebuilt: bool, rewritten: bool) -> tuple[bool, bool]:
         """What any rank has found. Whether an engine is busy depends on the moment, so it must not decide."""

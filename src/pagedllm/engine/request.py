@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Protocol
 
 from pagedllm.engine.capacity import UNBOUNDED
 from pagedllm.errors import EngineError, InvalidRequestError
-from pagedllm.step import NO_TOKEN, Chunk, Draw, Sampling, Scoring, StepResult, TokenLogprobs
+from pagedllm.step import NO_TOKEN, Chunk, Marks, Sampling, Scoring, StepResult, TokenLogprobs
 
-_NO_DRAFT = array("i")
+_NONE = array("i")
 
 
 class Update(NamedTuple):
@@ -120,15 +120,8 @@ class Request:
 
     @property
     def draws_plainly(self) -> bool:
-        """Whether its next draws need nothing but its seat's settings, not even the token before."""
-        sampling = self.sampling
-        return (
-            self.extension is None
-            and self.constraint is None
-            and sampling.logprobs is None
-            and not sampling.penalises
-            and not (self.stop_tokens and self.generated < self.min_tokens)
-        )
+        """Whether its next draws need nothing but what its seat holds, not even the token before."""
+        return self.extension is None and self.constraint is None
 
     @property
     def draft_room(self) -> int:
@@ -154,7 +147,7 @@ class Request:
         embedded = 0 if self.embeddings is None else len(self.embeddings)
         return max(0, (embedded if self.planned < embedded else len(self.tokens)) - self.planned)
 
-    def plan_chunk(self, count: int, draft: array[int] = _NO_DRAFT) -> Chunk:
+    def plan_chunk(self, count: int, draft: array[int] = _NONE) -> Chunk:
         start, end = self.planned, self.planned + count
         self.planned = end + len(draft)
         draws = end == len(self.tokens) and self.extension is None
@@ -163,11 +156,12 @@ class Request:
             self.seat,
             start,
             self.tokens[start:end] + draft,
-            tuple(self._draw(draft[:guessed]) for guessed in range(len(draft) + 1)) if draws else (),
+            len(draft) + 1 if draws else 0,
             self._scoring(start, end),
             0 if self.extension is None else max(0, min(count, end - self.reusable_tokens)),
             None if self.positions is None else self.positions[start:end],
             self.embeddings[start:end] if embedded else None,
+            self.constraint.allowed() if draws and self.constraint is not None else None,
         )
 
     def record(self, chunk: Chunk, index: int, result: StepResult) -> bool:
@@ -189,7 +183,7 @@ class Request:
             return False
         if index in result.logprobs:
             self.logprobs.append(result.logprobs[index])
-        draft = chunk.tokens[len(chunk.tokens) - len(chunk.draws) + 1 :]
+        draft = chunk.tokens[len(chunk.tokens) - chunk.draws + 1 :]
         for guessed, token in enumerate(result.tokens[index]):
             self.append(token)
             # The next draw followed the guess, so it counts only if the guess was this very token.
@@ -232,13 +226,12 @@ class Request:
         if ended or self.streams:
             self.listener(Update(self, self.generated, ended))
 
-    def _draw(self, guessed: array[int]) -> Draw:
-        banned = self.stop_tokens if self.generated + len(guessed) < self.min_tokens else None
-        allowed = None if self.constraint is None else self.constraint.allowed()
+    def marks(self) -> Marks | None:
+        """`None` if nothing is penalised or banned."""
         if not self.sampling.penalises:
-            return Draw(banned, allowed)
+            return Marks(_NONE, _NONE, self.stop_tokens) if self.stop_tokens and self.min_tokens else None
         prompt = self.tokens[: self.prompt_length] if self.penalised_prompt is None else self.penalised_prompt
-        return Draw(banned, allowed, prompt, self.tokens[self.prompt_length :] + guessed)
+        return Marks(prompt, self.tokens[self.prompt_length :], self.stop_tokens)
 
     def _scoring(self, start: int, end: int) -> Scoring | None:
         if not self.scores_prompt:

@@ -115,6 +115,8 @@ class Scheduler:
                     self.tables.publish(request, computed - 1)
                 continue
             if wanted := request.finish_reason is None:
+                if request.seat in result.decoded_logprobs:
+                    request.logprobs.append(result.decoded_logprobs[request.seat])
                 request.append(token)
             counters.generated_tokens -= not wanted
             self._settle(request, computed - 1, wanted, news)
@@ -124,8 +126,10 @@ class Scheduler:
             if advanced := request.record(chunk, index, result):
                 new = max(1, len(request.tokens) - before)
                 counters.generated_tokens += new
-                counters.draft_tokens += max(0, len(chunk.draws) - 1)
+                counters.draft_tokens += max(0, chunk.draws - 1)
                 counters.accepted_tokens += new - 1
+            if chunk.draws > 1 and request.sampling.penalises:
+                self.tables.mark(request)
             self._settle(request, chunk.start, advanced, news)
         return news
 
@@ -187,7 +191,8 @@ class Scheduler:
                 step.budget -= 1
                 last = request.last_position
                 request.coasts_until = min(self.tables.room(request), last)
-                request.quiet_until = 0 if request.streams or request.stop_check is not None else last
+                watched = request.streams or request.stop_check is not None or request.sampling.logprobs is not None
+                request.quiet_until = 0 if watched else last
             else:
                 step.add(request, count)
         return roomy

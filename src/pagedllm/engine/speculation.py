@@ -7,13 +7,15 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Protocol
 
+from pagedllm.devices import is_gpu
 from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.draft_model import DraftModel
 from pagedllm.engine.prompt_lookup import PromptLookup
 from pagedllm.engine.request import Request
 from pagedllm.errors import UnsupportedError
-from pagedllm.models.paged_model import ModelFacts, PagedModel
+from pagedllm.models.paged_model import ModelFacts
 from pagedllm.options import Options
+from pagedllm.runner.runner import Runner
 
 # While a step waits for its weights, this many rows cost little more than one.
 _GPU_ROWS, _CPU_ROWS = 64, 12
@@ -33,16 +35,16 @@ class Proposer(Protocol):
     def free(self) -> None: ...
 
 
-def make_proposer(model: ModelFacts, draft: PagedModel | None, options: Options, capacity: Capacity) -> Proposer | None:
+def make_proposer(model: ModelFacts, draft: Runner | None, options: Options, capacity: Capacity) -> Proposer | None:
     settings = options.speculation
-    if draft is not None and (model.paging.state_tokens or draft.paging.state_tokens):
+    if draft is not None and (model.paging.state_tokens or draft.model.paging.state_tokens):
         raise UnsupportedError("A draft model cannot be used with recurrent layers: their state cannot be taken back.")
     # A hook would see the drafts, and may keep count.
     if settings is None or model.paging.state_tokens or (model.runs_user_code and draft is None):
         return None
-    rows = _GPU_ROWS if model.device.type == "cuda" else _CPU_ROWS
+    rows = _GPU_ROWS if is_gpu(model.device) else _CPU_ROWS
     most = settings.num_speculative_tokens
     if draft is not None:
-        own = replace(capacity, pages=capacity.pages // len(model.paging.windows), paging=draft.paging)
+        own = replace(capacity, pages=capacity.pages // len(model.paging.windows), paging=draft.model.paging)
         return DraftModel(draft, options, own, rows, most or 3, model.vocab_size)
     return PromptLookup(rows, _LEAST_CHANCE, most or 7, settings.prompt_lookup_min, settings.prompt_lookup_max)

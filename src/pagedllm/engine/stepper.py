@@ -17,7 +17,7 @@ from pagedllm.engine.speculation import Proposer
 from pagedllm.errors import EngineError
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
-from pagedllm.runner.host import Host
+from pagedllm.runner.host import Host, Steps
 from pagedllm.runner.pool import is_out_of_memory
 from pagedllm.runner.runner import Pending
 from pagedllm.step import StepPlan, StepResult
@@ -29,6 +29,7 @@ class Stepper:
     def __init__(
         self,
         host: Host,
+        runner: Steps,
         options: Options,
         capacity: Capacity,
         proposer: Proposer | None,
@@ -46,9 +47,8 @@ class Stepper:
         self._in_flight: deque[tuple[StepPlan, Pending]] = deque()
         self._plan_at_work: StepPlan | None = None  # the one to blame if memory runs out
         self.failed = False
-        pages = capacity.pages if preallocate else 0
-        self.scheduler = self._new_scheduler(pages)
-        self.runner = host.runner(options, pages)
+        self.scheduler = self._new_scheduler(capacity.pages if preallocate else 0)
+        self.runner = runner
 
     def step(self) -> None:
         began, drawn = time.perf_counter(), self._counters.generated_tokens
@@ -168,8 +168,6 @@ class Stepper:
             if self._proposer is not None:
                 self._proposer.free()
         self._in_flight.clear()
-        with contextlib.suppress(Exception):  # the freed one can serve
-            self.runner = self._host.runner(self._options, 0)
 
     def _new_scheduler(self, pages: int, requests: Iterable[Request] = ()) -> Scheduler:
         options, capacity = self._options, self._shortage.capacity

@@ -46,6 +46,11 @@ def inspect(model: Any) -> tuple[object, object]:
     return structure, (versions, _fingerprint(list(tensors.values())))
 
 
+def addresses(weights: Any) -> object:
+    """Where they lie, from the second value of `inspect`."""
+    return weights[1][0]
+
+
 def contents(model: Any) -> object:
     """A value that is the same in any process for the same model, and differs for another or an edited one."""
     tensors = [*model.parameters(), *model.buffers()]

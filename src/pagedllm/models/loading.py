@@ -9,6 +9,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GenerationMixin
 
 from pagedllm.checks import require
+from pagedllm.devices import default_device, has_gpu
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 
 _PLACES = ("cache_dir", "local_files_only", "token")
@@ -44,7 +45,7 @@ def load_model(
     """Load safetensors from the hub or a folder, onto the GPU if there is one and `device_map` is not given."""
     arguments = {"dtype": parse_dtype(dtype), "use_safetensors": True, **(model_kwargs or {})}
     model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
-    return model.to("cuda") if torch.cuda.is_available() and "device_map" not in arguments else model
+    return model.to(default_device()) if has_gpu() and "device_map" not in arguments else model
 
 
 def load_outline(name: str, dtype: str | torch.dtype, trust_remote_code: bool, model_kwargs: dict[str, Any]) -> Any:

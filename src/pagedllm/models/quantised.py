@@ -1,8 +1,9 @@
 """What must be known of quantised layers. They run their own library's code, which is never imported here."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def parts(value: Any) -> list[Any]:
@@ -12,6 +13,16 @@ def parts(value: Any) -> list[Any]:
     if _from_bitsandbytes(value):
         return [getattr(value, name, None) for name in ("quant_state", "state2", "absmax", "SCB", "threshold")]
     return []
+
+
+def plain_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    """The ordinary tensors that hold the bytes of `values`, on this rank."""
+    for value in values:
+        if isinstance(value, Tensor):
+            data: Any = value.data
+            if type(data := data.to_local() if hasattr(data, "device_mesh") else data) is Tensor:
+                yield data
+        yield from plain_tensors(parts(value))
 
 
 def rounds_activations(model: nn.Module) -> bool:

@@ -10,16 +10,21 @@ from torch import Tensor
 
 from pagedllm.models.attention import PackedRow
 from pagedllm.paging import Paging
+from pagedllm.runner.sampler import draws_of
 from pagedllm.runner.seats import Seats
 from pagedllm.runner.sharing import MOST_GROUPS, GroupFinder
 from pagedllm.step import LAST_DRAWN, Chunk, Decodes
 from pagedllm_kernels import AttentionBatch, Layout, SharedPrefixes
+from pagedllm_kernels.draws import DRAW_WIDTH
+
+_DRAWS = 7  # their place among the parts
 
 
 class Shape(NamedTuple):
     tokens: int
     requests: int
     logit_rows: int
+    draws: int  # the first so many of those are drawn from
     longest: int  # the most tokens of one request
     shares: bool
     tables: int = 1
@@ -41,6 +46,7 @@ class Shape(NamedTuple):
             requests + 1,
             requests,
             requests,
+            self.draws * DRAW_WIDTH,
             *stretch,
             *shared,
         ]
@@ -49,8 +55,7 @@ class Shape(NamedTuple):
 class Packed(NamedTuple):
     shape: Shape
     parts: list[np.ndarray]
-    draw_seats: np.ndarray  # of the first logit rows, which are drawn from
-    draw_positions: np.ndarray
+    alternatives: np.ndarray  # for each draw, how many of the likeliest tokens to report; negative for no logprobs
 
     def buffer(self, shape: Shape) -> np.ndarray:
         """The parts end to end, padded to `shape` with empty requests and with rows that write to no slot."""
@@ -59,16 +64,12 @@ class Packed(NamedTuple):
         padded = np.zeros(sum(shape.sizes), np.int32)
         start = 0
         for part, size, filler in zip(
-            self.parts, shape.sizes, (0, 0, -1, 0, self.shape.tokens, 0, 0, 0, 0, 0, 0), strict=False
+            self.parts, shape.sizes, (0, 0, -1, 0, self.shape.tokens, 0, 0, -1, 0, 0, 0, 0), strict=False
         ):
             padded[start : start + len(part)] = part
             padded[start + len(part) : start + size] = filler
             start += size
         return padded
-
-    def idle(self) -> "Packed":
-        """The same step, but one that writes nothing."""
-        return self._replace(parts=[*self.parts[:2], np.full_like(self.parts[2], -1), *self.parts[3:]])
 
 
 def pack(
@@ -97,13 +98,14 @@ def pack(
         logit_rows = np.concatenate((draws, np.array(others, int)))
 
     slots = (seats.pages[:, owners, positions // page_size] * page_size + positions % page_size).T.ravel()
-    draw_seats, draw_positions = owners[draws], positions[draws]
+    settings = seats.settings[owners[draws]]
+    records = draws_of(settings, positions[draws], chunks)
     for chunk, start in zip(chunks, row_starts[len(decodes.seats) :], strict=False):
         if chunk.positions is not None:
             positions[start : start + len(chunk.tokens)] = chunk.positions
     # A token that is still on the device is named by its seat.
     tokens = np.where(tokens == LAST_DRAWN, -1 - owners, tokens)
-    parts = [tokens, positions, slots, logit_rows, row_starts, lengths, rows]
+    parts = [tokens, positions, slots, logit_rows, row_starts, lengths, rows, records.view(np.int32)]
     stretches = None
     if (rope := paging.rope) is not None:
         parts.append(rope.stretch(np.maximum(positions + 1, seats.first_passes[owners])))
@@ -119,13 +121,24 @@ def pack(
             ends[index + 1 :] = ends[index] + len(group.members)
             members[ends[index] : ends[index + 1]] = group.members
         parts += [shared, members, ends]
-    shape = Shape(len(tokens), len(rows), len(logit_rows), longest, bool(groups), len(seats.pages), runs, stretches)
-    return Packed(shape, parts, draw_seats, draw_positions)
+    counted = len(tokens), len(rows), len(logit_rows), len(draws), longest
+    return Packed(Shape(*counted, bool(groups), len(seats.pages), runs, stretches), parts, settings["logprobs"])
+
+
+def idle_buffer(shape: Shape) -> np.ndarray:
+    """That of a step which is all padding, and so writes nothing."""
+    nothing = np.zeros(0, np.int32)
+    return Packed(shape._replace(tokens=0), [nothing] * len(shape.sizes), nothing).buffer(shape)
+
+
+def draws_in(buffer: Tensor, shape: Shape) -> Tensor:
+    start = sum(shape.sizes[:_DRAWS])
+    return buffer[start : start + shape.sizes[_DRAWS]].view(shape.draws, DRAW_WIDTH)
 
 
 def unpack(buffer: Tensor, shape: Shape, seats: Seats, embeddings: Tensor | None = None) -> PackedRow:
     """It never waits for the device, so it can be part of a graph."""
-    tokens, positions, slots, logit_rows, starts, lengths, rows, *rest = buffer.split(shape.sizes)
+    tokens, positions, slots, logit_rows, starts, lengths, rows, _, *rest = buffer.split(shape.sizes)
     tokens = tokens.long()
     # What was drawn may be NO_TOKEN. That request has failed, but the host does not know yet.
     tokens = torch.where(tokens < 0, seats.last_drawn[(-1 - tokens).clamp_(min=0)].clamp_(min=0), tokens)
@@ -153,7 +166,7 @@ def _logit_rows(chunks: Sequence[Chunk], starts: list[int]) -> tuple[list[int], 
     drawn: list[int] = []
     others: list[int] = []
     for chunk, start, end in zip(chunks, starts, starts[1:], strict=False):
-        drawn += range(end - len(chunk.draws), end)
+        drawn += range(end - chunk.draws, end)
         others += range(start, start + (0 if chunk.scoring is None else len(chunk.scoring.targets)))
         others += range(end - chunk.keep, end)
     return drawn, others

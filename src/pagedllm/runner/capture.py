@@ -1,56 +1,57 @@
-"""Recording one CUDA graph, and leaving torch usable if that fails."""
+"""Recording CUDA graphs, and leaving torch usable if that fails."""
 
-import functools
 import gc
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol
 
 import torch
-from torch import Tensor
 
-Replay = Callable[[], Tensor]
-
-
-class Recorder(Protocol):
-    def record(self, work: Replay) -> Replay:
-        """A function that repeats the launches of `work`, on the same tensors."""
+# They are used again, since cuBLAS may keep a workspace of up to 32 MB for each stream that it has seen.
+_spare_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
-class CudaRecorder:
-    def __init__(self) -> None:
-        self._memory = torch.cuda.graph_pool_handle()  # shared, since an output is used before the next replay
-        self._stream = _side_stream(torch.cuda.current_device())
+class Recorder:
+    """Graphs that share their memory, and never run at the same time.
 
-    def record(self, work: Replay) -> Replay:
-        graph, ours = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    They have a stream to themselves, on which nothing runs outside a capture. So cuBLAS takes its workspace for that
+    stream from the graphs' own memory. That matters because destroying any graph frees its stream's workspace.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        spare = _spare_streams[device]
+        self._device = device
+        self._memory = torch.cuda.graph_pool_handle()
+        self._stream = spare.pop() if spare else torch.cuda.Stream(device)
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        weakref.finalize(self, _give_back, self._graphs, self._stream, spare).atexit = False
+
+    def record(self, work: Callable[[], None]) -> int:
+        """The number of a graph that repeats the launches of `work`. That has run before, on this thread."""
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        ours = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(ours)
         try:
-            with torch.cuda.stream(self._stream):
-                # Kernels compile and cuBLAS takes its workspace here.
-                work()
-                with _no_collection():
-                    output = self._capture(graph, work)
+            with torch.cuda.stream(self._stream), _no_collection():
+                self._capture(graph, work)
         finally:
             ours.wait_stream(self._stream)
+        return len(self._graphs) - 1
 
-        def replay() -> Tensor:
-            graph.replay()
-            return output
+    def replay(self, number: int) -> None:
+        self._graphs[number].replay()
 
-        return replay
-
-    def _capture(self, graph: torch.cuda.CUDAGraph, work: Replay) -> Tensor:
-        # In the default mode, another thread's use of the GPU would break the capture.
-        graph.capture_begin(self._memory, capture_error_mode="thread_local")
+    def _capture(self, graph: torch.cuda.CUDAGraph, work: Callable[[], None]) -> None:
         try:
-            output = work()
+            # In the default mode, another thread's use of the GPU would break the capture.
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            work()
         except BaseException:
             with suppress(RuntimeError):  # it would say only that there was an earlier error
                 self._end(graph)
             raise
         self._end(graph)
-        return output
 
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         try:
@@ -60,7 +61,7 @@ class CudaRecorder:
             # device raises. Only a capture that succeeds puts the generator right.
             with suppress(RuntimeError, AttributeError):
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._memory)
-            blank, scratch = torch.cuda.CUDAGraph(), torch.empty(1, device=self._stream.device)
+            blank, scratch = torch.cuda.CUDAGraph(), torch.empty(1, device=self._device)
             blank.capture_begin(capture_error_mode="thread_local")
             try:
                 scratch.zero_()  # torch warns of an empty graph
@@ -69,10 +70,9 @@ class CudaRecorder:
             raise
 
 
-@functools.cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    """One for all recorders, since cuBLAS keeps a workspace of up to 32 MB for each stream that it has seen."""
-    return torch.cuda.Stream(device)
+def _give_back(graphs: list[torch.cuda.CUDAGraph], stream: torch.cuda.Stream, spare: list[torch.cuda.Stream]) -> None:
+    graphs.clear()
+    spare.append(stream)
 
 
 @contextmanager

@@ -1,97 +1,132 @@
 """Replaying small steps from CUDA graphs, so that their launches cost the host nothing."""
 
+import functools
+import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pagedllm.runner.batch import Packed, Shape
-from pagedllm.runner.capture import CudaRecorder, Recorder, Replay
+from pagedllm.runner.batch import Packed, Shape, idle_buffer
+from pagedllm.runner.buckets import Buckets
+from pagedllm.runner.capture import Recorder
 from pagedllm.runner.capture_lock import recording
+from pagedllm.runner.pool import is_out_of_memory
 from pagedllm.runner.transfer import to_device
 
-_MOST_TOKENS = 512
-_LONGEST = 16
+Work = Callable[[Tensor, Shape], Sequence[Tensor]]  # from a step's buffer, to tensors with a row for each logit row
+Compare = Callable[[Any], list[Any]]  # gives every rank's value
+
+_STEPS_UNTIL_RETRY = 1000
 
 
-def recorder_for(device: torch.device) -> Callable[[], Recorder] | None:
-    return CudaRecorder if device.type == "cuda" else None
+class _Failure(NamedTuple):
+    lasting: bool  # it was not for want of memory
+    message: str
 
 
 class Graphs:
-    """One graph for each bucket of shapes, recorded when it is first needed. Without a recorder there are none."""
+    """A graph for each bucket. They are recorded all at once, and live and die together."""
 
-    def __init__(
-        self,
-        device: torch.device,
-        forward: Callable[[Tensor, Shape], Tensor],
-        new_recorder: Callable[[], Recorder] | None,
-        has_peers: bool = False,
-    ) -> None:
-        """Ranks with peers must pad and record alike, so they cannot give way to callers, whose timing differs."""
-        self._gives_way = not has_peers
-        self._new_recorder = new_recorder
-        self._device = device
-        self._forward = forward
+    def __init__(self, device: torch.device, work: Work, buckets: Buckets, compare: Compare | None = None) -> None:
+        """With `compare` there are other ranks. Their collectives match only if all have the same graphs."""
+        self._device, self._work, self._buckets, self._compare = device, work, buckets, compare
+        self._wanted = buckets.shapes
         self._recorder: Recorder | None = None
-        self._graphs: dict[Shape, tuple[Tensor, Replay]] = {}
+        self._numbers: dict[Shape, int] = {}
+        # All graphs use these, which so take memory only once, and hold nothing in the graphs' own.
+        self._buffer = torch.empty(0)
+        self._outputs: list[Tensor] = []
+        self._patience, self._steps_to_wait = _STEPS_UNTIL_RETRY, 0
 
-    def run(self, packed: Packed) -> Tensor | None:
-        """The step's logits, which the next step overwrites. `None` if it has to run eagerly."""
-        if self._new_recorder is None or (shape := bucket(packed.shape)) is None:
+    @property
+    def recorded(self) -> bool:
+        return bool(self._numbers)
+
+    def forgo(self) -> None:
+        self._wanted = []
+
+    def record(self) -> None:
+        """Those that are missing, unless another thread's work is in the way. Call it while a caller waits."""
+        if len(self._numbers) == len(self._wanted) or self._steps_to_wait:
+            return
+        with recording() as in_the_way:
+            if in_the_way and self._compare is None:  # ranks cannot give way to callers, whose timing differs
+                return
+            shapes = self._wanted
+            while shapes and (failure := self._agreed(self._attempt(shapes))):
+                self.drop()
+                shapes = self._fewer(shapes, failure)
+
+    def run(self, packed: Packed) -> list[Tensor] | None:
+        """The step's outputs, which the next step overwrites. `None` if it has to run eagerly."""
+        self._steps_to_wait = max(0, self._steps_to_wait - 1)
+        if self._recorder is None or (shape := self._buckets.of(packed.shape)) not in self._numbers:
             return None
-        # Recording runs the step, which must not move a recurrent state on.
-        if shape not in self._graphs and not self._record(shape, to_device(packed.idle().buffer(shape), self._device)):
-            return None
-        buffer, replay = self._graphs[shape]
-        buffer.copy_(to_device(packed.buffer(shape), self._device))
-        return replay()[: packed.shape.logit_rows]
+        assert shape is not None
+        values = torch.from_numpy(packed.buffer(shape)).pin_memory()
+        self._buffer[: len(values)].copy_(values, non_blocking=True)
+        self._recorder.replay(self._numbers[shape])
+        return [output[: packed.shape.logit_rows] for output in self._outputs]
 
     def drop(self) -> None:
         """A tensor whose address the graphs hold is about to be replaced."""
         try:
-            if self._graphs and self._device.type == "cuda":
+            if self._recorder is not None:
                 # The engine's stream. Waiting for the whole device is an error while another engine records.
                 torch.cuda.default_stream(self._device).synchronize()
         finally:
-            self._graphs.clear()
-            self._recorder = None
+            self._recorder, self._numbers, self._outputs = None, {}, []
 
-    def _record(self, shape: Shape, buffer: Tensor) -> bool:
-        with recording() as in_the_way:
-            if (in_the_way and self._gives_way) or self._new_recorder is None:
-                return False
-            self._recorder = self._recorder or self._new_recorder()
-            try:
-                self._graphs[shape] = buffer, self._recorder.record(lambda: self._forward(buffer, shape))
-            except RuntimeError as error:
-                self._new_recorder = None
-                warnings.warn(
-                    f"pagedllm could not record a CUDA graph of this model, and runs it eagerly: {error} "
-                    "enforce_eager=True spares the attempt.",
-                    stacklevel=1,
-                )
-        return shape in self._graphs
-
-
-def bucket(shape: Shape) -> Shape | None:
-    """The shape to pad a step to; `None` for one so large that its launches do not matter, or too uneven."""
-    requests, longest = _round_up(shape.requests), 1 << (shape.longest - 1).bit_length()
-    if (
-        longest > _LONGEST
-        or requests * longest > min(_MOST_TOKENS, max(64, 2 * shape.tokens))
-        or shape.logit_rows > shape.tokens
-        or shape.runs
-    ):
+    def _attempt(self, shapes: list[Shape]) -> _Failure | None:
+        """The largest come first, so that the others fit in the memory that those have used."""
+        self.drop()
+        warm = False
+        try:
+            self._buffer = torch.empty(max(sum(each.sizes) for each in shapes), dtype=torch.int32, device=self._device)
+            for shape in shapes:
+                self._warm_up(shape, max(each.logit_rows for each in shapes))
+            warm = True
+            torch.cuda.empty_cache()  # the allocator cannot give its cache back during a capture
+            self._recorder = recorder = Recorder(self._device)
+            self._numbers = {
+                shape: recorder.record(functools.partial(self._step, shape, self._idle(shape))) for shape in shapes
+            }
+        except Exception as error:
+            if not warm and self._compare is not None:
+                raise  # unlike a capture, that ran collectives, in which the other ranks now wait
+            return _Failure(not is_out_of_memory(error), str(error))
         return None
-    tokens = requests * longest
-    # Steps that fill their bucket share its graph with those that do not, unless no other could be in it.
-    padded = tokens > 2 or shape.runs is not None
-    return shape._replace(tokens=tokens, requests=requests, logit_rows=tokens, longest=longest, padded=padded)
 
+    def _warm_up(self, shape: Shape, rows: int) -> None:
+        """Libraries load their kernels on first use, which they cannot do in a capture."""
+        outputs = self._work(self._idle(shape), shape)
+        self._outputs = self._outputs or [output.new_empty(rows, *output.shape[1:]) for output in outputs]
 
-def _round_up(requests: int) -> int:
-    """Up to 16 rows cost the same, being one tile; from there on, at most a third is padding."""
-    power = 1 << (requests - 1).bit_length()
-    return power * 3 // 4 if 16 < requests <= power * 3 // 4 else power
+    def _idle(self, shape: Shape) -> Tensor:
+        return self._buffer[: sum(shape.sizes)].copy_(to_device(idle_buffer(shape), self._device))
+
+    def _step(self, shape: Shape, buffer: Tensor) -> None:
+        for kept, output in zip(self._outputs, self._work(buffer, shape), strict=True):
+            kept[: len(output)] = output
+
+    def _agreed(self, own: _Failure | None) -> _Failure | None:
+        return own if self._compare is None else max(filter(None, self._compare(own)), default=None)
+
+    def _fewer(self, shapes: list[Shape], failure: _Failure) -> list[Shape]:
+        if not failure.lasting:
+            if not self._steps_to_wait:
+                self._steps_to_wait, self._patience = self._patience, 2 * self._patience
+                logging.getLogger("pagedllm").warning(
+                    "pagedllm has no memory for all its CUDA graphs. It runs larger steps eagerly, and will try again."
+                )
+            return [shape for shape in shapes if 2 * shape.tokens <= shapes[0].tokens]
+        self.forgo()
+        warnings.warn(
+            f"pagedllm could not record a CUDA graph of this model, and runs it eagerly: {failure.message} "
+            "enforce_eager=True spares the attempt.",
+            stacklevel=1,
+        )
+        return []

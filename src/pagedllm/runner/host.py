@@ -5,7 +5,7 @@ from typing import Protocol
 
 from pagedllm.models.paged_model import ModelFacts, PagedModel
 from pagedllm.options import Options
-from pagedllm.runner import memory
+from pagedllm.runner.memory import Footprint
 from pagedllm.runner.runner import Pending, Runner
 from pagedllm.step import StepPlan
 
@@ -20,9 +20,16 @@ class Steps(Protocol):
     @property
     def kv_bytes(self) -> int: ...
 
+    def page_limit(self, draft: Footprint | None, owned: bool) -> tuple[int, str]:
+        """The most pages that the pool may have, and the option that would allow more."""
+
+    def open(self, pages: int, slots: int, preallocate: bool) -> None: ...
+
     def fence(self) -> Callable[[], None]: ...
 
     def run(self, plan: StepPlan) -> Pending: ...
+
+    def empty(self) -> None: ...
 
     def free(self) -> None: ...
 
@@ -33,10 +40,7 @@ class Host(Protocol):
     @property
     def model(self) -> ModelFacts: ...
 
-    def page_limit(self, draft: PagedModel | None, options: Options, step_tokens: int) -> tuple[int, str]:
-        """The most pages that the pool may have, and the option that would allow more."""
-
-    def runner(self, options: Options, pages: int) -> Steps: ...
+    def runner(self, options: Options) -> Steps: ...
 
     def ready(self, sent: int, idle: bool) -> int:
         """How many of the commands that callers have `sent` so far may be carried out before the next step."""
@@ -51,11 +55,8 @@ class LocalHost:
     def __init__(self, model: PagedModel) -> None:
         self.model = model
 
-    def page_limit(self, draft: PagedModel | None, options: Options, step_tokens: int) -> tuple[int, str]:
-        return memory.page_limit(self.model, draft, options, step_tokens)
-
-    def runner(self, options: Options, pages: int) -> Steps:
-        return Runner(self.model, options, pages)
+    def runner(self, options: Options) -> Steps:
+        return Runner(self.model, options)
 
     def ready(self, sent: int, idle: bool) -> int:
         return sent

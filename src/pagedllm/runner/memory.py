@@ -1,42 +1,62 @@
 """How much memory the pool may take."""
 
 import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import psutil
 import torch
 
+from pagedllm.devices import is_gpu
 from pagedllm.errors import LimitError
+from pagedllm.models import quantised
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.options import Options
-from pagedllm.runner.pool import page_bytes
-from pagedllm.step import MOST_SCORED_TOKENS
+from pagedllm.runner.pool import page_bytes, release_cached_memory
 
-# Generous counts of what is alive at once: hidden-sized values a token, and fp32 copies of a row of logits.
-_ACTIVATIONS = 32
-_LOGIT_COPIES = 6
 _MOST_SLOTS = 2**31 - 1
+_SPARE_SHARE = 0.05  # of a card that others have crowded, for what CUDA's libraries take as they go
 
 
-def default_step_tokens(device: torch.device) -> int:
-    """Enough to keep the device busy; more would only stall the requests that are decoding."""
-    return 8192 if device.type == "cuda" else 512
+@dataclass
+class Footprint:
+    """What a model takes of each GPU beside its weights and its pages, in bytes."""
+
+    model: PagedModel
+    graphs: Counter[torch.device] = field(default_factory=Counter)
+    step: Counter[torch.device] = field(default_factory=Counter)  # only while the largest runs
 
 
-def page_limit(model: PagedModel, draft: PagedModel | None, options: Options, step_tokens: int) -> tuple[int, str]:
-    """The most pages that the pool may have, and the option that would allow more."""
-    models = [each for each in (model, draft) if each is not None]
+def growth(devices: Sequence[torch.device], work: Callable[[], None]) -> Counter[torch.device]:
+    """How much more torch's allocator holds after `work`. It gives nothing back unasked, so that is the peak.
+
+    Its own count of the peak would have to be reset, and the user may be reading that.
+    """
+    release_cached_memory()
+    before = Counter({device: torch.cuda.memory_reserved(device) for device in devices})
+    work()
+    return Counter({device: torch.cuda.memory_reserved(device) for device in devices}) - before
+
+
+def page_limit(footprints: Sequence[Footprint], options: Options, owned: bool) -> tuple[int, str]:
+    """The most pages that the pool may have, and the option that would allow more.
+
+    The footprints are the model's and any draft model's. If it is `owned`, the model was loaded for this engine.
+    """
+    model, *drafts = models = [footprint.model for footprint in footprints]
     limits = []
     for device in {layer.device for each in models for layer in each.placement.columns}:
         setting = "kv_cache_memory_bytes"
         if options.kv_cache_memory_bytes is not None:
             budget = options.kv_cache_memory_bytes
-        elif device.type == "cuda":
-            budget, setting = _gpu_budget(model, device, options, step_tokens), "gpu_memory_utilization"
+        elif is_gpu(device):
+            budget, setting = _gpu_budget(footprints, device, options, owned), "gpu_memory_utilization"
         else:
             budget = psutil.virtual_memory().available // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         # The draft model has one table, and so needs fewer pages.
-        drafts = 0 if draft is None else page_bytes(draft, options.block_size, device)
-        size = page_bytes(model, options.block_size, device) - (-drafts // len(model.paging.windows))
+        drafted = sum(page_bytes(draft, options.block_size, device) for draft in drafts)
+        size = page_bytes(model, options.block_size, device) - (-drafted // len(model.paging.windows))
         if budget < size:
             raise LimitError(
                 f"The KV pool may take {max(budget, 0):,} bytes, but one page of this model takes {size:,}. "
@@ -46,11 +66,20 @@ def page_limit(model: PagedModel, draft: PagedModel | None, options: Options, st
     return min(limits)
 
 
-def _gpu_budget(model: PagedModel, device: torch.device, options: Options, step_tokens: int) -> int:
+def _gpu_budget(footprints: Sequence[Footprint], device: torch.device, options: Options, owned: bool) -> int:
+    release_cached_memory()
     free, total = torch.cuda.mem_get_info(device)
-    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    allowed = int(free - (1 - options.gpu_memory_utilization) * total)
-    activations = step_tokens * model.hidden_size * _ACTIVATIONS * model.layers[0].dtype.itemsize
-    logits = (options.max_num_seqs + MOST_SCORED_TOKENS) * model.vocab_size * _LOGIT_COPIES * 4
-    # On a crowded card the worst case would leave nothing, though a small job runs well.
-    return max(allowed - activations - logits, allowed // 4)
+    share = options.gpu_memory_utilization
+    if owned:
+        taken = sum(_weight_bytes(each.model, device) + each.graphs[device] for each in footprints)
+        allowed = int(min(share * total - taken, free - min(1 - share, _SPARE_SHARE) * total))
+    else:
+        allowed = int(free - (1 - share) * total)
+    # On a crowded card the largest step would leave nothing, though a small job runs well.
+    return max(allowed - sum(each.step[device] for each in footprints), allowed // 4)
+
+
+def _weight_bytes(model: PagedModel, device: torch.device) -> int:
+    tensors = quantised.plain_tensors([*model.shadow.parameters(), *model.shadow.buffers()])
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor.device == device)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pagedllm.devices import is_gpu
 from pagedllm.errors import PoolGrowthError
 from pagedllm.models.attention import Past
 from pagedllm.models.paged_model import PagedModel
@@ -13,6 +14,7 @@ from pagedllm.models.placement import token_bytes
 from pagedllm.runner.capture_lock import no_recording
 from pagedllm.runner.transfer import to_device
 from pagedllm.step import BLANK, Changes
+from pagedllm_kernels.addresses import cell_of, take_over
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -20,6 +22,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     signs = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED")
     worded = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return worded or isinstance(error, torch.OutOfMemoryError | MemoryError | PoolGrowthError)
+
+
+def release_cached_memory() -> None:
+    with no_recording():
+        torch.cuda.empty_cache()
 
 
 def page_bytes(model: PagedModel, page_size: int, device: torch.device | None = None) -> int:
@@ -32,7 +39,9 @@ class Pool:
     def __init__(self, model: PagedModel, page_size: int) -> None:
         self._model = model
         self._page_size = page_size
-        self.pages = self._slots = 0
+        self.limit = self.pages = self.slots = 0
+        self._left_behind = 0  # pages of earlier sizes, which torch's allocator still holds
+        self._cells: list[Tensor] = []  # through which graphs find the caches, wherever those now lie
         self._columns: list[list[Tensor]] = []  # keys and values, each `[pages, bytes]`
         self._states: dict[str, list[Tensor]] = {}
         self.past = Past([], self._states)
@@ -41,13 +50,10 @@ class Pool:
     def bytes(self) -> int:
         return sum(tensor.nbytes for held in (*self._columns, *self._states.values()) for tensor in held)
 
-    def grows(self, changes: Changes) -> bool:
-        return changes.pool_pages > self.pages or changes.state_slots > self._slots
-
-    def apply(self, changes: Changes) -> None:
+    def apply(self, changes: Changes, slots: int) -> None:
         try:
             self.grow(changes.pool_pages)
-            self._grow_states(changes.state_slots)
+            self.grow_states(slots)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise PoolGrowthError(f"The KV pool could not grow to {changes.pool_pages:,} pages: {error}") from error
@@ -74,9 +80,11 @@ class Pool:
                 for part, new in enumerate(grown):
                     new[: self.pages] = self._columns[index][part]
             self._columns[index : index + 1] = [grown]
-        if self.pages and model.device.type == "cuda":
-            with no_recording():
-                torch.cuda.empty_cache()  # the old tensors fit nothing else, and other processes could use the room
+        self._left_behind += self.pages
+        # Giving them back waits for the device, so they stay for as long as the limit has room for them.
+        if is_gpu(model.device) and self._left_behind and self._left_behind + pages > self.limit:
+            release_cached_memory()
+            self._left_behind = 0
         self.pages = pages
         for layer, (table, index, part) in zip(model.layers, model.placement.places, strict=True):
             rows = pages * model.placement.parts[table]
@@ -86,22 +94,29 @@ class Pool:
                 for raw, like in zip(self._columns[index], likes, strict=True)
             )
             self.past.caches.append((keys, values))
+        caches = list(itertools.chain(*self.past.caches))
+        self._cells = self._cells or [cell_of(cache) for cache in caches]
+        for cell, cache in zip(self._cells, caches, strict=True):
+            take_over(cell, cache)
 
-    def free(self) -> None:
+    def free_pages(self) -> None:
         self.past.caches.clear()
         self._columns.clear()
-        self._states.clear()
-        self.pages = self._slots = 0
+        self._left_behind, self.pages = self._left_behind + self.pages, 0
 
-    def _grow_states(self, slots: int) -> None:
-        if slots <= self._slots:
+    def free_states(self) -> None:
+        self._states.clear()
+        self.slots = 0
+
+    def grow_states(self, slots: int) -> None:
+        if slots <= self.slots:
             return
         for mixer in self._model.mixers:
             grown = [spec.zeros(slots + 1) for spec in mixer.states]
             for new, old in zip(grown, self._states.get(mixer.name, ()), strict=False):
-                new[: self._slots] = old[:-1]
+                new[: self.slots] = old[:-1]
             self._states[mixer.name] = grown
-        self._slots = slots
+        self.slots = slots
 
     def _copy(self, pairs: list[tuple[int, int]], tensors: list[Tensor]) -> None:
         """Copy rows, each (from, to). All are read before any is written."""

@@ -1,35 +1,52 @@
 """Sorting a pass's tokens and logits into a step's result."""
 
+from collections.abc import Callable
+
 import numpy as np
 from torch import Tensor
 
-from pagedllm.runner.logprobs import token_logprobs
-from pagedllm.step import NO_TOKEN, Chunk, StepResult
+from pagedllm.runner.logprobs import start_logprobs
+from pagedllm.runner.transfer import to_device, to_host
+from pagedllm.step import NO_TOKEN, Chunk, Decodes, StepResult
 
 
-def read_result(
-    chunks: dict[int, Chunk], logits: Tensor, tokens: list[int], alternatives: np.ndarray, result: StepResult
-) -> None:
-    """`logits` is in the order that `pack` gives. `alternatives` is, for each draw, negative unless it is scored."""
-    row = len(tokens) - sum(len(chunk.draws) for chunk in chunks.values())
-    result.decoded += tokens[:row]
-    asking = {}
-    for index, chunk in chunks.items():
-        if chunk.draws:
-            result.tokens[index] = tokens[row : row + len(chunk.draws)]
-            if alternatives[row] >= 0 and tokens[row] != NO_TOKEN:
-                asking[index] = row
-            row += len(chunk.draws)
-    if rows := list(asking.values()):
-        found = token_logprobs(logits[rows], [tokens[n] for n in rows], alternatives[rows].tolist())
-        result.logprobs.update(zip(asking, found, strict=True))
+def start_result(
+    decodes: Decodes, chunks: dict[int, Chunk], logits: Tensor, tokens: Tensor, alternatives: np.ndarray
+) -> Callable[[StepResult], None]:
+    """Queue all that reads the two tensors, which the next step may overwrite. The function waits, and fills in.
 
+    They are in the order that `pack` gives. `alternatives` is, for each draw, negative unless it is scored.
+    """
+    asking = np.flatnonzero(alternatives >= 0)
+    drawn_logprobs: Callable[[], list] = list
+    if len(asking):
+        rows = to_device(asking, logits.device)
+        drawn_logprobs = start_logprobs(logits[rows], tokens[rows], alternatives[asking].tolist())
+
+    row, scored, kept = len(tokens), {}, {}
     for index, chunk in chunks.items():
         if chunk.scoring is not None:
-            targets, count = chunk.scoring.targets, len(chunk.scoring.targets)
-            wanted = [chunk.scoring.alternatives] * count
-            result.prompt_logprobs[index] = token_logprobs(logits[row : row + count], targets, wanted)
-            row += count
+            targets = to_device(np.array(chunk.scoring.targets), logits.device)
+            wanted = [chunk.scoring.alternatives] * len(targets)
+            scored[index] = start_logprobs(logits[row : row + len(targets)], targets, wanted)
+            row += len(targets)
         if chunk.keep:
-            result.logits[index] = logits[row : row + chunk.keep]
+            kept[index] = logits[row : row + chunk.keep].clone()
             row += chunk.keep
+    arrived = to_host(tokens)
+
+    def read(result: StepResult) -> None:
+        (drawn,), row = arrived(), len(decodes.seats)
+        found = {n: each for n, each in zip(asking.tolist(), drawn_logprobs(), strict=True) if drawn[n] != NO_TOKEN}
+        result.decoded += drawn[:row]
+        result.decoded_logprobs.update({decodes.seats[n]: each for n, each in found.items() if n < row})
+        for index, chunk in chunks.items():
+            if chunk.draws:
+                result.tokens[index] = drawn[row : row + chunk.draws]
+                if row in found:
+                    result.logprobs[index] = found[row]
+                row += chunk.draws
+        result.prompt_logprobs.update({index: wait() for index, wait in scored.items()})
+        result.logits.update(kept)
+
+    return read

@@ -2,62 +2,109 @@
 
 import contextlib
 import functools
+from array import array
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from pagedllm.devices import is_gpu
 from pagedllm.models.paged_model import ModelFacts, PagedModel
 from pagedllm.options import Options
-from pagedllm.runner import graphs
-from pagedllm.runner.batch import Shape, pack, unpack
-from pagedllm.runner.pool import Pool
-from pagedllm.runner.results import read_result
-from pagedllm.runner.sampler import sample
+from pagedllm.runner import memory
+from pagedllm.runner.batch import Packed, Shape, draws_in, pack, unpack
+from pagedllm.runner.buckets import Buckets
+from pagedllm.runner.graphs import Compare, Graphs
+from pagedllm.runner.pool import Pool, is_out_of_memory, release_cached_memory
+from pagedllm.runner.results import start_result
+from pagedllm.runner.sampler import SamplerTables
 from pagedllm.runner.seats import Seats
 from pagedllm.runner.sharing import GroupFinder
-from pagedllm.runner.transfer import to_device, to_host
-from pagedllm.step import Changes, Chunk, Decodes, StepPlan, StepResult
+from pagedllm.runner.transfer import to_device
+from pagedllm.step import MOST_SCORED_TOKENS, Changes, Chunk, Decodes, Sampling, Scoring, Seating, StepPlan, StepResult
+from pagedllm_kernels.draws import PLACES
 from pagedllm_kernels.openmp import make_way
 
 Pending = Callable[[], StepResult]  # waits for a step's result
 
+# Graphs hold the addresses of the page tables and of recurrent states, so on a GPU those start ample.
+_AMPLE_SEATS, _AMPLE_TOKENS, _AMPLE_STATES = 256, 2**18, 16
+
 
 def steps_ahead(model: ModelFacts) -> int:
     """How many steps may be in flight: one for each stage, or one more than a GPU is working on."""
-    return model.stages if model.stages > 1 or model.device.type != "cuda" else 2
+    return model.stages if model.stages > 1 or not is_gpu(model.device) else 2
 
 
 class Runner:
-    def __init__(self, model: PagedModel, options: Options, pages: int, has_peers: bool = False) -> None:
-        self._model = model
-        self._page_size = options.block_size
+    """Before its first plan, call `page_limit` or `footprint`, and then `open`."""
+
+    def __init__(self, model: PagedModel, options: Options, compare: Compare | None = None) -> None:
+        """With `compare`, other ranks hold the rest of the model."""
+        self.model, self._options, self._compare = model, options, compare
+        self._gpus = [device for device in model.devices if is_gpu(device)]
+        self._step_tokens = options.step_tokens(bool(self._gpus))
+        self._longest = min(options.max_model_len or model.max_positions or _AMPLE_TOKENS, _AMPLE_TOKENS)
+        self._footprint: memory.Footprint | None = None
+        self._most_slots = 0
         self.depth = steps_ahead(model)
         self.pool = Pool(model, options.block_size)
-        self.pool.grow(pages)
         self._finder = None if model.invariant or model.paging.windows[0] else GroupFinder(options.block_size)
+        ample = max(_AMPLE_SEATS, options.max_num_seqs), -(-self._longest // options.block_size)
+        with self._on_callers_thread():
+            self._seats = Seats(model.device, model.placement.parts, ample if self._gpus else (1, 1))
+            self._tables = SamplerTables(model.vocab_size, model.device)
+        # Of the parts, since a cycle would keep the pool alive after the model is deleted.
+        self._sample = functools.partial(_sample, model, self._tables, self._seats, self.depth > model.stages)
+        self._work = functools.partial(
+            _work, model, self.pool, self._seats, None if "sample" in model.kernels.WAITING else self._sample
+        )
+        buckets = Buckets(model.paging, options.max_num_seqs, self._step_tokens, self._finder is not None)
+        self._graphs = Graphs(model.device, self._work, buckets, compare)
         # A graph would replay a hook's first effect for ever, and belongs to one device.
-        eager = options.enforce_eager or model.runs_user_code or len(model.devices) > 1
-        recorder = None if eager else graphs.recorder_for(model.device)
-        self._seats = Seats(model.device, model.placement.parts, ample=recorder is not None)
-        self._forward = functools.partial(_forward, model, self.pool, self._seats)
-        self._graphs = graphs.Graphs(model.device, self._forward, recorder, has_peers)
+        eager = options.enforce_eager or model.runs_user_code or bool(model.kernels.WAITING - {"sample"})
+        if len(self._gpus) != 1 or (eager if compare is None else any(compare(eager))):
+            self._graphs.forgo()
 
     @property
     def kv_bytes(self) -> int:
         return self.pool.bytes
 
+    def page_limit(self, draft: memory.Footprint | None, owned: bool) -> tuple[int, str]:
+        return memory.page_limit([self.footprint(), *filter(None, [draft])], self._options, owned)
+
+    def footprint(self) -> memory.Footprint:
+        """Measured the first time, by recording the graphs and running the largest step."""
+        if self._footprint is None:
+            footprint = memory.Footprint(self.model)
+            if self._gpus and self._options.kv_cache_memory_bytes is None:
+                with self._on_callers_thread():
+                    footprint.graphs = memory.growth(self._gpus, self._record_and_tidy)
+                    footprint.step = memory.growth(self._gpus, self._run_largest_step)
+                # The marks grow only when a request needs them, but must then find room.
+                footprint.step[self.model.device] += self._options.max_num_seqs * self._tables.marks[0].nbytes
+            self._footprint = footprint
+        return self._footprint
+
+    def open(self, pages: int, slots: int, preallocate: bool) -> None:
+        """The pool may have so many `pages`, and so many recurrent states."""
+        self.pool.limit = pages
+        if self._gpus:
+            self._most_slots = slots if self.model.mixers else 0
+            with self._on_callers_thread():
+                first = self._most_slots if preallocate else min(self._most_slots, _AMPLE_STATES)
+                self._grow(Changes(pages if preallocate else 1), first)
+                self._graphs.record()
+
     def fence(self) -> Callable[[], None]:
         """Call this on a caller's thread, and its result on the engine's: steps then follow the caller's work."""
-        if self._model.device.type == "cpu":
+        if self.model.device.type == "cpu":
             make_way()
-        gpus = [device for device in self._model.devices if device.type == "cuda"]
-        events = [torch.cuda.current_stream(device).record_event() for device in gpus]
+        events = [torch.cuda.current_stream(device).record_event() for device in self._gpus]
 
         def wait() -> None:
-            for device, event in zip(gpus, events, strict=True):
-                torch.cuda.current_stream(device).wait_event(event)
+            for device, event in zip(self._gpus, events, strict=True):
+                torch.cuda.default_stream(device).wait_event(event)
 
         return wait
 
@@ -65,69 +112,132 @@ class Runner:
         """Start a step. On a GPU this does not wait for it, nor for the one before."""
         with self._on_device():
             self._apply(plan.changes)
-            result = StepResult()
             readers = []
             # Embeddings get a pass of their own: some models treat them differently from tokens.
             for decodes, embedded in ((plan.decodes, False), (Decodes.none(), True)):
                 chunks = {n: chunk for n, chunk in enumerate(plan.chunks) if (chunk.embeddings is not None) == embedded}
                 if chunks or decodes.seats:
-                    readers.append(self._start(decodes, chunks, embedded, result))
+                    embeddings = torch.cat([chunk.embeddings for chunk in chunks.values()]) if embedded else None
+                    readers.append(self._start(decodes, chunks, embeddings, replay=not embedded))
 
         def finish() -> StepResult:
+            result = StepResult()
             with self._on_device():
                 for read in readers:
-                    read()
+                    read(result)
             return result
 
         return finish
 
+    def empty(self) -> None:
+        """Give the pages back, but keep the graphs."""
+        self.pool.free_pages()
+        with self._on_callers_thread():
+            self._tables.empty()
+
     def free(self) -> None:
-        self.pool.free()
+        """It can still run plans, which grow the pool and record the graphs again."""
+        self.pool.free_pages()
+        self.pool.free_states()
+        self._most_slots = 0
         self._graphs.drop()
+        self.empty()
 
     def _on_device(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         stack.enter_context(torch.inference_mode())
-        if self._model.device.type == "cuda":
-            stack.enter_context(torch.cuda.device(self._model.device))
+        if self._gpus:
+            stack.enter_context(torch.cuda.device(self.model.device))
         return stack
 
-    def _apply(self, changes: Changes) -> None:
-        if self.pool.grows(changes):
+    def _on_callers_thread(self) -> contextlib.ExitStack:
+        """The caller may have streams of its own, and all our work belongs on the engine's."""
+        if self._gpus:
+            self.fence()()
+        stack = self._on_device()
+        for device in reversed(self._gpus):
+            stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(device)))
+        return stack
+
+    def _record_and_tidy(self) -> None:
+        self._grow(Changes(1), 1 if self.model.mixers else 0)
+        self._graphs.record()
+        release_cached_memory()
+
+    def _run_largest_step(self) -> None:
+        """As many requests as there may be, the longest prompts, and all the logprobs. They all write to one page."""
+        shorts = min(self._options.max_num_seqs, self._step_tokens) - 1
+        whole, rest = divmod(self._step_tokens - shorts, self._longest)
+        lengths = [*[self._longest] * whole, *filter(None, [rest]), *[1] * shorts]
+        chunks = {n: Chunk(0, 0, array("i", [0]) * length, draws=1) for n, length in enumerate(lengths)}
+        chunks[0] = chunks[0]._replace(scoring=Scoring(chunks[0].tokens[:MOST_SCORED_TOKENS], 0))
+        self._apply(Changes(1, seatings=[Seating(0, Sampling(logprobs=0), 0, 1)]))
+        try:
+            self._start(Decodes.none(), chunks, None, replay=False)(StepResult())
+        except RuntimeError as error:
+            # What it took until then is all that there is. Other ranks would be left in a collective.
+            if self._compare is not None or not is_out_of_memory(error):
+                raise
+
+    def _grow(self, changes: Changes, slots: int) -> None:
+        if slots > self.pool.slots:
             self._graphs.drop()
-        self.pool.apply(changes)
+        self.pool.apply(changes, slots)
+
+    def _apply(self, changes: Changes) -> None:
+        had_graphs = self._graphs.recorded
+        # States grow in one go, since that costs the graphs.
+        slots = changes.state_slots
+        self._grow(changes, max(slots, self._most_slots) if slots > self.pool.slots else 0)
         self._seats.apply(changes, self._graphs.drop)
+        if changes.marks and self.model.has_head:
+            self._tables.mark(changes.marks)
         if changes.seatings and self._finder is not None:
             self._finder.forget()
+        if changes.seatings or had_graphs > self._graphs.recorded:
+            self._graphs.record()
 
     def _start(
-        self, decodes: Decodes, chunks: dict[int, Chunk], embedded: bool, result: StepResult
-    ) -> Callable[[], None]:
-        seats, device, paging = self._seats, self._model.device, self._model.paging
-        packed = pack(decodes, list(chunks.values()), seats, self._page_size, paging, self._finder)
-        # Each length would need a graph of its own.
-        stretched = paging.rope is not None and paging.rope.dynamic and packed.shape.stretches
-        logits = None if embedded or stretched else self._graphs.run(packed)
-        settings = seats.settings[packed.draw_seats]
-        if logits is None:
-            embeddings = torch.cat([chunk.embeddings for chunk in chunks.values()]) if embedded else None
-            logits = self._forward(to_device(packed.buffer(packed.shape), device), packed.shape, embeddings)
-        elif len(logits) > len(settings) or (settings["logprobs"] >= 0).any():
-            logits = logits.clone()  # they are read after the next replay has started
+        self, decodes: Decodes, chunks: dict[int, Chunk], embeddings: Tensor | None, replay: bool
+    ) -> Callable[[StepResult], None]:
+        model, listed = self.model, list(chunks.values())
+        packed = pack(decodes, listed, self._seats, self._options.block_size, model.paging, self._finder)
+        self._tables.allow(listed)
+        outputs = self._graphs.run(packed) if replay else None
+        if outputs is None:
+            outputs = self._work(self._buffer(packed), packed.shape, embeddings)
+        if not model.has_head:
+            return lambda result: None
+        logits, *drawn = outputs
+        tokens = drawn[0] if drawn else self._sample(logits, draws_in(self._buffer(packed), packed.shape))
+        return start_result(decodes, chunks, logits, tokens[: packed.shape.draws], packed.alternatives)
 
-        if not self._model.has_head:
-            return lambda: None
-        tokens = logits.new_empty(0, dtype=torch.long)
-        if len(settings):
-            draws = dict(enumerate((draw for chunk in chunks.values() for draw in chunk.draws), len(decodes.seats)))
-            tokens = sample(logits[: len(settings)], settings, packed.draw_positions, draws, self._model.kernels)
-            if self.depth > self._model.stages:
-                seats.last_drawn.index_copy_(0, to_device(packed.draw_seats.astype(np.int64), device), tokens.int())
-        arrived = to_host(tokens)
-        return lambda: read_result(chunks, logits, arrived(), settings["logprobs"], result)
+    def _buffer(self, packed: Packed) -> Tensor:
+        return to_device(packed.buffer(packed.shape), self.model.device)
 
 
-def _forward(
-    model: PagedModel, pool: Pool, seats: Seats, buffer: Tensor, shape: Shape, embeddings: Tensor | None = None
+def _work(
+    model: PagedModel,
+    pool: Pool,
+    seats: Seats,
+    sample: Callable[[Tensor, Tensor], Tensor] | None,
+    buffer: Tensor,
+    shape: Shape,
+    embeddings: Tensor | None = None,
+) -> list[Tensor]:
+    """The logits, if this stage has any, and the tokens, if it is given a way to `sample`."""
+    logits = model.forward(unpack(buffer, shape, seats, embeddings), pool.past)
+    if not model.has_head:
+        return []
+    return [logits] if sample is None else [logits, sample(logits, draws_in(buffer, shape))]
+
+
+def _sample(
+    model: PagedModel, tables: SamplerTables, seats: Seats, overlaps: bool, logits: Tensor, draws: Tensor
 ) -> Tensor:
-    return model.forward(unpack(buffer, shape, seats, embeddings), pool.past)
+    if not len(draws):
+        return draws.new_empty(0)
+    tokens = model.kernels.sample(logits[: len(draws)], draws, tables.marks, tables.allowed)
+    if overlaps:
+        seats.last_drawn[draws[:, PLACES["seat"]].long()] = tokens
+    return tokens

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Given a free hand with whitespace, a small model can write it until max_tokens.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_LIMITS = {"verbose_errors": False}  # the parser's state holds the user's text
 # JSON Schema's times may have a leap second, which Python's may not.
 _NO_LEAP_SECOND = r"^[^:]*:[0-9]{2}:[0-5]"
 _LONGEST = 4_000_000
@@ -62,8 +63,9 @@ class Grammars:
                 f"The schema or grammar of {name} has {len(grammar):,} characters, but may have {_LONGEST:,}."
             )
         if grammar not in self._compiled:
-            quiet = _library().LLParserLimits(verbose_errors=False)  # the parser's state holds the user's text
-            compiled = _library().LLMatcher(self._vocabulary(), grammar, log_level=0, limits=quiet)
+            compiled = _library().LLMatcher(
+                self._vocabulary(), grammar, log_level=0, limits=_library().LLParserLimits(**_LIMITS)
+            )
             compiled.compute_bitmask()  # some faults show only here
             self._compiled[grammar] = compiled
         if error := self._compiled[grammar].get_error():

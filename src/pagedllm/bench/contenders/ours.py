@@ -5,10 +5,13 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
+
 from pagedllm.backend.control import disable
 from pagedllm.bench.runs import Answers, Run
 from pagedllm.bench.timing import timed
 from pagedllm.bench.workloads import Workload
+from pagedllm.devices import is_gpu
 from pagedllm.llm import LLM
 from pagedllm.sampling_params import SamplingParams
 
@@ -21,14 +24,41 @@ def run(model: Any, workload: Workload, **options: Any) -> Run:
     disable(model)
     try:
         with LLM(model, **options) as llm:
-            # Graphs are captured on first use, and the peers capture theirs before they are timed.
-            _in_waves(llm, workload.disguised if model.device.type == "cuda" else workload.warm_up)
+            # On a GPU this grows the pool, which the peers allocate before they are timed.
+            _in_waves(llm, workload.disguised if is_gpu(model.device) else workload.warm_up)
             before = asdict(llm.stats())
             found = _in_waves(llm, workload) if workload.arrivals is None else asyncio.run(_arriving(llm, workload))
             after = asdict(llm.stats())
             return replace(found, counts={name: after[name] - before[name] for name in _COUNTS})
     finally:
         disable(model)
+
+
+def streaming(model: Any, workload: Workload) -> Run:
+    """One request through `generate` with a streamer, which takes stock's own loop."""
+
+    def answer(job: Workload) -> Answers:
+        prompt, (length,) = torch.tensor(job.prompts, device=model.device), job.answer_lengths
+        settings = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": None, "max_new_tokens": length}
+        output = model.generate(
+            prompt, attention_mask=torch.ones_like(prompt), streamer=_Listener(), backend="paged", **settings
+        )
+        return [output[0, prompt.shape[1] :].tolist()]
+
+    disable(model)
+    try:
+        answer(workload.warm_up)
+        return Run(*timed(lambda: answer(workload)))
+    finally:
+        disable(model)
+
+
+class _Listener:
+    def put(self, tokens: torch.Tensor) -> None:
+        pass
+
+    def end(self) -> None:
+        pass
 
 
 def _params(length: int) -> SamplingParams:

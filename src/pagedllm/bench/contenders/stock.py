@@ -11,6 +11,7 @@ import torch
 from pagedllm.bench.runs import Answers, Run, TooSlowError
 from pagedllm.bench.timing import tidy, timed
 from pagedllm.bench.workloads import Workload
+from pagedllm.devices import is_gpu
 from pagedllm.models.private_names import CACHE_ARGUMENT, experts_implementation
 
 _GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": None}
@@ -117,7 +118,7 @@ def _batches(workload: Workload, size: int) -> list[list[int]]:
 
 
 def _prompt_token_seconds(model: Any) -> float:
-    prompts = [[1] * 128] * (64 if model.device.type == "cuda" else 3)  # enough to be limited by arithmetic
+    prompts = [[1] * 128] * (64 if is_gpu(model.device) else 3)  # enough to be limited by arithmetic
     seconds = min(timed(lambda: padded_batch(model, prompts, max_new_tokens=1, **_GREEDY)).seconds for _ in range(2))
     return seconds / (128 * len(prompts))
 
