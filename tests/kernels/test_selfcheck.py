@@ -75,7 +75,6 @@ def test_right_kernels_pass_at_the_sizes_that_a_card_gets(monkeypatch):
     load_implementation("triton-interpreted")
     for module in (attention, layer, products, sampler):
         monkeypatch.setattr(module, "is_interpreted", lambda: False)
-    monkeypatch.setattr(sampler, "_COPIES", 2)
     inputs, dtype = Inputs(CPU), torch.float16
     square, norm = Linear(inputs.normal(32, 32, dtype=dtype), None), Norm(torch.ones(32, dtype=dtype), 1e-6)
     key = Linear(square.weight[:16], square.weight[0, :16])

@@ -78,7 +78,7 @@ def _unrepeated(values: np.ndarray) -> np.ndarray:
 def _load(plain: Any, pointers: Any, mask: Any, other: Any, *options: Any) -> Any:
     """The interpreter's own takes each number by itself. This copies a tile's live corner, if that is a matrix."""
     addresses, live = pointers.data, mask.data
-    if other is None or addresses.ndim != 2 or addresses.size < _LARGE_TILE or not live[:2, :2].sum() == 4:
+    if other is None or addresses.ndim != 2 or addresses.size < _LARGE_TILE or live[:2, :2].sum() != 4:
         return plain(pointers, mask, other, *options)
     rows, columns = np.count_nonzero(live[:, 0]), np.count_nonzero(live[0])
     corner, size = addresses[:rows, :columns], other.data.itemsize

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels import gpu, reference
-from pagedllm_kernels.contract import AttentionBatch, DecoderLayer, Kernels
+from pagedllm_kernels.contract import AttentionBatch, Kernels
 from pagedllm_kernels.gpu import decoder
 from pagedllm_kernels.selfcheck import verdicts
 from pagedllm_kernels.selfcheck.attention import AttentionTrial, WriteTrial
@@ -96,9 +96,7 @@ class SelfCheck:
 
 def _trials(needs: Needs) -> list[Trial]:
     trials: list[Trial] = [AttentionTrial(shape.device, shape, needs.invariant) for shape in needs.attention]
-    # A step that is too large for fusing to pay runs the model's own layer.
-    own = [shape for layer, shape in needs.fused_layers if not needs.invariant and not _always_pays(layer)]
-    trials += [WriteTrial(shape.device, shape) for shape in (*needs.own_layers, *own)]
+    trials += [WriteTrial(shape.device, shape) for shape in needs.own_layers]
     trials += [LayerTrial.of(layer, shape, needs.invariant) for layer, shape in needs.fused_layers]
     trials += [ExpertsTrial.of(part, dtype) for part, dtype in needs.experts]
     if needs.head is not None:
@@ -106,13 +104,6 @@ def _trials(needs: Needs) -> list[Trial]:
     if needs.logits is not None:
         trials.append(SamplerTrial(needs.logits.device, needs.logits))
     return list(dict.fromkeys(trials))
-
-
-def _always_pays(layer: DecoderLayer) -> bool:
-    try:
-        return decoder.products_for(layer.query.weight, layer.query).tensor_cores
-    except Exception:
-        return False  # Triton cannot even start, which the trials will report
 
 
 def _run(trial: Trial) -> dict[str, str]:

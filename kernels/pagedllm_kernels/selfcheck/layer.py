@@ -12,6 +12,7 @@ from pagedllm_kernels import gpu, reference
 from pagedllm_kernels.contract import DecoderLayer, Layout, Linear, Norm, Rotation
 from pagedllm_kernels.gpu import decoder
 from pagedllm_kernels.gpu.attention import MOST_SPLIT_TOKENS
+from pagedllm_kernels.gpu.matmul import products_for
 from pagedllm_kernels.gpu.tiles import chip_of, tiles_in
 from pagedllm_kernels.reference.decoder import _normed, _rotate
 from pagedllm_kernels.selfcheck.attention import Cache, Case, any_difference, cache_and_slots, copy_of, make_batch
@@ -44,17 +45,16 @@ class LayerTrial(Trial):
         for counts in self._steps():
             rows = sum(counts)
             hidden = inputs.normal(rows, weight.shape[1], dtype=weight.dtype)
-            if judged.pays(hidden):
-                cos, sin = (inputs.normal(rows, self.layer.head_dim, dtype=weight.dtype, spread=0.7) for _ in range(2))
-                cache, slots = cache_and_slots(inputs, self.shape, rows)
-                batch = make_batch(inputs, Case([(count, count) for count in counts]), 2, self.shape.page_size)
-                judged.run(hidden, [Rotation(cos, sin)], [Layout(slots, batch)], [cache])
+            cos, sin = (inputs.normal(rows, self.layer.head_dim, dtype=weight.dtype, spread=0.7) for _ in range(2))
+            cache, slots = cache_and_slots(inputs, self.shape, rows)
+            batch = make_batch(inputs, Case([(count, count) for count in counts]), 2, self.shape.page_size)
+            judged.run(hidden, [Rotation(cos, sin)], [Layout(slots, batch)], [cache])
 
     def _steps(self) -> list[list[int]]:
         """The tokens of each request in each step."""
         steps = [[rows] for rows in row_counts(self.layer.query)]
         if not is_interpreted():
-            layer, large = self.layer, decoder.products_for(self.layer.query.weight, self.layer.query).large[0]
+            layer, large = self.layer, products_for(self.layer.query.weight, self.layer.query).large[0]
             columns = min(
                 len(layer.gate.weight), sum(len(part.weight) for part in (layer.query, layer.key, layer.value))
             )

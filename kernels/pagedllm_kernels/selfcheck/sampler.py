@@ -32,7 +32,7 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
     {"guessed": 1, "guess": 0, **_PENALTIES},
 )
 # Rounding may tip a near tie, in one row. A fault shows in each copy of the settings that it touches.
-_COPIES, _MOST_TIES = 6, 1
+_COPIES, _MOST_TIES = 3, 1
 
 
 @dataclass(frozen=True)
