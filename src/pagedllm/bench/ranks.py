@@ -31,7 +31,7 @@ def compare(name: str, report: Report) -> None:
     """The mixed workload, on the smallest split of each kind."""
     outline = load_outline(name, "auto", False, {})
     _, job, *_ = workloads.standard(outline.config.vocab_size)
-    dtype = dtype_for(default_device())
+    dtype = str(dtype_for(default_device())).removeprefix("torch.")
     report.say(f"\nranks: {name}, {dtype}, the mixed workload")
     for shards, stages in [(size, 1) for size in layout.fitting_sizes(outline)[1:2]] + [(1, 2)]:
         split = measure(name, dtype, job, shards, stages)
