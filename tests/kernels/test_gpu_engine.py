@@ -19,7 +19,7 @@ def device(request, monkeypatch):
 
 
 def spy(name):
-    """On one of the decoder's operations. A model whose fused layers fail the probe would quietly do without."""
+    """On one of the decoder's operations. A model whose fused layers fail the probe does without."""
     from pagedllm_kernels.gpu import decoder
 
     return mock.patch.object(decoder, name, wraps=getattr(decoder, name))

@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 
 from triton.runtime.build import compile_module_from_src
 
+import faults
 from kernel_cases import load_implementation
 from pagedllm_kernels import FP8, DecoderLayer, Experts, Linear, Norm
 from pagedllm_kernels.causes import cause_of
@@ -51,17 +52,15 @@ def test_fp8_may_round_to_either_neighbour_but_no_further():
 
 
 def cause_of_building(source):
-    with pytest.raises((RuntimeError, subprocess.CalledProcessError)) as raised:
+    with pytest.raises((RuntimeError, OSError, subprocess.CalledProcessError)) as raised:
         compile_module_from_src(source, "launcher")
     return cause_of(raised.value)
 
 
-def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CC", raising=False)
-    find_compiler = getattr(sys.modules[compile_module_from_src.__module__], "_find_compiler", None)
-    getattr(find_compiler, "cache_clear", lambda: None)()
-    assert "needs a C compiler" in cause_of_building("int launch;")
+def test_a_missing_compiler_is_named(tmp_path):
+    for path in (None, tmp_path / "gcc"):
+        with faults.compiler(path):
+            assert "needs a C compiler" in cause_of_building("int launch;")
 
 
 def test_missing_python_headers_are_named_only_if_they_are_missing(monkeypatch, tmp_path):

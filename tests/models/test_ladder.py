@@ -89,12 +89,9 @@ def test_a_kernel_that_does_not_compile_is_replaced(device, monkeypatch, kernel,
 
 def test_a_missing_compiler_is_named_and_not_remembered(device, monkeypatch, tmp_path):
     def build_launcher(*_, **__):
-        from triton.runtime.build import compile_module_from_src
+        faults.build.compile_module_from_src(f"// {tmp_path}", "launcher")
 
-        compile_module_from_src(f"// {tmp_path}", "launcher")
-
-    with monkeypatch.context() as patch:
-        patch.setenv("CC", str(tmp_path / "gcc"))
+    with monkeypatch.context() as patch, faults.compiler(None):
         for kernel in faults.PLACES:
             faults.replace(patch, kernel, build_launcher)
         warning, paged = generate(small(device))

@@ -1,9 +1,12 @@
 """Making one of the Triton kernels miscompute, or fail to compile."""
 
+import contextlib
+
 import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime import build
 
 import pagedllm_kernels
 from kernel_cases import IMPLEMENTATIONS, load_implementation
@@ -39,6 +42,21 @@ def replace(monkeypatch, kernel, fault):
     for module, name in PLACES[kernel]:
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, real=real, **named: fault(real, *args, **named))
+
+
+@contextlib.contextmanager
+def compiler(path):
+    """`CC` names `path`. Without one it is unset, and there is no compiler to be found."""
+    # Newer releases of Triton remember what they found.
+    forget = getattr(getattr(build, "_find_compiler", None), "cache_clear", lambda: None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", "")
+        patch.setenv("CC", str(path)) if path else patch.delenv("CC", raising=False)
+        forget()
+        try:
+            yield
+        finally:
+            forget()
 
 
 def miscompute(real, *args, **named):
