@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import psutil
 import torch
 
 from pagedllm.devices import is_gpu
@@ -13,6 +12,7 @@ from pagedllm.errors import LimitError
 from pagedllm.models import quantised
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.options import Options
+from pagedllm.runner.host_memory import available_bytes
 from pagedllm.runner.pool import page_bytes, release_cached_memory
 
 _MOST_SLOTS = 2**31 - 1
@@ -53,7 +53,8 @@ def page_limit(footprints: Sequence[Footprint], options: Options, owned: bool) -
         elif is_gpu(device):
             budget, setting = _gpu_budget(footprints, device, options, owned), "gpu_memory_utilization"
         else:
-            budget = psutil.virtual_memory().available // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            # The other half holds activations, and the old copy of the column that is being doubled.
+            budget = available_bytes(models) // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         # The draft model has one table, and so needs fewer pages.
         drafted = sum(page_bytes(draft, options.block_size, device) for draft in drafts)
         size = page_bytes(model, options.block_size, device) - (-drafted // len(model.paging.windows))
