@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from langchain_core.exceptions import OutputParserException
@@ -13,12 +12,16 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_core.utils.pydantic import is_basemodel_subclass
 
 from pagedllm import InvalidRequestError
+from pagedllm.adapter import check_schema
 
 
 def json_schema(schema: Any) -> dict[str, Any]:
     """Pydantic's own schema where there is one: LangChain's conversion cuts recursive models short."""
     if _is_pydantic(schema):
-        return schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema.schema()
+        try:
+            return schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema.schema()
+        except RecursionError as error:
+            raise InvalidRequestError(f"The schema of {schema.__name__} is nested too deeply for Pydantic.") from error
     if isinstance(schema, Mapping) and not schema.keys() & {"function", "parameters", "input_schema"}:
         return dict(schema.get("schema", schema))
     return convert_to_openai_tool(schema)["function"]["parameters"]
@@ -40,13 +43,25 @@ def response_schema(response_format: Any) -> dict[str, Any] | None:
 
 def tool_schema(tool: Any) -> dict[str, Any]:
     """LangChain's conversion allows any value where a model refers to itself, so such a model keeps its own schema."""
-    converted = convert_to_openai_tool(tool)
     source = tool.tool_call_schema if isinstance(tool, BaseTool) else tool
-    if _is_pydantic(source) and _is_recursive(own := json_schema(source)):
-        # Templates look for the properties at the top, where such a schema may have only a reference.
-        own |= own["$defs"].get(own.pop("$ref", "").rpartition("/")[2], {})
-        return {**converted, "function": {**converted["function"], "parameters": own}}
-    return converted
+    if not (_is_pydantic(source) or (isinstance(tool, BaseTool) and isinstance(source, Mapping))):
+        return convert_to_openai_tool(tool)
+    own = dict(source) if isinstance(source, Mapping) else json_schema(source)
+    if not check_schema("A tool's schema", own):
+        check_schema("A tool's schema", own, inlined=True)  # as the conversion will write it
+        try:
+            return convert_to_openai_tool(tool)
+        except RecursionError:
+            pass  # its chain of references is too long to write out, so that one is kept too
+    # Templates look for the properties at the top, where such a schema may have only a reference.
+    if (name := own.get("$ref", "").removeprefix("#/$defs/")) in own.get("$defs", {}):
+        del own["$ref"]
+        own |= own["$defs"][name]
+    if isinstance(tool, BaseTool):
+        named = {"name": tool.name, "description": tool.description}
+    else:
+        named = {"name": own.get("title", tool.__name__), "description": own.get("description", "")}
+    return {"type": "function", "function": {**named, "parameters": own}}
 
 
 def to_tool_choice(choice: Any, tools: Sequence[Mapping[str, Any]]) -> Any:
@@ -91,16 +106,6 @@ def _parse(message: AIMessage, schema: Any, from_call: bool) -> Any:
         else:
             problem = f"The answer does not fit the schema: {error}"
         raise OutputParserException(problem, llm_output=text) from error
-
-
-def _is_recursive(schema: Mapping[str, Any]) -> bool:
-    parts = {name: json.dumps(part) for name, part in schema.get("$defs", {}).items()}
-    uses = {name: [other for other in parts if f'"#/$defs/{other}"' in text] for name, text in parts.items()}
-    try:
-        TopologicalSorter(uses).prepare()
-    except CycleError:
-        return True
-    return False
 
 
 def _is_pydantic(schema: Any) -> bool:

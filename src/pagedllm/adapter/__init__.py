@@ -5,6 +5,7 @@ from pagedllm.adapter.lazy_model import DEFAULT_MODEL, OPTION_NAMES, LazyModel, 
 from pagedllm.adapter.salt import hide_salt
 from pagedllm.text.grammar import describe_schema
 from pagedllm.text.prompts import Chat, Text
+from pagedllm.text.schema_limits import check_schema
 
 __all__ = [
     "DECODING_NAMES",
@@ -14,6 +15,7 @@ __all__ = [
     "LazyModel",
     "Text",
     "check_decoding",
+    "check_schema",
     "describe_schema",
     "hide_salt",
     "usage",

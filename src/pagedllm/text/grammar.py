@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from pagedllm.errors import InvalidRequestError, LimitError, UnsupportedError
+from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.sampling_params import StructuredOutputsParams
+from pagedllm.text.compile_trial import check_cost
+from pagedllm.text.deep_stack import on_deep_stack
+from pagedllm.text.grammar_limits import check_gbnf, check_grammar
+from pagedllm.text.sizes import check_data
 
 if TYPE_CHECKING:
     import llguidance
@@ -20,7 +26,8 @@ _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible":
 _LIMITS = {"verbose_errors": False}  # the parser's state holds the user's text
 # JSON Schema's times may have a leap second, which Python's may not.
 _NO_LEAP_SECOND = r"^[^:]*:[0-9]{2}:[0-5]"
-_LONGEST = 4_000_000
+# llguidance's own test takes quadratic time on blank lines.
+_IS_LARK = re.compile(r"^[^\S\n]*+(%llguidance\b|start\s*+:)", re.MULTILINE)
 
 _vocabularies: WeakKeyDictionary[Any, tuple[object, llguidance.LLTokenizer]] = WeakKeyDictionary()
 _building = threading.Lock()
@@ -58,16 +65,11 @@ class Grammars:
         self._compiled: dict[str, llguidance.LLMatcher] = {}
 
     def matcher(self, name: str, grammar: str) -> Matcher:
-        if len(grammar) > _LONGEST:
-            raise LimitError(
-                f"The schema or grammar of {name} has {len(grammar):,} characters, but may have {_LONGEST:,}."
-            )
         if grammar not in self._compiled:
-            compiled = _library().LLMatcher(
-                self._vocabulary(), grammar, log_level=0, limits=_library().LLParserLimits(**_LIMITS)
-            )
-            compiled.compute_bitmask()  # some faults show only here
-            self._compiled[grammar] = compiled
+            with reading(name) as subject:
+                check_grammar(subject, grammar)
+                check_cost(subject, grammar, _library())
+            self._compiled[grammar] = on_deep_stack(functools.partial(_compile, self._vocabulary(), grammar))
         if error := self._compiled[grammar].get_error():
             raise InvalidRequestError(f"The schema or grammar of {name} cannot be enforced: {error}")
         return Matcher(name, self._compiled[grammar])
@@ -86,18 +88,31 @@ class Grammars:
             return _vocabularies[tokenizer][1]
 
 
-def structure_grammar(name: str, structure: StructuredOutputsParams) -> str:
+@contextmanager
+def reading(name: str) -> Iterator[str]:
+    """Make any fault in a schema or grammar fail only its prompt. It gives the subject for errors."""
+    subject = f"The schema or grammar of {name}"
     try:
+        yield subject
+    except InvalidRequestError:
+        raise
+    except (RecursionError, TypeError, ValueError) as error:
+        raise InvalidRequestError(f"{subject} cannot be read: {error}") from error
+
+
+def structure_grammar(name: str, structure: StructuredOutputsParams) -> str:
+    with reading(name) as subject:
+        check_data(subject, structure.regex or structure.choice or structure.grammar)
         if structure.regex is not None:
             return f"start: /{_library().regex_to_lark(structure.regex, 'd')}/"  # where \d is only 0 to 9
         if structure.choice is not None:
             # One terminal, since a rule may have only 2,000 alternatives.
             return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, structure.choice))
         if structure.grammar is not None:
-            return str(_library().grammar_from("grammar", structure.grammar))
-        return str(_library().LLMatcher.grammar_from_json_schema(schema_text(_schema(structure.json))))
-    except (RecursionError, TypeError, ValueError) as error:
-        raise InvalidRequestError(f"The structured_outputs of {name} cannot be read: {error}") from error
+            return str(_library().LLMatcher.grammar_from_lark(_as_lark(subject, structure.grammar)))
+        schema = _schema(structure.json)
+        check_data(subject, schema)
+        return str(_library().LLMatcher.grammar_from_json_schema(schema_text(schema)))
 
 
 def literal(text: str) -> str:
@@ -114,7 +129,25 @@ def schema_text(schema: Mapping[str, Any]) -> str:
 
 def describe_schema(schema: Mapping[str, Any]) -> str:
     """An instruction for the prompt. A grammar enforces a schema, but shows the model nothing of it."""
+    check_data("The schema", schema)
     return f"Answer with JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+
+
+def _as_lark(subject: str, grammar: str) -> str:
+    if _IS_LARK.search(grammar):
+        return grammar
+    check_gbnf(subject, grammar)
+    convert = _library().gbnf_to_lark.gbnf_to_lark
+    try:
+        return str(convert(grammar))
+    except Exception as error:  # it raises the bare class
+        raise ValueError(f"it has no start rule, and is not GBNF: {error}") from error
+
+
+def _compile(vocabulary: llguidance.LLTokenizer, grammar: str) -> Any:
+    compiled = _library().LLMatcher(vocabulary, grammar, log_level=0, limits=_library().LLParserLimits(**_LIMITS))
+    compiled.compute_bitmask()  # some faults show only here
+    return compiled
 
 
 def _library() -> Any:

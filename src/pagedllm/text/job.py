@@ -13,7 +13,7 @@ from pagedllm.outputs import CompletionOutput, Logprob, RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import Sampling, TokenLogprobs
 from pagedllm.text.detokenizer import Detokenizer
-from pagedllm.text.grammar import Grammars, structure_grammar
+from pagedllm.text.grammar import Grammars, reading, structure_grammar
 from pagedllm.text.prompts import Encoded, require_tokenizer
 from pagedllm.text.tool_calls import CallReader, call_reader
 from pagedllm.text.tool_grammar import call_grammar
@@ -94,7 +94,8 @@ class Job:
             return structure_grammar(name, structure)
         if offer is None or not offer.forced:
             return None
-        return call_grammar(self._setting.tokenizer, offer, self._prompt.written_call)
+        with reading(name):
+            return call_grammar(self._setting.tokenizer, offer, self._prompt.written_call)
 
     def _request(self, index: int, max_tokens: int, seed: int, reader: CallReader | None) -> Request:
         params = self._params

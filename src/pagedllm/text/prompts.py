@@ -9,11 +9,15 @@ from jinja2 import TemplateError
 from pagedllm.checks import is_integer
 from pagedllm.errors import InvalidRequestError
 from pagedllm.text.plain_tools import spell_out
+from pagedllm.text.sizes import check_count, check_data
 from pagedllm.text.templates import Template
 from pagedllm.text.tool_calls import can_read
 from pagedllm.text.tools import Offer, Tool, ToolChoice, make_offer, one_call_a_turn, with_parsed_calls
 
 Conversation = Sequence[Mapping[str, Any]]
+
+_MOST_MESSAGES = 10_000  # some templates scan the whole conversation for each message
+_LONGEST_CHAT = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,12 @@ def _write_chat(tokenizer: Any, name: str, chat: Chat) -> _Written:
             'or pass chat_template_kwargs={"chat_template": ...}.'
         )
     arguments.setdefault("add_generation_prompt", not arguments.get("continue_final_message"))
+    check_count(name, len(messages), "messages", _MOST_MESSAGES)
+    check_data(name, [messages, arguments], _LONGEST_CHAT)
     messages = [with_parsed_calls(name, _with_plain_text(name, message)) for message in messages]
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    check_count(name, len(calls), "tool calls", _MOST_MESSAGES)
+    check_data(name, calls, _LONGEST_CHAT)  # their arguments may have been text until now
     offer = make_offer(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
     written_call = None
     if "tools" in arguments:  # for the template alone
@@ -134,7 +143,7 @@ def _write_chat(tokenizer: Any, name: str, chat: Chat) -> _Written:
                 arguments["tools"] = offer.schemas
     try:
         text = tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
-    except (TemplateError, TypeError, ValueError) as error:
+    except (RecursionError, TemplateError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"The chat template rejected {name}: {error}") from error
     return _Written(text, False, offer, written_call)  # the template has written the special tokens
 

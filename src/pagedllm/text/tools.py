@@ -1,6 +1,7 @@
 """The tools that a chat offers, and the calls in its history, in one shape."""
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,12 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 
 from pagedllm.checks import require
 from pagedllm.errors import InvalidRequestError
+from pagedllm.text.sizes import check_count, check_data
 
 Tool = Mapping[str, Any] | Any  # a schema, or a function with type hints and a docstring
 ToolChoice = str | Mapping[str, Any]
+
+_MOST_TOOLS = 2_000
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,9 @@ class Offer:
 
 
 def make_offer(tools: Sequence[Tool] | None, choice: ToolChoice | None, several: bool | None) -> Offer | None:
+    check_data("The list of tools", [tools, choice])
     require(tools is None or isinstance(tools, list | tuple), "tools", "a list", tools)
+    check_count("The list of tools", len(tools or ()), "tools", _MOST_TOOLS)
     schemas = [_schema(tool) for tool in tools or ()]
     functions = {schema["function"]["name"]: schema["function"] for schema in schemas}
     if len(functions) < len(schemas):
@@ -60,7 +66,7 @@ def with_parsed_calls(name: str, message: Mapping[str, Any]) -> Mapping[str, Any
                 "name": function["name"],
                 "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments,
             }
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise InvalidRequestError(f"{name} has a tool call that cannot be read: {error!r}.") from error
         calls.append({"type": "function", "function": parsed} | ({"id": call["id"]} if "id" in call else {}))
     return {**message, "content": message.get("content") or "", "tool_calls": calls}
@@ -68,24 +74,25 @@ def with_parsed_calls(name: str, message: Mapping[str, Any]) -> Mapping[str, Any
 
 def one_call_a_turn(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     """Each of a turn's calls as a turn of its own, followed by its result."""
-    rest, turns = list(messages), []
+    rest, turns = deque(messages), []
     while rest:
-        message = rest.pop(0)
+        message = rest.popleft()
         calls = message.get("tool_calls", ())
         if len(calls) < 2:
             turns.append(message)
             continue
-        results = []
+        results: dict[int, Mapping[str, Any]] = {}
+        places: defaultdict[str, deque[int]] = defaultdict(deque)  # of the results, by the id of their call
         while rest and rest[0]["role"] == "tool":
-            results.append(rest.pop(0))
+            result = rest.popleft()
+            places[repr(result["tool_call_id"]) if "tool_call_id" in result else ""].append(len(results))
+            results[len(results)] = result
         for index, call in enumerate(calls):
             turns.append({**({"role": message["role"], "content": ""} if index else message), "tool_calls": [call]})
             # Results may come in any order; without ids, they are in that of the calls.
-            own = [result for result in results if result.get("tool_call_id") == call.get("id")]
-            own = own or [result for result in results if "tool_call_id" not in result]
-            if own:
-                turns.append(results.pop(results.index(own[0])))
-        turns += results
+            if own := places[repr(call.get("id"))] or places[""]:
+                turns.append(results.pop(own.popleft()))
+        turns += results.values()
     return turns
 
 
