@@ -3,7 +3,7 @@
 import pytest
 
 import tiny
-from pagedllm import InvalidRequestError
+from pagedllm import InvalidRequestError, UnsupportedError
 
 pydantic = pytest.importorskip("pydantic")
 
@@ -60,5 +60,5 @@ def test_llamaindex_refuses_a_long_chain_of_classes():
     llm = pytest.importorskip("llama_index.llms.pagedllm").PagedLLM(tiny.model(), tiny.tokenizer())
     from llama_index.core import PromptTemplate
 
-    with pytest.raises(InvalidRequestError, match="nested too deeply"):
+    with pytest.raises(UnsupportedError, match="nested too deeply"):  # a query engine would swallow a ValueError
         llm.structured_predict(classes(600), PromptTemplate("a"))
