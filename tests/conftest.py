@@ -22,6 +22,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def audited_pages():
+    """Whenever an engine goes idle, every page must be accounted for."""
+    from audit import auditing
+
+    with auditing() as faults:
+        yield
+    assert not faults
+
+
 @pytest.fixture
 def two_threads():
     before = torch.get_num_threads()

@@ -230,3 +230,10 @@ class Kernels(Protocol):
         and `allowed` is uint8 `[any, bytes]`, with a bit for each token, lowest first. Both are contiguous and start
         their storage. A token beyond them has no mark, and is not allowed.
         """
+
+    def checksums(self, parts: Sequence[Tensor]) -> Tensor:
+        """An int64 for each of `parts`, which are contiguous bytes, `[count]`, on one device.
+
+        Each is read once as 64-bit words, with zeros after its end. Word `n`, from 1, has `n * GAP` added to it, and
+        the products of the sums' halves are added up. So any change, a swap too, is missed once in 2**32 at worst.
+        """

@@ -43,7 +43,8 @@ class LLM:
         model_kwargs: More arguments for `AutoModelForCausalLM.from_pretrained`.
         **options: `max_num_seqs`, `max_num_batched_tokens`, `max_model_len`, `gpu_memory_utilization`,
             `kv_cache_memory_bytes`, `block_size`, `enable_prefix_caching`, `kv_cache_dtype`, `enforce_eager`,
-            `batch_invariant`, `speculative_config`, `tensor_parallel_size` and `pipeline_parallel_size`.
+            `batch_invariant`, `per_token_hooks`, `speculative_config`, `tensor_parallel_size` and
+            `pipeline_parallel_size`.
     """
 
     def __init__(
@@ -70,7 +71,8 @@ class LLM:
         self._tokenizer = loading.find_tokenizer(tokenizer, self._model, trust_remote_code, model_kwargs)
         self._live: dict[Batch, Engine] = {}
         self._attachment = held = registry.attachment(self._model)
-        held.owned |= isinstance(model, str | os.PathLike)
+        if isinstance(model, str | os.PathLike):
+            held.owned = held.private = True
         previous = held.options
         held.configure(options)
         try:
@@ -259,13 +261,8 @@ class LLM:
 
     def _run(self, batch: Batch, use_tqdm: bool) -> list[RequestOutput]:
         engine = self._prepare(batch)
-        with (
-            self._tracking(batch, engine),
-            batch.progress(use_tqdm) as progress,
-            closing(call.Call(engine, batch.requests)) as updates,
-        ):
-            for update in updates:
-                batch.note(update, progress)
+        with self._tracking(batch, engine), batch.progress(use_tqdm) as progress:
+            call.Call(engine, batch.requests).wait(lambda update: batch.note(update, progress))
         return batch.results()
 
     async def _arun(self, batch: Batch, use_tqdm: bool) -> list[RequestOutput]:

@@ -46,6 +46,7 @@ class Options:
     kv_cache_dtype: str = "auto"
     enforce_eager: bool = False
     batch_invariant: bool = False
+    per_token_hooks: bool = False
     speculative_config: Mapping[str, Any] | None = field(default_factory=lambda: {"method": "ngram"})
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
@@ -64,7 +65,7 @@ class Options:
         require(
             self.kv_cache_dtype in ("auto", "fp8", "fp8_e4m3"), "kv_cache_dtype", '"auto" or "fp8"', self.kv_cache_dtype
         )
-        for name in ("enable_prefix_caching", "enforce_eager", "batch_invariant"):
+        for name in ("enable_prefix_caching", "enforce_eager", "batch_invariant", "per_token_hooks"):
             require(isinstance(getattr(self, name), bool), name, "True or False", getattr(self, name))
         if self.speculation is not None:
             object.__setattr__(
@@ -74,7 +75,7 @@ class Options:
     @property
     def for_shadow(self) -> tuple[object, ...]:
         """Those that decide how the model is attached."""
-        return self.batch_invariant, self.kv_cache_dtype, self.block_size
+        return self.per_token_hooks, self.batch_invariant, self.kv_cache_dtype, self.block_size
 
     def step_tokens(self, on_gpu: bool) -> int:
         """By default, enough to keep the device busy; more would only stall the requests that are decoding."""

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import threading
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from unittest import mock
@@ -21,7 +20,6 @@ import pagedllm
 import tiny
 from gate import gate
 from pagedllm import LLM, EngineError, StructuredOutputsParams
-from pagedllm.engine.request import Request
 
 ROW, OTHER = tiny.prompts(40, 35)
 PROMPT = {"prompt_token_ids": ROW}
@@ -109,26 +107,6 @@ def test_ctrl_c_before_generate_has_begun_to_wait_leaves_nothing_running(model):
             answer(model, ROW, 900)
         assert not pagedllm.engine.registry.find(model).engine(model).busy
     assert pagedllm.stats(model).steps == 0
-
-
-def test_ctrl_c_while_the_thread_starts_leaves_one_thread_at_work(model):
-    llm, start, strays = LLM(model), threading.Thread.start, []
-
-    def interrupted(thread):
-        start(thread)
-        if thread.name == "pagedllm-engine" and not strays:
-            strays.append(thread)
-            raise KeyboardInterrupt
-
-    engine = pagedllm.engine.registry.find(model).engine(model)
-    with gate() as held, mock.patch.object(threading.Thread, "start", interrupted):
-        with engine._lock:  # the first thread gets its turn only when there is work
-            with pytest.raises(KeyboardInterrupt):
-                llm.generate(PROMPT, tiny.greedy(5))
-            engine.submit([Request(array("i", ROW), 5)])
-        strays[0].join(30)
-        assert not strays[0].is_alive()
-        assert held.reached.wait(30)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])

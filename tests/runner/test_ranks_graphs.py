@@ -27,9 +27,7 @@ def test_all_record_whatever_their_callers_are_doing():
     inside, done = threading.Event(), threading.Event()
 
     def generate():
-        with capture_lock.no_recording():
-            inside.set()
-            done.wait(60)
+        capture_lock.without_recording(lambda: (inside.set(), done.wait(60)))
 
     with watched("cpu"), ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as stack:
         stack.callback(done.set)

@@ -3,6 +3,7 @@
 from pagedllm_kernels.cpu import simd, threads
 from pagedllm_kernels.cpu.attention import paged_attention
 from pagedllm_kernels.cpu.cache import new_cache, write_kv
+from pagedllm_kernels.cpu.checksum import checksums
 from pagedllm_kernels.cpu.decoder import Decoder
 from pagedllm_kernels.cpu.experts import expert_linear
 from pagedllm_kernels.cpu.matmul import linear
@@ -13,6 +14,7 @@ __all__ = [
     "SUPPORTED",
     "WAITING",
     "Decoder",
+    "checksums",
     "expert_linear",
     "linear",
     "new_cache",

@@ -2,6 +2,7 @@
 
 from pagedllm_kernels.gpu.attention import paged_attention
 from pagedllm_kernels.gpu.cache import write_kv
+from pagedllm_kernels.gpu.checksum import checksums
 from pagedllm_kernels.gpu.decoder import Decoder
 from pagedllm_kernels.gpu.experts import expert_linear
 from pagedllm_kernels.gpu.matmul import linear
@@ -14,6 +15,7 @@ from pagedllm_kernels.reference.cache import new_cache
 __all__ = [
     "WAITING",
     "Decoder",
+    "checksums",
     "expert_linear",
     "linear",
     "new_cache",

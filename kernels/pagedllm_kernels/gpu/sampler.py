@@ -63,7 +63,7 @@ def _sample_kernel(
         marks = follow(marks_cell, tl.int32) + seat.to(tl.int64) * marks_width
         allowed = follow(allowed_cell, tl.uint8) + tl.load(draw + _ALLOWED).to(tl.int64) * allowed_width
         row = logits + tl.program_id(0).to(tl.int64) * vocab, vocab, draw, marks, marks_width, allowed, allowed_width
-        if _real(draw + _TEMPERATURE) == 0:
+        if _real(draw + _TEMPERATURE) == 0:  # noqa: SIM108
             token = _greedy(row)
         else:
             token = _random(row, draw)

@@ -2,6 +2,7 @@
 
 from pagedllm_kernels.reference.attention import paged_attention
 from pagedllm_kernels.reference.cache import new_cache, write_kv
+from pagedllm_kernels.reference.checksum import checksums
 from pagedllm_kernels.reference.decoder import Decoder, linear, rms_norm
 from pagedllm_kernels.reference.experts import expert_linear
 from pagedllm_kernels.reference.sampler import sample
@@ -9,6 +10,7 @@ from pagedllm_kernels.reference.sampler import sample
 __all__ = [
     "WAITING",
     "Decoder",
+    "checksums",
     "expert_linear",
     "linear",
     "new_cache",

@@ -1,5 +1,7 @@
 """Paged attention, one request at a time, in fp32."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -36,7 +38,7 @@ def paged_attention(
             keys = torch.cat((keys, values), -1)
         queries = query[rows].float().unflatten(1, (kv_heads, -1))
 
-        scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * scale
+        scores = _product("qhgd,khd->hgqk", queries, keys) * scale
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
         distance = own[:, None] - positions
@@ -46,5 +48,12 @@ def paged_attention(
         if sinks is not None:
             scores = torch.cat((scores, sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(own), 1)), -1)
         weights = scores.softmax(-1)[..., : len(positions)]
-        output[rows] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
+        output[rows] = _product("hgqk,khd->qhgd", weights, values).flatten(1, 2)
     return output
+
+
+def _product(equation: str, left: Tensor, right: Tensor) -> Tensor:
+    """Autocast would round the scores, which may be in the thousands."""
+    device = left.device.type
+    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
+        return torch.einsum(equation, left, right)

@@ -13,6 +13,7 @@ from pagedllm_kernels.contract import AttentionBatch, Kernels
 from pagedllm_kernels.gpu import decoder
 from pagedllm_kernels.selfcheck import verdicts
 from pagedllm_kernels.selfcheck.attention import AttentionTrial, WriteTrial
+from pagedllm_kernels.selfcheck.checksum import ChecksumTrial
 from pagedllm_kernels.selfcheck.compiling import compile_for
 from pagedllm_kernels.selfcheck.layer import LayerTrial
 from pagedllm_kernels.selfcheck.needs import Choice, Needs, Selection
@@ -20,6 +21,7 @@ from pagedllm_kernels.selfcheck.products import ExpertsTrial, HeadTrial
 from pagedllm_kernels.selfcheck.sampler import SamplerTrial
 from pagedllm_kernels.selfcheck.trial import (
     ATTENTION,
+    CHECKSUM,
     EXPERTS,
     GATED_PRODUCT,
     HEAD,
@@ -46,6 +48,7 @@ _REPLACEMENTS = {
     HEAD: _LIBRARY,
     EXPERTS: _OWN_CODE,
     SAMPLER: _PLAIN,
+    CHECKSUM: _PLAIN,
 }
 
 
@@ -99,6 +102,7 @@ def _trials(needs: Needs) -> list[Trial]:
     trials += [WriteTrial(shape.device, shape) for shape in needs.own_layers]
     trials += [LayerTrial.of(layer, shape, needs.invariant) for layer, shape in needs.fused_layers]
     trials += [ExpertsTrial.of(part, dtype) for part, dtype in needs.experts]
+    trials += [ChecksumTrial(shape.device) for shape in needs.attention]
     if needs.head is not None:
         trials.append(HeadTrial.of(needs.head, needs.invariant))
     if needs.logits is not None:
@@ -128,7 +132,7 @@ def _without(faults: dict[str, str]) -> Kernels:
         in_layers["gated"] = decoder.library_gated
     if in_layers:
         simpler["Decoder"] = functools.partial(gpu.Decoder, replaced=in_layers)
-    operations = {UNSPLIT_ATTENTION: "paged_attention", KV_WRITE: "write_kv", SAMPLER: "sample"}
+    operations = {UNSPLIT_ATTENTION: "paged_attention", KV_WRITE: "write_kv", SAMPLER: "sample", CHECKSUM: "checksums"}
     plain = {operation: getattr(reference, operation) for name, operation in operations.items() if name in faults}
     if not simpler and not plain:
         return gpu

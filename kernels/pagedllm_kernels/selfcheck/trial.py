@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 # The kernels, as the user is told of them.
 ATTENTION, UNSPLIT_ATTENTION, KV_WRITE = "attention", "unsplit attention", "KV write"
 PRODUCT, GATED_PRODUCT, ROPE, NORM = "product", "gated product", "RoPE", "norm"
-HEAD, EXPERTS, SAMPLER = "head", "experts", "sampler"
+HEAD, EXPERTS, SAMPLER, CHECKSUM = "head", "experts", "sampler", "checksum"
 
 
 class Judge:

@@ -17,7 +17,7 @@ from pagedllm.engine import registry
 from pagedllm.engine.off_loop import off_loop
 from pagedllm.errors import InvalidRequestError
 from pagedllm.llm import LLM, loaded_model
-from pagedllm.models import changes, loading
+from pagedllm.models import loading
 from pagedllm.options import Options
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
@@ -140,7 +140,7 @@ class LazyModel:
         model, tokenizer = loaded_model(llm), llm.get_tokenizer()
         in_workers = model.device.type == "meta"
         parts = (
-            changes.contents(model),
+            registry.attachment(model).identity(model),
             (_place(model.name_or_path), registry.attachment(model).version) if in_workers else None,
             sorted(decoding.from_config(model.generation_config).items()),
             model.generation_config.eos_token_id,
@@ -151,9 +151,11 @@ class LazyModel:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _load(self) -> Any:
-        return self._shared(
+        model = self._shared(
             lambda: loading.load_model(self._model, self._dtype, self._trust_remote_code, self._model_kwargs)
         )
+        registry.attachment(model).private = True
+        return model
 
     def _shared(self, make: Callable[[], Any], *settings: object) -> Any:
         """What `make` gave another adapter that names the same model with the same `settings`, if it still lives."""

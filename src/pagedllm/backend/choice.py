@@ -68,4 +68,4 @@ def note_fallback(model: Any, message: str) -> None:
         with _tally.lock:
             _tally.fallbacks[warned[cause]] += 1
     if first:
-        warnings.warn(f"{message} Such calls run on stock transformers.", stacklevel=3)
+        warnings.warn(f"{message} Such calls run on stock transformers.", stacklevel=4)

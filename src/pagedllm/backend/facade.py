@@ -6,7 +6,6 @@ A facade is a shallow copy of the model for one call. Its class overrides privat
 
 import functools
 from collections.abc import Callable
-from contextlib import closing
 from typing import Any
 
 from torch import Tensor
@@ -17,10 +16,11 @@ from pagedllm.backend.free_running import FreeRun
 from pagedllm.backend.session import Session
 from pagedllm.engine import registry
 from pagedllm.errors import LimitError, UnsupportedError
+from pagedllm.interrupts import then_surely
 from pagedllm.models import rope
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.user_code import from_library
-from pagedllm.runner.capture_lock import no_recording
+from pagedllm.runner.capture_lock import without_recording
 
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
 # With a model's own version of any of these, or with any of these arguments, the engine cannot run rows by itself.
@@ -66,8 +66,7 @@ def start(
     facade: Any = object.__new__(_facade_class(model.__class__))
     vars(facade).update(vars(model), _session=session, _plain=_is_plain(model, given), _submit_only=submit_only)
     try:
-        with closing(session):
-            return stock(facade, **given | {"streamer": session.streamer})
+        return then_surely(lambda: stock(facade, **given | {"streamer": session.streamer}), session.close)
     except (UnsupportedError, LimitError) as error:
         if session.started:
             raise StartedError(error) from None
@@ -110,8 +109,9 @@ def _lockstep(loop: Callable[..., Any]) -> Callable[..., Any]:
         cache = session.open_cache()
         more.update({CACHE_ARGUMENT: cache, "use_cache": True, "logits_to_keep": 1})
 
-        with no_recording():
-            output = loop(self, input_ids, logits_processor, stopping_criteria, generation_config, **more)
+        output = without_recording(
+            lambda: loop(self, input_ids, logits_processor, stopping_criteria, generation_config, **more)
+        )
         if isinstance(output, Tensor):
             return output
         assert cache.history is not None

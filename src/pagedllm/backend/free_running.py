@@ -50,19 +50,11 @@ class FreeRun:
             if rules.stop_strings is not None:
                 request.stop_check = _stop_check(rules.stop_strings, row if kept[-1] else row[kept])
             self.requests.append(request)
-        self._call: call.Call | None = None
-
-    def submit(self) -> call.Call:
-        self._call = self._call or call.Call(self._session.engine, self.requests)
-        return self._call
-
-    def close(self) -> None:
-        if self._call is not None:
-            self._call.close()
+        self.call = call.Call(engine, self.requests)
 
     def result(self) -> Any:
         """Wait for the answers, and return what stock would."""
-        self.submit().wait()
+        self.call.wait()
         requests = self.requests
         width = max(request.generated for request in requests)
         filler = [] if self._pad is None else [int(self._pad)]  # without one there is no end token, and no row is short

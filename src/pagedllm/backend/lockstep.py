@@ -95,8 +95,8 @@ class LockstepCache(DynamicCache):
         if childless := [parent for parent in self._held if not heirs[parent]]:
             self._engine.release(childless)
         self._held.update(distinct.values())
-        with only_waiting():
-            Call(self._engine, list(distinct.values())).wait()
+        # The user's code runs between this pass and the next, which starts from its pages.
+        only_waiting(lambda: Call(self._engine, list(distinct.values())).wait(blocking=False))
         self.history, self._rows, self._held = history, requests, set(distinct.values())
 
         parts = [part for request in requests for part in _extension(request).logits]
@@ -108,7 +108,7 @@ class LockstepCache(DynamicCache):
     def close(self) -> None:
         """Free the pages, and return when that is done."""
         if self._held:
-            self._engine.release(list(self._held)).wait()
+            self._engine.release(list(self._held), wait=True)
             self._held, self._rows = set(), []
 
     def _request(self, history: History, row: int, extension: Extension) -> Request:

@@ -40,8 +40,8 @@ class Ticket:
     run: FreeRun | None = None
 
     def redeem_later(self, run: FreeRun) -> NoReturn:
-        run.submit()
         self.run = run
+        run.call.submit()
         raise _Submitted
 
     @property
@@ -54,7 +54,7 @@ class Ticket:
 
     def cancel(self) -> None:
         if self.run is not None:
-            self.run.close()
+            self.run.call.close()
 
 
 _ticket: ContextVar[Ticket | None] = ContextVar("pagedllm_ticket", default=None)
@@ -149,7 +149,8 @@ class _LookAhead:
         except (NeedsLockstepError, UnsupportedError):
             return ticket, False
         except Exception:  # it comes again in the batch's turn, or the batch falls back
-            pass
+            ticket.cancel()
+            return Ticket(), True
         except BaseException:
             ticket.cancel()
             raise

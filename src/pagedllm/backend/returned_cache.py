@@ -10,13 +10,16 @@ from pagedllm.errors import UnsupportedError
 from pagedllm.models import changes, rope
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.shadow import make_shadow
+from pagedllm.models.weights import Weights
 
 
 class ReturnedCache(DynamicCache):
     """On first use, it runs stock's forward pass over the history and becomes a plain `DynamicCache`."""
 
-    def __init__(self, model: Any, history: History, autocast: torch.dtype | None, state: object) -> None:
-        self._pending = (model, history, autocast, state)
+    def __init__(self, model: Any, history: History, paged: Any, state: changes.State | None) -> None:
+        """`state` is the model's when the call began."""
+        weights = Weights(state.tensors if state else [], paged.kernels, paged.device)
+        self._pending = (model, history, paged.autocast, state, weights, weights.checksums())
 
     def __getattr__(self, name: str) -> Any:
         self._fill()
@@ -28,10 +31,10 @@ class ReturnedCache(DynamicCache):
 
     @torch.no_grad()
     def _fill(self) -> None:
-        model, history, autocast, state = self._pending
+        model, history, autocast, state, weights, checksums = self._pending
         precision = torch.autocast(model.device.type, autocast, enabled=autocast is not None)
         with precision:
-            if changes.inspect(model) != state:
+            if changes.inspect(model) != state or weights.checksums() != checksums:
                 raise UnsupportedError(
                     'The cache that backend="paged" returns is computed on first use, but the model or its adapter has '
                     "changed since the call. Read the cache before the change."

@@ -104,7 +104,7 @@ class Session:
         return CausalLMOutputWithPast(logits=logits, **{CACHE_ARGUMENT: cache if keeps else None})
 
     def returned_cache(self, history: History) -> ReturnedCache:
-        return ReturnedCache(self.model, history, self.engine.model.autocast, self._state)
+        return ReturnedCache(self.model, history, self.engine.model, self._state)
 
     def close(self) -> None:
         for cache in self._caches:

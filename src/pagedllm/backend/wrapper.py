@@ -10,7 +10,8 @@ from pagedllm.backend import choice, facade, pipelines
 from pagedllm.backend.free_running import FreeRun
 from pagedllm.checks import require_salt
 from pagedllm.errors import LimitError, UnsupportedError
-from pagedllm.runner.capture_lock import no_recording
+from pagedllm.models import peft_hooks
+from pagedllm.runner.capture_lock import without_recording
 
 
 def install() -> None:
@@ -20,6 +21,16 @@ def install() -> None:
     @functools.wraps(stock)
     def generate(
         self: Any, *args: Any, backend: str | None = None, cache_salt: str | None = None, **kwargs: Any
+    ) -> Any:
+        try:
+            return dispatch(self, args, backend, cache_salt, kwargs)
+        except BaseException:
+            if getattr(self, "peft_config", None):
+                peft_hooks.remove(self)
+            raise
+
+    def dispatch(
+        self: Any, args: tuple[Any, ...], backend: str | None, cache_salt: str | None, kwargs: dict[str, Any]
     ) -> Any:
         config = args[1] if len(args) > 1 else kwargs.get("generation_config")
         for source in (config, getattr(self, "generation_config", None)):
@@ -53,8 +64,7 @@ def install() -> None:
                 return started.result() if isinstance(started, FreeRun) else started
         if ticket is not None:
             raise facade.NeedsLockstepError
-        with no_recording():
-            return stock(self, *args, **kwargs)
+        return without_recording(lambda: stock(self, *args, **kwargs))
 
     GenerationMixin.generate = generate
     pipelines.install(generate)

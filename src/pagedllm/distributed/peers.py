@@ -101,6 +101,9 @@ class PeerHost(LocalHost):
             raise EngineError("The ranks were given different prompts or settings. Make the same calls on every rank.")
         return list(everyone[0][1])
 
+    def on_any_rank(self, found: bool) -> bool:
+        return any(self._peers.exchange(lambda: found)())
+
     def share(self, pending: Pending) -> Pending:
         """Each step's result brings word of how many commands all ranks have had."""
         own: list[StepResult] = []

@@ -28,6 +28,9 @@ class RemoteHost:
     def seeds(self, seeds: list[int], identity: Callable[[], object]) -> list[int]:
         return seeds
 
+    def on_any_rank(self, found: bool) -> bool:
+        return found
+
 
 class _RemoteRunner:
     def __init__(self, workers: Workers, depth: int, page_bytes: int) -> None:
@@ -52,9 +55,6 @@ class _RemoteRunner:
         self._in_flight += 1
         self._workers.tell("run", plan)
         return self._result
-
-    def empty(self) -> None:
-        self.free()
 
     def free(self) -> None:
         self.kv_bytes = 0

@@ -60,6 +60,11 @@ class PageAllocator:
             else:
                 self._blank.append(page)
 
+    def forget(self) -> None:
+        """Empty the cache. Pages that requests hold stay theirs."""
+        self._blank += self.cache.idle
+        self.cache = PrefixCache()
+
     def _grow(self, total: int) -> None:
         self._blank.extend(reversed(range(self.total, total)))
         self._holders.extend([0] * (total - self.total))

@@ -11,6 +11,7 @@ import torch
 
 from pagedllm.engine.engine import Engine
 from pagedllm.engine.request import Request, Update
+from pagedllm.interrupts import then_surely
 
 
 def draw_seed() -> int:
@@ -19,8 +20,8 @@ def draw_seed() -> int:
 
 
 def new_salt(engine: Engine) -> bytes:
-    """The salt of one call's requests. Where a hook may have state, no other call can use their pages."""
-    return os.urandom(16) if engine.model.runs_user_code else b""
+    """The salt of one call's requests."""
+    return b"" if engine.shares_pages else os.urandom(16)
 
 
 def salted(salt: bytes, cache_salt: str | None) -> bytes:
@@ -29,39 +30,47 @@ def salted(salt: bytes, cache_salt: str | None) -> bytes:
 
 
 class Call:
-    """Requests that have been submitted. Iterating yields their news until all have ended."""
+    """Iterating submits the requests if need be, and yields their news until all have ended."""
 
     def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
         self._engine = engine
         self.requests = requests
-        self._live = len(requests)
+        self._submitted = False
+        self._live = 0
         self._inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
-        try:
-            _submit(engine, requests, self._inbox.put)
-        except BaseException:
-            self.close()
-            raise
+
+    def submit(self, blocking: bool = False) -> None:
+        if not self._submitted:
+            self._submitted, self._live = True, len(self.requests)
+            _submit(self._engine, self.requests, self._inbox.put, blocking)
 
     def __iter__(self) -> Iterator[Update]:
+        self.submit()
         while self._live:
             self._engine.check_caller()
             update = self._inbox.get()
             self._live -= update.ended
             yield update
 
-    def wait(self) -> None:
-        """Return when all have ended, or raise the first error."""
-        with contextlib.closing(self):
+    def wait(self, note: Callable[[Update], None] | None = None, blocking: bool = True) -> None:
+        """Return when all have ended. `note` is given their news; without it, the first error is raised."""
+
+        def listen() -> None:
+            self.submit(blocking)
             for update in self:
-                if update.request.error is not None:
+                if note is not None:
+                    note(update)
+                elif update.request.error is not None:
                     raise update.request.error
+
+        then_surely(listen, self.close)
 
     def close(self) -> None:
         """Cancel those that have not ended."""
         # By what the caller has seen, not by how far the engine has got, so that all ranks do the same.
         if self._live:
-            self._live = 0
             self._engine.cancel(self.requests)
+            self._live = 0
 
 
 async def async_updates(engine: Engine, requests: Sequence[Request]) -> AsyncGenerator[Update]:
@@ -86,7 +95,9 @@ async def async_updates(engine: Engine, requests: Sequence[Request]) -> AsyncGen
             engine.cancel(requests)
 
 
-def _submit(engine: Engine, requests: Sequence[Request], listener: Callable[[Update], None]) -> None:
+def _submit(
+    engine: Engine, requests: Sequence[Request], listener: Callable[[Update], None], blocking: bool = False
+) -> None:
     for request in requests:
         request.listener = listener
-    engine.submit(requests)
+    engine.submit(requests, blocking)

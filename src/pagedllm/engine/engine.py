@@ -1,31 +1,34 @@
 """The engine's thread, and the commands that callers send it."""
 
 import atexit
-import os
-import sys
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+from weakref import WeakSet
 
 from pagedllm.devices import is_gpu
 from pagedllm.engine.capacity import divide
 from pagedllm.engine.counters import Counters
 from pagedllm.engine.limits import Limits, check_queue
+from pagedllm.engine.mailbox import THREAD_NAME, Mailbox
 from pagedllm.engine.notices import log_start
 from pagedllm.engine.request import Request
 from pagedllm.engine.speculation import make_proposer
 from pagedllm.engine.stepper import Stepper
+from pagedllm.engine.weight_guard import WeightGuard, is_only_thread
 from pagedllm.errors import EngineError
 from pagedllm.models.paged_model import PagedModel
+from pagedllm.models.weights import Weights
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
-from pagedllm.runner.host import Host, Steps
+from pagedllm.runner.host import Host
 from pagedllm.runner.runner import Runner
 
 _LAST_STEP_SECONDS = 1.0  # for an idle thread to end, unless another caller has just given it work
 _EXIT_SECONDS = 30.0  # other ranks may never take the step that this one waits in
-_THREAD_NAME = "pagedllm-engine"
-_active: set["Engine"] = set()
+_engines: WeakSet["Engine"] = WeakSet()
 _exiting = False
 
 
@@ -42,14 +45,14 @@ class Engine:
         options: Options,
         counters: Counters,
         owned: bool,
-        runner: Steps | None = None,
+        weights: Weights | None = None,
     ) -> None:
-        """If it is `owned`, the model was loaded for this engine. `runner` is one that an earlier one handed over."""
+        """If it is `owned`, the model was loaded for this engine. The user can edit `weights`, if they are given."""
         self._host = host
         self.model = model = host.model
         self._models = [model] if draft is None else [model, draft]
         self.options = options
-        runner = runner or host.runner(options)
+        runner = host.runner(options)
         drafter = None if draft is None else Runner(draft, options)
         pages, pool_setting = runner.page_limit(None if drafter is None else drafter.footprint(), owned)
         step_tokens = options.step_tokens(on_gpu := is_gpu(model.device))
@@ -58,18 +61,22 @@ class Engine:
         self.limits = Limits.of(model, options, capacity, pool_setting)
         runner.open(capacity.pages, capacity.seats, preallocate := owned and on_gpu)
         self._stepper = Stepper(host, runner, options, capacity, proposer, counters, pool_setting, preallocate)
-        # Re-entrant, because the garbage collector may close a stream, and so cancel, on any thread at any time.
-        self._lock = threading.Condition(threading.RLock())
+        # Whether a call may use another's pages. Nobody can watch a hook's state, or weights of an unknown kind.
+        self.shares_pages = not model.runs_user_code and (weights is None or weights.readable)
+        keeps = self.shares_pages and options.enable_prefix_caching and not model.paging.state_tokens
+        self._guard = WeightGuard(weights.digest if weights and keeps else None, host.on_any_rank, options.block_size)
+        self._mailbox = Mailbox()
         self._commands: deque[Callable[[], None]] = deque()
         self._done = 0  # commands carried out
-        self._thread: threading.Thread | None = None
-        self._process = os.getpid()
         self._retired = False
+        self._watchers: list[SimpleQueue[None]] = []  # each is told when the thread has nothing left to do
+        _engines.add(self)
         log_start(model, capacity)
 
     @property
     def busy(self) -> bool:
-        return self._thread is not None and bool(self._has_work() or self._stepper.scheduler.parked)
+        scheduler = self._stepper.scheduler
+        return bool(self._mailbox.has_mail or self._commands or scheduler.has_work or scheduler.parked)
 
     @property
     def failed(self) -> bool:
@@ -78,129 +85,109 @@ class Engine:
 
     def check_caller(self) -> None:
         """Raise if the caller would wait for ever for news of its requests."""
-        if os.getpid() != self._process:
+        if self._mailbox.forked:
             raise EngineError("This call began before the process forked, and goes on only in the parent. Call again.")
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() is self._mailbox.thread:
             raise EngineError(
                 'Code that runs inside a step, such as a forward hook, cannot wait for one. Use backend="transformers".'
             )
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        """Queue `requests`, which are within `limits`. Each one's listener hears of its end exactly once."""
+    def submit(self, requests: Sequence[Request], blocking: bool = False) -> None:
+        """Queue `requests`, which are within `limits`. Each one's listener hears of its end exactly once.
+
+        If it is `blocking`, the caller runs none of the user's code until they have all ended.
+        """
         self.check_caller()
         if self._host.alone:  # ranks see the queue at different moments
             check_queue(len(self._stepper.scheduler.waiting) + len(requests))
         wait_for_caller = self._stepper.runner.fence()
+        undisturbed = blocking and self._host.alone and is_only_thread()
 
         def add() -> None:
+            self._guard.admit(requests, undisturbed)
             self._stepper.add(requests, call=self._done)
             wait_for_caller()
 
-        if _exiting or self._send(add) is None:
+        if _exiting or not self._send(add):
             raise EngineError("The engine cannot start: the interpreter is exiting, or has too many threads.")
 
     def cancel(self, requests: Sequence[Request], error: BaseException | None = None) -> None:
         """End those of `requests` that are live. Their listeners hear of it only if there is an `error`."""
         self._send(lambda: self._stepper.cancel(requests, error))
 
-    def release(self, requests: Sequence[Request]) -> threading.Event:
-        """Free the pages of parked `requests`. The event is set when that is done."""
-        done = threading.Event()
+    def release(self, requests: Sequence[Request], wait: bool = False) -> None:
+        """Free the pages of parked `requests`."""
+        done: SimpleQueue[None] = SimpleQueue()
 
         def free() -> None:
             try:
                 for request in requests:
                     self._stepper.scheduler.cancel(request)
             finally:
-                done.set()
+                done.put(None)
 
-        if self._send(free) is None:
-            done.set()
-        return done
+        if self._send(free) and wait and threading.current_thread() is not self._mailbox.thread:
+            done.get()
 
     def retire(self) -> None:
         """Free the pool whenever there is no work, starting now: a traceback may keep this object for long."""
-        with self._lock:
-            self._retired = True
-            idle = not self.busy
-            thread = self._thread
-            if thread is None:
-                self._stepper.free()
-        if thread is not None and idle and thread is not threading.current_thread():
-            thread.join(_LAST_STEP_SECONDS)
-
-    def hand_over(self) -> Steps | None:
-        """Its runner, emptied but with its graphs, if it is idle. A call that comes late gets a new one."""
-        if (thread := self._thread) is not None and not self.busy and thread is not threading.current_thread():
-            thread.join(_LAST_STEP_SECONDS)
-        with self._lock:
-            if self._thread is not None or self.failed or not self._host.alone:
-                return None
-            runner, self._stepper.runner = self._stepper.runner, self._host.runner(self.options)
-            self._stepper.free()
-        runner.empty()
-        return runner
+        self._retired = True
+        self._wait_until_idle(0 if self.busy else _LAST_STEP_SECONDS)
 
     def stop(self, reason: str, patience: float | None = None) -> None:
         """Fail the live requests, free the pool and wait for the thread to end."""
-        thread = self._send(lambda: self._stepper.fail_all(reason))
-        if thread is not None and thread is not threading.current_thread():
-            thread.join(patience)
+        if self._send(lambda: self._stepper.fail_all(reason)):
+            self._wait_until_idle(patience)
 
     def stats(self) -> Stats:
         return self._stepper.stats()
 
-    def _has_work(self) -> bool:
-        return bool(self._commands) or self._stepper.scheduler.has_work
+    def _send(self, letter: object) -> bool:
+        """False if no thread can take it. No request is live then, so only a new one loses by it."""
+        return (not _exiting or self._mailbox.in_use) and self._mailbox.send(letter, self._serve)
 
-    def _loop(self) -> None:
+    def _wait_until_idle(self, patience: float | None) -> None:
+        # It is no command, since ranks would have to agree on that.
+        watcher: SimpleQueue[None] = SimpleQueue()
+        if self._send(watcher) and threading.current_thread() is not self._mailbox.thread:
+            with contextlib.suppress(Empty, RuntimeError):  # the latter if a newer thread has yet to start
+                watcher.get(timeout=patience)
+                if (thread := self._mailbox.thread) is not None:
+                    thread.join(_LAST_STEP_SECONDS)
+
+    def _serve(self) -> None:
         # A graph holds only addresses, and another thread may convert or move the model while requests run.
         _weights = [model.aliases() for model in self._models]
-        while self._keep_going():
+        while self._take_mail():
             try:
-                ready = self._host.ready(self._done + len(self._commands), not self._stepper.scheduler.has_work)
+                ready = self._host.ready(self._done + len(self._commands), not self._has_work())
                 while self._done < ready:
                     self._done += 1
                     self._commands.popleft()()
+                self._guard.check(self._stepper.scheduler)
                 if self._stepper.scheduler.has_work:
                     self._stepper.step()
             except BaseException as cause:
                 self._stepper.failed = True
                 self._stepper.fail_all(f"A step of the engine failed with {type(cause).__name__}: {cause}", cause)
+        if self._retired:
+            self._stepper.free()
+        while self._watchers:
+            self._watchers.pop().put(None)
 
-    def _keep_going(self) -> bool:
-        with self._lock:
-            if self._thread is not threading.current_thread():  # Ctrl-C or the collector cut into its start
-                return False
-            # A caller with parked requests will be back after one token.
-            self._lock.wait_for(lambda: self._has_work() or not self._stepper.scheduler.parked)
-            if self._has_work():
+    def _has_work(self) -> bool:
+        return self._stepper.scheduler.has_work or self._guard.is_due(self._stepper.scheduler)
+
+    def _take_mail(self) -> bool:
+        """Returns whether there is anything to do. A caller with parked requests will be back after one token."""
+        wait = False
+        while True:
+            for letter in self._mailbox.take(wait):
+                (self._commands if callable(letter) else self._watchers).append(letter)
+            if self._commands or self._has_work():
                 return True
-            if self._retired:
-                self._stepper.free()
-            self._thread = None
-            _active.discard(self)
-            return False
-
-    def _send(self, command: Callable[[], None]) -> threading.Thread | None:
-        """Returns `None` if no thread can carry it out. No request is live then, so only a new one loses by it."""
-        # In both cases the lock may be held by a thread that will never run again.
-        if os.getpid() != self._process or sys.is_finalizing():
-            return None
-        with self._lock:
-            if self._thread is None:
-                if _exiting:
-                    return None
-                thread = threading.Thread(target=self._loop, name=_THREAD_NAME, daemon=True)
-                try:
-                    thread.start()
-                except RuntimeError:  # Python 3.12 starts none for an atexit handler
-                    return None
-                self._thread = thread
-                _active.add(self)
-            self._commands.append(command)
-            self._lock.notify()
-            return self._thread
+            if not (wait := bool(self._stepper.scheduler.parked)):
+                return False
 
 
 @atexit.register
@@ -208,8 +195,8 @@ def _stop_all() -> None:
     # A daemon thread that is inside torch when the interpreter ends would abort the process.
     global _exiting
     _exiting = True
-    for engine in list(_active):
+    for engine in list(_engines):
         engine.stop("The interpreter is exiting.", _EXIT_SECONDS)
     for thread in threading.enumerate():
-        if thread.name == _THREAD_NAME and thread.is_alive():  # it may still be letting go of tensors
+        if thread.name == THREAD_NAME and thread.is_alive():  # it may still be letting go of tensors
             thread.join(_LAST_STEP_SECONDS)

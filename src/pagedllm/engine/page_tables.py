@@ -28,6 +28,7 @@ class PageTables:
         # Pages are of no use without the state that went with them, and no state is kept for the middle of a text.
         self._prefix_caching = prefix_caching and not self._stateful
         self._changes = Changes(0)
+        self.has_unchecked_pages = False  # cached, though the weights may have been edited while they were computed
         self._seats = 0
         self._free_seats: list[int] = []
 
@@ -62,7 +63,9 @@ class PageTables:
     def key_in_progress(self, request: Request) -> bytes | None:
         """The key of the next full page that `request` will publish, if its tokens are known."""
         index = request.computed // self.page_size
-        return request.page_keys[index] if index < len(request.page_keys) else None
+        return (
+            request.page_keys[index] if index < min(len(request.page_keys), request.keeps // self.page_size) else None
+        )
 
     def open(self, request: Request, prefix: list[int]) -> bool:
         """Start `request` on `prefix`, if all the tokens that it has so far would fit."""
@@ -131,8 +134,9 @@ class PageTables:
 
     def publish(self, request: Request, start: int) -> None:
         """Offer the pages that the tokens computed from `start` on have filled, and let go of those passed."""
-        first, end = start // self.page_size, request.computed // self.page_size
+        first, end = start // self.page_size, min(request.computed, request.keeps) // self.page_size
         if first < end:
+            self.has_unchecked_pages |= request.keeps < UNBOUNDED
             for place, key in enumerate(self._keys(request)[first:end], first):
                 for index, suffix in enumerate(self._suffixes, place * self.width):
                     self.allocator.cache.add(key + suffix, request.pages[index])

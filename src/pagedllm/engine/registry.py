@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -12,20 +12,29 @@ from torch import nn
 from pagedllm.devices import is_gpu
 from pagedllm.distributed.peers import PeerHost, Peers
 from pagedllm.engine.counters import Counters
+from pagedllm.engine.drafts import Drafts
 from pagedllm.engine.engine import Engine
+from pagedllm.engine.shadows import Verdict, judge
 from pagedllm.errors import InvalidRequestError, UnsupportedError
-from pagedllm.models import changes, loading
-from pagedllm.models.attach import attach
+from pagedllm.interrupts import holding
+from pagedllm.models import changes
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import Probe
 from pagedllm.models.support import tensor_parallel_ranks
-from pagedllm.models.user_code import has_user_code
+from pagedllm.models.weights import Weights
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
 from pagedllm.runner.host import LocalHost
 from pagedllm.runner.pool import release_cached_memory
 
 now = itertools.count().__next__  # a clock that never gives the same time twice
+
+
+class _Look(NamedTuple):
+    """An inspection of the model, which found its engine to be the right one."""
+
+    began: int
+    setting: object  # the caller's autocast, and the options
 
 
 class Attachment:
@@ -35,6 +44,7 @@ class Attachment:
         self.options = Options()
         self.enabled: bool | None = None  # None until enable or disable is called
         self.owned = False  # `LLM` loaded the model, so no code of the user's needs its GPU
+        self.private = False  # the user has no way to reach its weights
         self.warned: dict[str, str] = {}  # each cause of a fallback, and its first message
         self.counters = Counters()
         self.peers: Peers | None = None  # the other ranks, where each runs the same program
@@ -44,76 +54,30 @@ class Attachment:
     def forget(self) -> None:
         self._lock = threading.RLock()
         self._engine: Engine | None = None
-        self._model: PagedModel | None = None
-        self._refusal = ""
-        self._attached_for: object = None
-        self._drafts: dict[object, nn.Module] = {}  # the draft model that was last loaded, by name
-        self._borrowed: tuple[nn.Module, object] | None = None  # the engine's draft, if the user's, and its state
-        self._structure: object = None
-        self._weights: object = None
-        self._inspected: tuple[int, object] = (-1, None)  # when the engine's model was last looked at, and how
+        self._verdict: Verdict | None = None
+        self._drafts = Drafts()
+        self._look: _Look | None = None
+        self._checksums: object = None  # of private weights
+        self.state: changes.State | None = None  # the model's, when the engine was made
 
     def engine(self, model: Any, asked: int | None = None) -> Engine:
         """The engine for the model as it is now. One that this replaces finishes its requests, and goes.
 
         Looking for changes takes a while, so one look serves all the calls that were `asked` before it began.
         """
-        asked = now() if asked is None else asked
-        with self._lock:
-            began, setting = now(), (changes.autocast_dtype(model.device), self.options)
-            engine = self._engine
-            if (
-                engine is not None
-                and not engine.failed
-                and self.peers is None  # ranks would not agree on which calls one look serves
-                and asked < self._inspected[0]
-                and setting == self._inspected[1]
-            ):
-                return engine
-            self._inspected = (-1, None)
-            structure, weights = changes.inspect(model)
-            rebuilt = structure != self._structure or self.options.for_shadow != self._attached_for
-            rewritten = weights != self._weights or self._draft_changed()
-            if self.peers is not None:
-                rebuilt, rewritten = self._agree(self.peers, rebuilt, rewritten)
-            if rebuilt:
-                self._attached_for = self.options.for_shadow
-                self._retire_engine()
-                self._model = self._structure = None
-                try:
-                    self._model = attach(model, self.options)
-                except UnsupportedError as error:
-                    if has_user_code(model):
-                        raise  # the code's state may be the cause, so the next call tries again
-                    self._refusal = str(error)
-                if self._model is not None and self.peers is None and (ranks := tensor_parallel_ranks(model)):
-                    self.peers = Peers(ranks)
-                # Running a model can change it: some modules fill in attributes on first use.
-                self._structure, weights = changes.inspect(model)
-            elif self._model is not None and self._model.runs_user_code:
-                Probe(model, self._model).check(self._model)
-            if self._model is None:
-                raise UnsupportedError(self._refusal)
+        since = now() if asked is None else asked
+        return holding(self._lock, lambda: self._just_inspected(model, since) or self._inspect(model))
 
-            runner = None
-            if (engine := self._engine) is not None and (
-                rewritten or (not engine.busy and (engine.failed or engine.options != self.options))
-            ):
-                # Graphs hold only the weights' addresses, so a training loop records them once.
-                if engine.options == self.options and changes.addresses(weights) == changes.addresses(self._weights):
-                    runner = engine.hand_over()
-                self._retire_engine()  # first, so that its pool does not count against the next one
-            if self._engine is None:
-                host = LocalHost(self._model) if self.peers is None else PeerHost(self._model, self.peers)
-                self._engine = Engine(host, self._draft(model), self.options, self.counters, self.owned, runner)
-                self._weights = weights
-            self._inspected = (began, setting)
-            return self._engine
-
-    @property
-    def state(self) -> tuple[object, object]:
-        """What `changes.inspect` said of the model at the last call."""
-        return self._structure, self._weights
+    def identity(self, model: Any) -> object:
+        """A value that is the same in any process for the same model, and differs for another or an edited one."""
+        engine = self.engine(model)
+        if not engine.shares_pages:
+            return os.urandom(16)
+        paged, state, checksums = engine.model, self.state, self._checksums
+        if isinstance(paged, PagedModel) and checksums is None:
+            checksums = Weights((state or changes.inspect(model)).tensors, paged.kernels, paged.device).checksums()
+            self._checksums = checksums if self.private else None
+        return changes.settings(model), checksums
 
     def configure(self, options: dict[str, Any]) -> None:
         updated = self.options.updated(options)
@@ -126,50 +90,85 @@ class Attachment:
 
     def release(self, reason: str | None = None) -> None:
         """Give the memory back. Live requests fail with `reason`, or without one run to their end."""
-        with self._lock:
-            engine = self._engine
-            self._retire_engine()
-            self._model = self._structure = None
-            self._drafts = {}
+        engine = holding(self._lock, self._let_go)
         if engine is not None and reason is not None:
             engine.stop(reason)
         if engine is not None and is_gpu(engine.model.device):
             del engine  # and with it the page tables
             release_cached_memory()
 
-    def _agree(self, peers: Peers, rebuilt: bool, rewritten: bool) -> tuple[bool, bool]:
-        """What any rank has found. Whether an engine is busy depends on the moment, so it must not decide."""
-        engine = self._engine
-        stale = engine is not None and (engine.failed or engine.options != self.options)
-        rebuilt, rewritten, stale = map(any, zip(*peers.compare((rebuilt, rewritten, stale)), strict=True))
-        if engine is not None and (rebuilt or rewritten or stale or engine.model.runs_user_code):
+    def _let_go(self) -> Engine | None:
+        engine, self._verdict, self._drafts = self._engine, None, Drafts()
+        self._retire_engine()
+        return engine
+
+    def _just_inspected(self, model: Any, asked: int) -> Engine | None:
+        engine, look = self._engine, self._look
+        # Ranks would not agree on which calls one look serves.
+        if engine is None or look is None or engine.failed or self.peers is not None:
+            return None
+        return engine if asked < look.began and look.setting == self._setting(model) else None
+
+    def _inspect(self, model: Any) -> Engine:
+        look, self._look = _Look(now(), self._setting(model)), None
+        state = changes.inspect(model)
+        rebuild = self._verdict is None or not self._verdict.holds_for(state, self.options)
+        restart = self._is_outdated(state)
+        if self.peers is not None:
+            rebuild, restart = self._agree(self.peers, rebuild, restart)
+        if rebuild or restart:
+            self._retire_engine()  # first, so that its pool does not count against the next one
+        paged = self._shadow(model, state, rebuild)
+        if self._engine is None:
+            self.state = state
+            self._engine = self._start(model, paged, state)
+        # The user's code may depend on the caller, so each gets its own trial.
+        if not paged.needs_trials and self._verdict is not None and self._verdict.state is not None:
+            self._look = look
+        return self._engine
+
+    def _setting(self, model: Any) -> object:
+        return changes.autocast_dtype(model.device), self.options
+
+    def _is_outdated(self, state: changes.State) -> bool:
+        """Whether the engine must be replaced, even if its shadow is still right."""
+        if (engine := self._engine) is None:
+            return False
+        if self.state is None or state.addresses != self.state.addresses or self._drafts.changed():
+            return True
+        # Whether an engine is busy depends on the moment, so among ranks it must not decide.
+        return (engine.failed or engine.options != self.options) and (self.peers is not None or not engine.busy)
+
+    def _agree(self, peers: Peers, rebuild: bool, restart: bool) -> tuple[bool, bool]:
+        """What any rank has found."""
+        rebuild, restart = map(any, zip(*peers.compare((rebuild, restart)), strict=True))
+        if (engine := self._engine) is not None and (rebuild or restart or engine.model.runs_user_code):
             # A probe's or a new engine's collectives would mix with this one's, in another order on each rank.
-            engine.release([]).wait()
+            engine.release([], wait=True)
             while (stats := engine.stats()).running or stats.waiting:
                 time.sleep(0.001)
-        return rebuilt, rewritten or stale
+        return rebuild, restart
 
-    def _draft(self, model: Any) -> PagedModel | None:
-        speculation = self.options.speculation
-        if speculation is None or (draft := speculation.model) is None:
-            return None
-        if isinstance(draft, str | os.PathLike):
-            if draft not in self._drafts:
-                self._drafts = {draft: loading.load_model(draft, model.dtype, model_kwargs={"device_map": None})}
-            draft = self._drafts[draft].to(model.device)
-        if (draft := loading.unwrap(draft)) is model:
-            raise InvalidRequestError("The draft model is the model itself. Give a smaller one.")
-        paged = attach(draft, Options(), keeps_all=True)
-        if isinstance(speculation.model, nn.Module):
-            self._borrowed = draft, changes.inspect(draft)
-        return paged
+    def _shadow(self, model: Any, state: changes.State, rebuild: bool) -> PagedModel:
+        if rebuild and self._verdict is not None and self._verdict.model is not None:
+            self._verdict = None  # it may hold the last references to weights that have been replaced
+        if rebuild or (verdict := self._verdict) is None:
+            self._verdict = verdict = judge(model, state, self.options, self._verdict)
+            if verdict.model is not None and self.peers is None and (ranks := tensor_parallel_ranks(model)):
+                self.peers = Peers(ranks)
+        elif verdict.model is not None and verdict.model.needs_trials:
+            Probe(model, verdict.model, thorough=True).check(verdict.model)
+        if verdict.model is None:
+            raise UnsupportedError(verdict.refusal)
+        return verdict.model
 
-    def _draft_changed(self) -> bool:
-        """Its graphs and fused layers hold its weights' addresses and dtypes, as the model's own do."""
-        return self._borrowed is not None and changes.inspect(self._borrowed[0]) != self._borrowed[1]
+    def _start(self, model: Any, paged: PagedModel, state: changes.State) -> Engine:
+        host = LocalHost(paged) if self.peers is None else PeerHost(paged, self.peers)
+        weights = None if self.private else Weights(state.tensors, paged.kernels, paged.device)
+        return Engine(host, self._drafts.attach(model, self.options), self.options, self.counters, self.owned, weights)
 
     def _retire_engine(self) -> None:
-        engine, self._engine, self._borrowed = self._engine, None, None
+        engine, self._engine, self.state = self._engine, None, None
         if engine is not None:
             engine.retire()
 

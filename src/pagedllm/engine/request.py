@@ -90,6 +90,8 @@ class Request:
     pages: array[int] = field(default_factory=lambda: array("i"), init=False)
     page_keys: list[bytes] = field(default_factory=list, init=False)
     seat: int = field(default=-1, init=False)
+    # Only the pages of so many first tokens may be cached. See `weight_guard.py`.
+    keeps: int = field(default=UNBOUNDED, init=False)
     restart_at: int = field(default=UNBOUNDED, init=False)  # before it computes this position, it starts again
     # While `planned` and `computed` are below these, a step is planned and recorded with no further checks.
     coasts_until: int = field(default=0, init=False)

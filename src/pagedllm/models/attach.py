@@ -13,7 +13,7 @@ from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import Probe
 from pagedllm.models.shadow import make_shadow
 from pagedllm.models.support import check_model, refuse
-from pagedllm.models.user_code import has_user_code
+from pagedllm.models.survey import Survey, survey
 from pagedllm.options import Options
 from pagedllm.paging import Paging
 
@@ -31,6 +31,7 @@ def attach(model: Any, options: Options, keeps_all: bool = False) -> PagedModel:
 
 def _probed(model: Any, options: Options) -> PagedModel:
     check_model(model)
+    _check_code(model, code := survey(model), options)
     kernels = pagedllm_kernels.for_device(model.device)
     links = stages.stage_links(model)
     attention.register()
@@ -48,7 +49,9 @@ def _probed(model: Any, options: Options) -> PagedModel:
         max_positions=rope.reach(config) or trained,
         extrapolates=bool(rope.settings(config)),
         keeps_logits="logits_to_keep" in inspect.signature(type(model).forward).parameters,
-        runs_user_code=has_user_code(model),
+        runs_user_code=code.has_user_code,
+        needs_trials=code.has_user_code and not options.per_token_hooks,
+        fusable=not code.functions,
         stages=1 if links is None else links.stages,
         has_head=links is None or links.is_last,
         paging=Paging(rope=next(iter(rope.by_length(config)), None)),
@@ -58,6 +61,8 @@ def _probed(model: Any, options: Options) -> PagedModel:
     paged = probe.discover(paged)
     if kernels is not pagedllm_kernels.reference:
         paged = ladder.Ladder(model, paged, probe, functools.partial(_shadow, model), options).fastest(kernels)
+    if paged.needs_trials or code.remote:
+        Probe(model, paged, thorough=True).check(paged)
     if options.batch_invariant and not paged.invariant:
         if faults := ladder.describe_faults(paged.choices):
             raise UnsupportedError(f"batch_invariant=True needs kernels that failed their check. {faults}")
@@ -67,6 +72,19 @@ def _probed(model: Any, options: Options) -> PagedModel:
         )
     ladder.warn_of_faults(paged.choices)
     return paged
+
+
+def _check_code(model: Any, code: Survey, options: Options) -> None:
+    if code.lost:
+        raise refuse(model, f"{code.lost[0]} has been patched, and the kernels would take its place")
+    if code.hooks and not options.per_token_hooks:
+        more = f" and {len(code.hooks) - 1} more" if len(code.hooks) > 1 else ""
+        raise refuse(
+            model,
+            f"it has {code.hooks[0]}{more}. The engine packs the tokens of all rows and steps into one row, so code "
+            "that goes by shape, position or the caller's context would change the answer. If yours treats each token "
+            "alone, say so with per_token_hooks=True, in pagedllm.enable or LLM",
+        )
 
 
 def _shadow(model: Any) -> Any:

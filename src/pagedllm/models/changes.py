@@ -1,22 +1,30 @@
-"""Noticing, cheaply and on every call, that the user has changed the model."""
+"""Noticing, cheaply and on every call, that the user has changed the model. `weights.py` reads its tensors' bytes."""
 
-import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import PreTrainedConfig
 
-from pagedllm.models import private_names, quantised, rope, user_code
+from pagedllm.models import patches, private_names, quantised, rope, shadow, user_code
 
-_PLAIN = (bool, int, float, str, type(None), torch.dtype)
+_PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype})
 _SKIPPED = frozenset(vars(nn.Module())) | private_names.INCIDENTAL_ATTRIBUTES | {"_compiled_call_impl"}
 _SKIPPED |= {"rope_deltas"}  # Qwen's multimodal models set it in every stock call, and read it only without positions
-_SAMPLES = 61  # of each tensor; a prime, so that they do not all fall in one column
 
-# Fused optimisers write to weights without raising their version.
-_optimiser_steps: dict[int, int] = {}
+
+@dataclass(frozen=True)
+class State:
+    modules: dict[int, list[object]]  # all that a shadow copies of each
+    surroundings: list[object]  # autocast, the configs, and the functions that the modules call
+    addresses: list[int]  # which a CUDA graph holds
+    tensors: list[Tensor] = field(compare=False)
+
+    def has_shadow_of(self, other: "State") -> bool:
+        return self.modules == other.modules and self.surroundings == other.surroundings
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -24,43 +32,41 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if enabled else None
 
 
-def inspect(model: Any) -> tuple[object, object]:
-    """Two values to compare with earlier ones: one for what a shadow copies, one for the weights' contents."""
-    _watch_optimisers()
-    structure: list[object] = [autocast_dtype(model.device)]
-    tensors: dict[int, Tensor] = {}
-    configs: dict[int, Any] = {}
-    for module in model.modules():
-        structure += (id(module), type(module), type(module).forward, *module._modules, *user_code.hooks(module))
-        names, buffers = vars(module).keys() - _SKIPPED, module._buffers
-        if "rope_type" in names and (scratch := rope.scratch(module)):
-            names, buffers = names - scratch, {name: x for name, x in buffers.items() if name not in scratch}
-        for name in sorted(names):
-            structure += (name, _describe(vars(module)[name], tensors, configs))
-        for tensor in (*module._parameters.values(), *buffers.values()):
-            structure.append(_describe(tensor, tensors, configs))
-
-    versions = [
-        (None if t.is_inference() else t._version, _optimiser_steps.setdefault(key, 0)) for key, t in tensors.items()
-    ]
-    return structure, (versions, _fingerprint(list(tensors.values())))
+def inspect(model: Any) -> State:
+    describer, modules = _Describer(), list(model.modules())
+    described = {id(module): describer.module(module, vars(module)) for module in modules}
+    functions = patches.functions_of(model, modules)
+    surroundings: list[object] = [autocast_dtype(model.device), describer.configs(), functions]
+    tensors = list(describer.tensors.values())
+    return State(described, surroundings, [part.data_ptr() for part in quantised.plain_tensors(tensors)], tensors)
 
 
-def addresses(weights: Any) -> object:
-    """Where they lie, from the second value of `inspect`."""
-    return weights[1][0]
+@contextmanager
+def comparing_shadows(state: State) -> Iterator[list[type]]:
+    """Yields a list, which gains an item whenever a shadow copies a module that is not as `state` has it.
+
+    Inspecting the model before and after would miss a change that another thread makes and undoes in between.
+    """
+    differing: list[type] = []
+
+    def compare(module: nn.Module, attributes: Mapping[str, Any]) -> None:
+        if _Describer().module(module, attributes) != state.modules.get(id(module)):
+            differing.append(type(module))
+
+    token = shadow.on_copy.set(compare)
+    try:
+        yield differing
+    finally:
+        shadow.on_copy.reset(token)
 
 
-def contents(model: Any) -> object:
-    """A value that is the same in any process for the same model, and differs for another or an edited one."""
-    tensors = [*model.parameters(), *model.buffers()]
-    tensors += [part for tensor in tensors for part in quantised.parts(tensor) if isinstance(part, Tensor)]
-    settings = [
+def settings(model: Any) -> object:
+    """All but the weights. It is the same in any process for the same model, and differs for another."""
+    modules = [
         (name, type(module).__name__, [_settings(vars(module)[key]) for key in sorted(vars(module).keys() - _SKIPPED)])
         for name, module in model.named_modules()
     ]
-    hooks = [list(map(id, user_code.hooks(module))) for module in model.modules()]
-    return autocast_dtype(model.device), model.config.to_json_string(), settings, hooks, _fingerprint(tensors)[1]
+    return autocast_dtype(model.device), model.config.to_json_string(), modules
 
 
 def _settings(value: Any) -> object:
@@ -68,58 +74,48 @@ def _settings(value: Any) -> object:
         return [(key, _settings(item)) for key, item in value.items()]
     if isinstance(value, list | tuple):
         return [_settings(item) for item in value]
-    return value if isinstance(value, _PLAIN) else None
+    return value if isinstance(value, int | float | str | torch.dtype) else None
 
 
-def _describe(value: Any, tensors: dict[int, Tensor], configs: dict[int, Any]) -> object:
-    if isinstance(value, _PLAIN):
-        return value
-    if isinstance(value, Tensor):
-        tensors[id(value)] = value
-        return (
-            id(value),
-            value.dtype,
-            value.device,
-            value.shape,
-            value.layout == torch.strided and value.is_contiguous(),
-            *(_describe(part, tensors, configs) for part in quantised.parts(value)),
-        )
-    if isinstance(value, PreTrainedConfig):
-        if id(value) in configs:
-            return id(value)
-        configs[id(value)] = value
-        # Trainers switch use_cache off and on, and the shadow never uses it.
-        value = {name: item for name, item in vars(value).items() if name != "use_cache"}
-    if isinstance(value, dict):
-        return [(key, _describe(item, tensors, configs)) for key, item in value.items()]
-    if isinstance(value, list | tuple | set):
-        return [_describe(item, tensors, configs) for item in value]
-    return id(value), *(_describe(part, tensors, configs) for part in quantised.parts(value))
+class _Describer:
+    """Turns objects into values that can be compared later, and gathers the tensors and configs among them."""
 
+    def __init__(self) -> None:
+        self.tensors: dict[int, Tensor] = {}
+        self._configs: list[Any] = []
 
-def _fingerprint(tensors: list[Tensor]) -> tuple[list[int], list[bytes]]:
-    """Addresses and a sample of the values: an edit through `.data` raises no version."""
-    samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    addresses = []
-    for tensor in tensors:
-        data: Any = tensor.data
-        data = data.to_local() if hasattr(data, "device_mesh") else data
-        if type(data) is Tensor and data.layout == torch.strided and not data.is_meta:
-            addresses.append(data.data_ptr())
-            if data.is_contiguous():
-                count = min(data.numel(), _SAMPLES)
-                sample = data.as_strided((count,), (data.numel() // max(count, 1),))
-            else:
-                sample = data[tuple(slice(None, None, size // 8 + 1) for size in data.shape)].flatten()
-            samples.setdefault((data.device, data.dtype), []).append(sample)
-    return addresses, [torch.cat(group).view(torch.uint8).cpu().numpy().tobytes() for group in samples.values()]
+    def module(self, module: nn.Module, attributes: Mapping[str, Any]) -> list[object]:
+        children, names, buffers = attributes["_modules"], attributes.keys() - _SKIPPED, attributes["_buffers"]
+        found: list[object] = [type(module), type(module).forward, *children, *map(id, children.values())]
+        found += user_code.hooks_in(attributes)
+        if "rope_type" in names and (scratch := rope.scratch(module)):
+            names, buffers = names - scratch, {name: x for name, x in buffers.items() if name not in scratch}
+            found += [buffer.tolist() for buffer in buffers.values()]  # the shadow has its own copy of these
+        for name in sorted(names):
+            value = attributes[name]
+            found += (name, value if type(value) in _PLAIN else self._value(value))
+        found += map(self._value, (*attributes["_parameters"].values(), *buffers.values()))
+        return found
 
+    def configs(self) -> list[object]:
+        # Trainers switch use_cache off and on, and the shadow never uses it. The list grows as inner ones are found.
+        return [self._value({k: x for k, x in vars(config).items() if k != "use_cache"}) for config in self._configs]
 
-@functools.cache
-def _watch_optimisers() -> None:
-    def count_step(optimiser: torch.optim.Optimizer, *_: Any) -> None:
-        for group in optimiser.param_groups:
-            for key in _optimiser_steps.keys() & map(id, group["params"]):
-                _optimiser_steps[key] += 1
-
-    register_optimizer_step_post_hook(count_step)
+    def _value(self, value: Any) -> object:
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, Tensor):
+            self.tensors[id(value)] = value
+            form = value.dtype, value.device, value.shape, value.layout == torch.strided and value.stride()
+            return id(value), form, *map(self._value, quantised.parts(value))
+        if isinstance(value, dict):
+            return [(key, self._value(item)) for key, item in value.items()]
+        if isinstance(value, list | tuple):
+            return [self._value(item) for item in value]
+        if isinstance(value, set):
+            return sorted(repr(self._value(item)) for item in value)
+        if isinstance(value, int | float | str):
+            return value
+        if isinstance(value, PreTrainedConfig) and not any(value is known for known in self._configs):
+            self._configs.append(value)
+        return id(value), *map(self._value, quantised.parts(value))

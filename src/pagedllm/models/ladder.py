@@ -38,7 +38,7 @@ class Ladder:
         failed: dict[str, Choice] = {}
         # The stages of a pipeline run the probe together, whatever layers each has.
         fusable = not self._plain.mixers and (any(self._fusable(self._plain.shadow)) or self._plain.stages > 1)
-        for fuse in (True, False) if fusable else (False,):
+        for fuse in (True, False) if fusable and self._plain.fusable else (False,):
             shadow = self._new_shadow()
             selection = choose(self._needs(shadow, fuse))
             failed |= {choice.job: choice for choice in selection.choices if choice.failed}

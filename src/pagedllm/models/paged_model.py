@@ -26,7 +26,7 @@ class ModelFacts:
     vocab_size: int
     max_positions: int | None
     extrapolates: bool  # its positions are computed, not looked up in a table
-    runs_user_code: bool  # it has hooks or patched forwards, whose state nobody can watch
+    runs_user_code: bool  # it has hooks, patches or modules of the user's, whose state nobody can watch
     stages: int = 1
     counts_gaps: bool = False  # in stock, a masked column still moves a window, a state or an ALiBi bias on
     kernels_name: str = ""
@@ -48,6 +48,8 @@ class PagedModel(ModelFacts):
     placement: Placement = field(default_factory=lambda: Placement([], [], (), ()))
     hidden_size: int
     keeps_logits: bool  # its forward takes logits_to_keep
+    needs_trials: bool = False  # it runs the user's code, for which nobody has vouched
+    fusable: bool = True  # no function has been patched that a fused layer would skip
     has_head: bool = True  # an earlier stage of a pipeline gives no logits
     invariant: bool = False  # a request's logits have the same bits in any batch
 

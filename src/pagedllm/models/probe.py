@@ -1,8 +1,10 @@
 """Running a few tokens through a shadow beside stock, to learn its layers and to catch a wrong answer."""
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,8 +15,8 @@ from pagedllm.devices import is_gpu
 from pagedllm.errors import UnsupportedError
 from pagedllm.models import mixers, quantised, rope
 from pagedllm.models.attention import PackedRow, Past
-from pagedllm.models.changes import autocast_dtype
 from pagedllm.models.paged_model import PagedModel
+from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.recorder import RecordingStep
 from pagedllm.models.shadow import make_shadow
 from pagedllm.models.support import check_layers, is_recurrent, refuse
@@ -22,32 +24,37 @@ from pagedllm_kernels import AttentionBatch, Kernels, Layout
 from pagedllm_kernels.causes import cause_of
 from pagedllm_kernels.selfcheck.needs import AttentionShape, Logits
 
-# Two sequences with a page each. The first step prefills both; the second decodes one and continues the other.
-_LENGTH = 8
-_PAGE_SIZE = 16
-_STEPS = (((0, 7), (0, 4)), ((7, 8), (4, 8)))
+_PAGE_SIZE, _PAGES = 16, 3  # for each of two sequences
+_LENGTH, _THOROUGH_LENGTH = 8, 40
+_DECODED = 2  # the last tokens of a thorough trial come one at a time
 
 # The root mean square of the difference in logits, as a share of their spread.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 
+Spans = dict[int, tuple[int, int]]  # by sequence
+
 
 class Probe:
-    def __init__(self, model: Any, paged: PagedModel) -> None:
-        """Takes stock's logits. `discover` and `check` raise `UnsupportedError` unless a shadow's are the same."""
-        self._model = model
+    def __init__(self, model: Any, paged: PagedModel, thorough: bool = False) -> None:
+        """Takes stock's logits. `discover` and `check` raise `UnsupportedError` unless a shadow's are the same.
+
+        A `thorough` one is for code that may go by a step's shape, by the cache or by the caller's context.
+        """
+        self._model, self._thorough = model, thorough
         self.shapes: list[AttentionShape] = []  # of each call of attention, once they are discovered
         self.logits: Logits | None = None
-        generator = torch.Generator().manual_seed(0)
-        tokens = torch.randint(paged.vocab_size, (2, _LENGTH), generator=generator, device="cpu").to(paged.device)
-        self._rows = [_row(tokens, spans) for spans in _STEPS]
-        if paged.paging.rope is not None and paged.paging.rope.threshold < _LENGTH:
+        threshold = _THOROUGH_LENGTH if paged.paging.rope is None else paged.paging.rope.threshold
+        if threshold < _LENGTH:
             raise refuse(model, f"its RoPE changes at a length under {_LENGTH}")
+        length = min(_THOROUGH_LENGTH, threshold, paged.max_positions or threshold) if thorough else _LENGTH
+        generator = torch.Generator().manual_seed(0)
+        tokens = torch.randint(paged.vocab_size, (2, length), generator=generator, device="cpu").to(paged.device)
+        self._rows = [_row(tokens, spans) for spans in _spans(length, thorough)]
         # A shadow here too: the model itself may be in train mode, and must stay so.
         with self._trial(), paged.precision():
-            positions = torch.arange(_LENGTH, device=paged.device).repeat(2, 1)
             stock = make_shadow(model)
             rope.detach(stock)
-            self._expected = stock(input_ids=tokens, position_ids=positions, use_cache=False).logits
+            self._expected = _stock_logits(stock, tokens, _DECODED if thorough else 0)
 
     def discover(self, paged: PagedModel) -> PagedModel:
         """`paged`, with its layers filled in."""
@@ -59,7 +66,7 @@ class Probe:
                 with paged.precision():
                     paged = dataclasses.replace(paged, mixers=mixers.discover(self._model))
                 mixers.install(paged.shadow, paged.mixers)
-            step = RecordingStep(self._model, row, paged.kernels, _blank(paged), 2, _PAGE_SIZE)
+            step = RecordingStep(self._model, row, paged.kernels, _blank(paged), 2 * _PAGES, _PAGE_SIZE)
             early = paged.run(step)
             self.shapes, self.logits = shapes.copy(), Logits(early.device, early.dtype, early.shape[-1])
             check_layers(self._model, step.layers, paged.mixers)
@@ -78,7 +85,7 @@ class Probe:
     def check(self, paged: PagedModel) -> None:
         """For a shadow whose layers are known."""
         with self._trial():
-            self._refuse_if(self._run(paged))
+            self._refuse_if(_elsewhere(lambda: self._run(paged), paged) if self._thorough else self._run(paged))
 
     def fault(self, paged: PagedModel) -> str:
         """What is wrong with a faster shadow of a model that has passed, if anything."""
@@ -100,8 +107,8 @@ class Probe:
         if distance:
             raise refuse(
                 self._model,
-                f"{distance}. It may mix tokens outside attention, ignore position_ids, or have a hook that depends "
-                "on the batch's shape",
+                f"{distance}. It may mix tokens outside attention, ignore position_ids, or have code that goes by the "
+                "shape of a step or by the caller's context",
             )
 
     @contextmanager
@@ -126,7 +133,8 @@ class Probe:
     def _distance(self, paged: PagedModel, early: Tensor, past: Past) -> str:
         """How far the logits are from stock's, if that is too far."""
         order = torch.cat([row.layouts[0].slots for row in self._rows]).argsort()
-        actual = torch.cat((early, paged.forward(self._rows[1], past)))[order].view(2, _LENGTH, -1).float()
+        later = [paged.forward(row, past) for row in self._rows[1:]]
+        actual = torch.cat((early, *later))[order].unflatten(0, (2, -1)).float()
         expected = self._expected.to(actual)
         dtype = self._precision(paged)
         if dtype == torch.float32 and is_gpu(paged.device) and torch.backends.cuda.matmul.fp32_precision == "tf32":
@@ -137,15 +145,57 @@ class Probe:
             raise refuse(self._model, "its logits are NaN or infinite on stock transformers")
         counts = compared.sum(-1, keepdim=True)
         means = expected.where(compared, 0).sum(-1, keepdim=True) / counts.clamp(min=1)
-        errors, spreads = ((other - expected).where(compared, 0).norm(dim=-1).flatten() for other in (actual, means))
-        error, spread = errors.norm(), spreads.norm()
+        errors, spreads = ((other - expected).where(compared, 0).norm(dim=-1) for other in (actual, means))
         routes = any("expert" in name or "router" in name for name, _ in self._model.named_parameters())
-        if routes and dtype != torch.float32 and error.isfinite() and not paged.runs_user_code:
-            # Rounding sends a few tokens to other experts. A fault spoils a whole sequence.
-            error = errors.topk(len(errors) * 3 // 4, largest=False).values.norm()
-        if error <= _TOLERANCE[dtype] * spread:
-            return ""
-        return f"in a trial run its paged logits were {error / spread:.1%} off stock's"
+        # The last tokens also count by themselves, or a fault in decode would be lost among the others.
+        for first in (0, -_DECODED) if self._thorough else (0,):
+            own = errors[:, first:].flatten()
+            error, spread = own.norm(), spreads[:, first:].norm()
+            if routes and dtype != torch.float32 and error.isfinite() and not paged.runs_user_code:
+                # Rounding sends a few tokens to other experts. A fault spoils a whole sequence.
+                error = own.topk(len(own) * 3 // 4, largest=False).values.norm()
+            if not error <= _TOLERANCE[dtype] * spread:
+                return f"in a trial run its paged logits were {error / spread:.1%} off stock's"
+        return ""
+
+
+def _spans(length: int, thorough: bool) -> list[Spans]:
+    """The tokens of the two sequences in each step: prompts together, then a decode beside a prompt."""
+    half, last = length // 2, length - 1
+    if not thorough:
+        return [{0: (0, last), 1: (0, half)}, {0: (last, length), 1: (half, length)}]
+    # And then two decodes together, and one alone.
+    early = last - 1
+    return [
+        {0: (0, early), 1: (0, half)},
+        {0: (early, last), 1: (half, early)},
+        {0: (last, length), 1: (early, last)},
+        {1: (last, length)},
+    ]
+
+
+def _stock_logits(stock: Any, tokens: Tensor, decoded: int) -> Tensor:
+    """The last `decoded` tokens get a pass each, with a mask and a cache, as in `generate`."""
+    length = tokens.shape[1]
+    positions = torch.arange(length, device=tokens.device).repeat(2, 1)
+    logits, more = [], {}
+    for start, end in itertools.pairwise([0, *range(length - decoded, length + 1)]):
+        if decoded:
+            more["attention_mask"] = torch.ones_like(tokens[:, :end])
+        output = stock(
+            input_ids=tokens[:, start:end], position_ids=positions[:, start:end], use_cache=decoded > 0, **more
+        )
+        logits.append(output.logits)
+        more[CACHE_ARGUMENT] = output.get(CACHE_ARGUMENT)
+    return torch.cat(logits, 1)
+
+
+def _elsewhere(work: Callable[[], str], paged: PagedModel) -> str:
+    """On a new thread. Like the engine's, it has none of the caller's context variables or thread-local state."""
+    for device in filter(is_gpu, paged.devices):
+        torch.cuda.current_stream(device).synchronize()
+    with ThreadPoolExecutor(1, "pagedllm-trial") as thread:
+        return thread.submit(torch.no_grad()(work)).result()
 
 
 def _noting(kernels: Kernels, shapes: list[AttentionShape]) -> Kernels:
@@ -157,9 +207,7 @@ def _noting(kernels: Kernels, shapes: list[AttentionShape]) -> Kernels:
         sizes = heads, kv_heads, query_dim, key_dim, values.shape[3], page_size
         shape = AttentionShape(query.device, query.dtype, *sizes, windowed=bool(window), capped=softcap is not None)
         shapes.append(shape._replace(chunked="chunked" in named, sinks="sinks" in named, slopes="slopes" in named))
-        # Autocast would round the reference's scores, which may be in the thousands.
-        with torch.autocast(query.device.type, enabled=False) if autocast_dtype(query.device) else nullcontext():
-            return kernels.paged_attention(query, keys, values, *arguments, **named)
+        return kernels.paged_attention(query, keys, values, *arguments, **named)
 
     return SimpleNamespace(**vars(kernels) | {"paged_attention": paged_attention})
 
@@ -169,19 +217,21 @@ def _blank(paged: PagedModel, ones: str = "") -> Past:
     past = Past([], {each.name: [spec.zeros(2) + (spec.kind == ones) for spec in each.states] for each in paged.mixers})
     for layer in paged.layers:
         source = layer.source
-        past.caches.append(layer.new_cache(paged.kernels, 2, _PAGE_SIZE) if source is None else past.caches[source])
+        past.caches.append(
+            layer.new_cache(paged.kernels, 2 * _PAGES, _PAGE_SIZE) if source is None else past.caches[source]
+        )
     return past
 
 
-def _row(tokens: Tensor, spans: tuple[tuple[int, int], ...]) -> PackedRow:
+def _row(tokens: Tensor, spans: Spans) -> PackedRow:
     def tensor(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=tokens.device)
 
-    owners = tensor([owner for owner, span in enumerate(spans) for _ in range(*span)])
-    positions = tensor([position for span in spans for position in range(*span)])
-    counts = [end - start for start, end in spans]
-    starts, lengths = tensor([0, counts[0], sum(counts)]), tensor([end for _, end in spans])
+    owners = tensor([owner for owner, span in spans.items() for _ in range(*span)])
+    positions = tensor([position for span in spans.values() for position in range(*span)])
+    counts = [end - start for start, end in spans.values()]
+    starts, lengths = tensor([0, *itertools.accumulate(counts)]), tensor([end for _, end in spans.values()])
     everywhere = torch.arange(sum(counts), device=tokens.device)
-    batch = AttentionBatch(starts, lengths, tensor([0, 1]), tensor([[0], [1]]), max(counts))
-    layouts, runs = [Layout(owners * _PAGE_SIZE + positions, batch)], [(1, count) for count in counts]
+    batch = AttentionBatch(starts, lengths, tensor(list(spans)), tensor(range(2 * _PAGES)).view(2, -1), max(counts))
+    layouts, runs = [Layout(owners * _PAGES * _PAGE_SIZE + positions, batch)], [(1, count) for count in counts]
     return PackedRow(tokens[owners, positions], positions.long(), everywhere, layouts, runs=runs, stretch=0 * owners)

@@ -3,11 +3,16 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+_ORDINARY = (Tensor, nn.Parameter)
 
 
 def parts(value: Any) -> list[Any]:
     """The values and scales that a quantised weight or its state keeps where no list of parameters shows them."""
+    if type(value) in _ORDINARY:
+        return []
     if hasattr(type(value), "__tensor_flatten__") and not hasattr(value, "device_mesh"):
         return [getattr(value, name) for name in value.__tensor_flatten__()[0]]
     if _from_bitsandbytes(value):
@@ -16,13 +21,24 @@ def parts(value: Any) -> list[Any]:
 
 
 def plain_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
-    """The ordinary tensors that hold the bytes of `values`, on this rank."""
+    """Aliases of the ordinary tensors that hold the bytes of `values`, on this rank."""
     for value in values:
-        if isinstance(value, Tensor):
-            data: Any = value.data
-            if type(data := data.to_local() if hasattr(data, "device_mesh") else data) is Tensor:
-                yield data
-        yield from plain_tensors(parts(value))
+        if isinstance(value, Tensor) and _has_memory(value):
+            with torch._C.DisableTorchFunctionSubclass():
+                alias = value.data
+            yield alias
+        if type(value) not in _ORDINARY:
+            yield from plain_tensors([value._local_tensor] if hasattr(value, "device_mesh") else parts(value))
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether `plain_tensors` finds its bytes."""
+    return next(plain_tensors([tensor]), None) is not None
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (wraps or tensor.is_meta or tensor.is_quantized) and tensor.layout == torch.strided
 
 
 def rounds_activations(model: nn.Module) -> bool:
@@ -35,12 +51,12 @@ def rounds_activations(model: nn.Module) -> bool:
 
 
 def settings_in_eval_mode(module: nn.Module) -> dict[str, Any]:
-    """What a twin of `module` needs, so that running it in eval mode changes no weight that `module` would not.
+    """What a twin of `module` needs, so that running it in eval mode changes no weight.
 
     In eval mode on some CPUs, bitsandbytes repacks a 4-bit weight in place, into a form that it cannot train through.
     """
     repacks = "support_avx512bf16_for_cpu"
-    return {repacks: False} if module.training and repacks in vars(module) else {}
+    return {repacks: False} if repacks in vars(module) else {}
 
 
 def _from_bitsandbytes(value: Any) -> bool:

@@ -2,7 +2,9 @@
 
 import copy
 import functools
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -10,6 +12,9 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from pagedllm.models import private_names, quantised
+
+# It is shown each module, with the very attributes that its twin is made from.
+on_copy: ContextVar[Callable[[nn.Module, dict[str, Any]], None] | None] = ContextVar("pagedllm_copy", default=None)
 
 
 def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
@@ -24,8 +29,10 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
     for module in model.modules():
         if "_orig_mod" in module._modules:
             continue
-        state = vars(twins[id(module)])
-        for name, value in vars(module).items():
+        state, attributes = vars(twins[id(module)]), vars(module)
+        if (witness := on_copy.get()) is not None:
+            witness(module, attributes := _rebind(attributes, {}, closures=False))
+        for name, value in attributes.items():
             if isinstance(value, PreTrainedConfig):
                 state[name] = config = copy.deepcopy(value, configs)
                 config.output_attentions = config.output_hidden_states = False
@@ -39,7 +46,7 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
         if isinstance(module, PreTrainedModel):
             # A packed row has no padding, and the check would make the host wait for the device.
             state["warn_if_padding_and_no_attention_mask"] = lambda *_: None
-        for key, hook in module._forward_hooks.items():
+        for key, hook in attributes["_forward_hooks"].items():
             if private_names.is_output_recorder(hook):
                 del state["_forward_hooks"][key]
     return twins[id(model)]
@@ -48,8 +55,8 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
 def _rebind(value: Any, twins: dict[int, nn.Module], closures: bool) -> Any:
     """An attribute, for the twin. Containers are copied, so that one caller's hook does not reach another's step."""
     if isinstance(value, dict):
-        copied = copy.copy(value)
-        for key, item in value.items():
+        copied = value.copy() if type(value) in (dict, OrderedDict) else copy.copy(value)
+        for key, item in list(copied.items()):
             copied[key] = _rebind(item, twins, closures)
         return copied
     if type(value) in (list, set):

@@ -1,6 +1,8 @@
-"""Finding code in a model that its libraries did not put there."""
+"""Telling a library's code from the user's, in one module or function. `survey.py` does it for a whole model."""
 
 import functools
+from collections.abc import Mapping
+from types import BuiltinFunctionType
 from typing import Any
 
 from torch import nn
@@ -19,18 +21,23 @@ _LIBRARIES = {
     "torchao",
     "transformers",
     "transformers_modules",
+    "trl",
 }
 
 
 def hooks(module: nn.Module) -> dict[int, Any]:
     """The hooks that a call of `module` would run, by their keys."""
+    return hooks_in(vars(module))
+
+
+def hooks_in(attributes: Mapping[str, Any]) -> dict[int, Any]:
     found = {
         **torch_modules._global_forward_pre_hooks,
         **torch_modules._global_forward_hooks,
-        **module._forward_pre_hooks,
-        **module._forward_hooks,
+        **attributes["_forward_pre_hooks"],
+        **attributes["_forward_hooks"],
     }
-    return {key: hook for key, hook in found.items() if not private_names.is_output_recorder(hook)}
+    return found and {key: hook for key, hook in found.items() if not private_names.is_output_recorder(hook)}
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -57,19 +64,15 @@ def is_stock(module: nn.Module, name: str) -> bool:
     return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
 
 
-def has_user_code(model: nn.Module) -> bool:
-    """Such code may have state that nobody can watch, and may depend on the batch's shape."""
-    return not all(
-        from_library(code)
-        for module in model.modules()
-        for code in (type(module).forward, *hooks(module).values(), *map(vars(module).get, ("forward", "_hf_hook")))
-        if code is not None
-    )
-
-
 def from_library(code: Any) -> bool:
     # A wrapper takes the __module__ of what it wraps, so look at where each layer was written.
     inner = code.func if isinstance(code, functools.partial) else getattr(code, "__wrapped__", None)
     home = getattr(code, "__globals__", {}).get("__name__") or type(code).__module__
-    known = isinstance(code, functools.partial) or home.partition(".")[0] in _LIBRARIES
-    return known and (inner is None or from_library(inner))
+    # Python's own wrappers, such as a partial, a cache or a static method, only pass the call on.
+    passes_on = inner is not None and home in ("builtins", "contextlib", "functools")
+    builtin = isinstance(code, BuiltinFunctionType) and is_library(code.__module__ or "")
+    return (passes_on or builtin or is_library(home)) and (inner is None or from_library(inner))
+
+
+def is_library(module_name: str) -> bool:
+    return module_name.partition(".")[0] in _LIBRARIES

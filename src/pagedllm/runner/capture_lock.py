@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+
+from pagedllm.interrupts import Result, holding, then_surely
 
 _callers: set[int] = set()  # the threads that are in the way
 _turn = threading.RLock()  # a finaliser may close an LLM on the thread that records
@@ -19,36 +20,33 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def no_recording() -> AbstractContextManager[None]:
-    """For code that samples on the GPU, or waits for all of it: both fail while any thread records."""
-    return _in_the_way(True)
+def without_recording(work: Callable[[], Result]) -> Result:
+    """For work that samples on the GPU, or waits for all of it: both fail while any thread records."""
+    return _in_the_way(True, work)
 
 
-def only_waiting() -> AbstractContextManager[None]:
-    """Suspends this thread's `no_recording`."""
-    return _in_the_way(False)
+def only_waiting(work: Callable[[], Result]) -> Result:
+    """Suspends this thread's `without_recording`."""
+    return _in_the_way(False, work)
 
 
-@contextmanager
-def recording() -> Iterator[bool]:
-    """Keeps callers from entering `no_recording`. Yields whether any other thread is already inside."""
-    with _turn:
-        yield bool(_callers - {threading.get_ident()})
+def recording(work: Callable[[bool], None]) -> None:
+    """Keeps callers from entering `without_recording`. `work` is told whether any other thread is already inside."""
+    holding(_turn, lambda: work(bool(_callers - {threading.get_ident()})))
 
 
-@contextmanager
-def _in_the_way(now: bool) -> Iterator[None]:
+def _in_the_way(now: bool, work: Callable[[], Result]) -> Result:
     before = threading.get_ident() in _callers
-    try:
+
+    def noted() -> Result:
         _note(now)
-        yield
-    finally:
-        _note(before)
+        return work()
+
+    return then_surely(noted, lambda: _note(before))
 
 
 def _note(in_the_way: bool) -> None:
     if in_the_way:
-        with _turn:
-            _callers.add(threading.get_ident())
+        holding(_turn, lambda: _callers.add(threading.get_ident()))
     else:
         _callers.discard(threading.get_ident())

@@ -50,15 +50,8 @@ class Graphs:
 
     def record(self) -> None:
         """Those that are missing, unless another thread's work is in the way. Call it while a caller waits."""
-        if len(self._numbers) == len(self._wanted) or self._steps_to_wait:
-            return
-        with recording() as in_the_way:
-            if in_the_way and self._compare is None:  # ranks cannot give way to callers, whose timing differs
-                return
-            shapes = self._wanted
-            while shapes and (failure := self._agreed(self._attempt(shapes))):
-                self.drop()
-                shapes = self._fewer(shapes, failure)
+        if len(self._numbers) < len(self._wanted) and not self._steps_to_wait:
+            recording(self._record)
 
     def run(self, packed: Packed) -> list[Tensor] | None:
         """The step's outputs, which the next step overwrites. `None` if it has to run eagerly."""
@@ -79,6 +72,14 @@ class Graphs:
                 torch.cuda.default_stream(self._device).synchronize()
         finally:
             self._recorder, self._numbers, self._outputs = None, {}, []
+
+    def _record(self, in_the_way: bool) -> None:
+        if in_the_way and self._compare is None:  # ranks cannot give way to callers, whose timing differs
+            return
+        shapes = self._wanted
+        while shapes and (failure := self._agreed(self._attempt(shapes))):
+            self.drop()
+            shapes = self._fewer(shapes, failure)
 
     def _attempt(self, shapes: list[Shape]) -> _Failure | None:
         """The largest come first, so that the others fit in the memory that those have used."""

@@ -29,8 +29,6 @@ class Steps(Protocol):
 
     def run(self, plan: StepPlan) -> Pending: ...
 
-    def empty(self) -> None: ...
-
     def free(self) -> None: ...
 
 
@@ -48,6 +46,9 @@ class Host(Protocol):
     def seeds(self, seeds: list[int], identity: Callable[[], object]) -> list[int]:
         """The seeds that a call's requests are to use. `identity` describes the call."""
 
+    def on_any_rank(self, found: bool) -> bool:
+        """For the engine's thread. Every rank with a scheduler asks at the same point."""
+
 
 class LocalHost:
     alone = True
@@ -63,3 +64,6 @@ class LocalHost:
 
     def seeds(self, seeds: list[int], identity: Callable[[], object]) -> list[int]:
         return seeds
+
+    def on_any_rank(self, found: bool) -> bool:
+        return found

@@ -11,7 +11,7 @@ from pagedllm.errors import PoolGrowthError
 from pagedllm.models.attention import Past
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.placement import token_bytes
-from pagedllm.runner.capture_lock import no_recording
+from pagedllm.runner.capture_lock import without_recording
 from pagedllm.runner.transfer import to_device
 from pagedllm.step import BLANK, Changes
 from pagedllm_kernels.addresses import cell_of, take_over
@@ -25,8 +25,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def release_cached_memory() -> None:
-    with no_recording():
-        torch.cuda.empty_cache()
+    without_recording(torch.cuda.empty_cache)
 
 
 def page_bytes(model: PagedModel, page_size: int, device: torch.device | None = None) -> int:
@@ -94,19 +93,17 @@ class Pool:
                 for raw, like in zip(self._columns[index], likes, strict=True)
             )
             self.past.caches.append((keys, values))
-        caches = list(itertools.chain(*self.past.caches))
+        caches = list(itertools.chain(*self.past.caches)) if is_gpu(model.device) else []
         self._cells = self._cells or [cell_of(cache) for cache in caches]
         for cell, cache in zip(self._cells, caches, strict=True):
             take_over(cell, cache)
 
-    def free_pages(self) -> None:
+    def free(self) -> None:
         self.past.caches.clear()
         self._columns.clear()
-        self._left_behind, self.pages = self._left_behind + self.pages, 0
-
-    def free_states(self) -> None:
         self._states.clear()
-        self.slots = 0
+        self._left_behind += self.pages
+        self.pages = self.slots = 0
 
     def grow_states(self, slots: int) -> None:
         if slots <= self.slots:

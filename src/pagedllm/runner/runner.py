@@ -82,7 +82,7 @@ class Runner:
                     footprint.graphs = memory.growth(self._gpus, self._record_and_tidy)
                     footprint.step = memory.growth(self._gpus, self._run_largest_step)
                 # The marks grow only when a request needs them, but must then find room.
-                footprint.step[self.model.device] += self._options.max_num_seqs * self._tables.marks[0].nbytes
+                footprint.step[self.model.device] += self._options.max_num_seqs * 4 * self.model.vocab_size
             self._footprint = footprint
         return self._footprint
 
@@ -129,19 +129,13 @@ class Runner:
 
         return finish
 
-    def empty(self) -> None:
-        """Give the pages back, but keep the graphs."""
-        self.pool.free_pages()
-        with self._on_callers_thread():
-            self._tables.empty()
-
     def free(self) -> None:
         """It can still run plans, which grow the pool and record the graphs again."""
-        self.pool.free_pages()
-        self.pool.free_states()
+        self.pool.free()
         self._most_slots = 0
         self._graphs.drop()
-        self.empty()
+        with self._on_callers_thread():
+            self._tables.empty()
 
     def _on_device(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()

@@ -71,8 +71,8 @@ class SamplerTables:
     """Each grows when a request first needs more of it, which a graph does not notice."""
 
     def __init__(self, vocab: int, device: torch.device) -> None:
-        self.marks = torch.zeros(1, vocab, dtype=torch.int32, device=device)
-        self.allowed = torch.zeros(1, -(-vocab // 8), dtype=torch.uint8, device=device)
+        self.marks = torch.zeros(0, vocab, dtype=torch.int32, device=device)
+        self.allowed = torch.zeros(0, -(-vocab // 8), dtype=torch.uint8, device=device)
 
     def mark(self, by_seat: Mapping[int, Marks]) -> None:
         vocab, device = self.marks.shape[1], self.marks.device
@@ -96,7 +96,7 @@ class SamplerTables:
             self.allowed[: len(masks)] = to_device(bits, self.allowed.device)
 
     def empty(self) -> None:
-        self.marks, self.allowed = _resized(self.marks, 1), _resized(self.allowed, 1)
+        self.marks, self.allowed = _resized(self.marks, 0), _resized(self.allowed, 0)
 
 
 def _with_rows(table: Tensor, rows: int) -> Tensor:

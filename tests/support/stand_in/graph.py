@@ -91,6 +91,8 @@ class Graph:
         if not isinstance(value, Followed):
             return value
         address, like = int(value.cell), value.like
+        if not address:
+            return torch.empty(0, *like.shape[1:], dtype=like.dtype)
         if not (size := self.card.memory.bytes_from(address)):
             self.card.fail("A graph followed a cell to memory that was freed.")
         rows = size // like.element_size() // like.stride(0)

@@ -1,0 +1,98 @@
+"""Finding all the code in a model that its libraries did not put there."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from pagedllm.models import patches
+from pagedllm.models.user_code import from_library, hooks, is_library
+
+_FUNCTIONS = (FunctionType, MethodType, functools.partial)
+_FORWARDS = ("forward", "_old_forward", "_original_forward")  # accelerate keeps what it wraps under the last two
+
+
+@dataclass
+class Survey:
+    """Each list names its finds, for an error message."""
+
+    # Hooks and patched forwards are written for stock's batches and steps, and often go by their shape.
+    hooks: list[str] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)  # of the user's own modules
+    functions: list[str] = field(default_factory=list)  # that have been patched
+    lost: list[str] = field(default_factory=list)  # patched functions whose place the kernels take
+    remote: bool = False  # the checkpoint has brought code
+
+    @property
+    def has_user_code(self) -> bool:
+        """Such code may have state that nobody can watch."""
+        return bool(self.hooks or self.classes or self.functions)
+
+
+def survey(model: Any) -> Survey:
+    modules = _for_text(model)
+    found = Survey()
+    found.functions, found.lost = patches.patched(model, modules.values())
+    for name, module in modules.items():
+        kind, name = type(module), name or "the model itself"
+        for hook in (*hooks(module).values(), *_placements(vars(module).get("_hf_hook"))):
+            if _is_users(hook, module):
+                found.hooks.append(f"a hook on {name}")
+        owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+        wrapped = any(_is_users(vars(module)[slot], module) for slot in _FORWARDS if slot in vars(module))
+        if wrapped or (is_library(owner.__module__) and not from_library(kind.forward)):
+            found.hooks.append(f"a patched forward on {name}")
+        # The model's own class and attributes often differ only in how they generate or save.
+        elif not from_library(kind.forward) or (module is not model and not is_library(kind.__module__)):
+            found.classes.append(kind.__name__)
+        for key, value in vars(module).items() if module is not model else ():
+            if isinstance(value, _FUNCTIONS) and not key.endswith("forward") and not from_library(value):
+                found.functions.append(f"{name}.{key}")
+        found.remote |= kind.__module__.startswith("transformers_modules.")
+    return found
+
+
+def _for_text(model: Any) -> dict[str, nn.Module]:
+    """All modules but the towers for images and sound, which never run on the engine."""
+    decoder = model.get_decoder()
+    inner = set(decoder.modules())
+    towers = tuple(
+        f"{name}."
+        for name, module in model.named_modules()
+        if isinstance(module, PreTrainedModel) and module not in inner and decoder not in module.modules()
+        if module.config is not decoder.config
+    )
+    return {name: module for name, module in model.named_modules() if not f"{name}.".startswith(towers)}
+
+
+def _placements(hook: Any) -> Iterator[Any]:
+    """accelerate's hook, and those that it runs in turn."""
+    if hook is not None:
+        yield hook
+        for inner in getattr(hook, "hooks", ()):
+            yield from _placements(inner)
+
+
+def _is_users(code: Any, module: nn.Module, depth: int = 8) -> bool:
+    """A library's wrapper may hold the user's function, in its closure or among its arguments."""
+    if getattr(code, "__func__", code) is type(module).forward or not depth:
+        return False
+    if not from_library(code):
+        return True
+    held = [getattr(code, "__wrapped__", None)]
+    if isinstance(code, functools.partial):
+        held += [code.func, *code.args, *code.keywords.values()]
+    for cell in getattr(code, "__closure__", None) or ():
+        with suppress(ValueError):  # a variable that was never assigned
+            held.append(cell.cell_contents)
+    inner = (part for part in held if isinstance(part, _FUNCTIONS) or _is_wrapper(part))
+    return any(_is_users(part, module, depth - 1) for part in inner)
+
+
+def _is_wrapper(value: Any) -> bool:
+    return callable(value) and "__wrapped__" in getattr(value, "__dict__", ())
