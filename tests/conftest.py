@@ -17,6 +17,24 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--stand-in", action="store_true", help="Run the CPU twins of the GPU tests on the stand-in for CUDA."
+    )
+
+
+@pytest.fixture(autouse=True)
+def on_the_stand_in(request):
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    if request.config.getoption("--stand-in") and parameters.get("device") == "cpu":
+        import stand_in
+
+        with stand_in.installed(total=2**32):
+            yield
+    else:
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

@@ -23,3 +23,8 @@ def take_device(rank: int) -> tuple[torch.device, str]:
         return torch.device("cpu"), "gloo"
     torch.cuda.set_device(device := torch.device(_GPU, rank))
     return device, "nccl"
+
+
+def emulates_bf16(device: torch.device) -> bool:
+    """Cards before Ampere do, such as the T4."""
+    return is_gpu(device) and not torch.cuda.is_bf16_supported(including_emulation=False)

@@ -189,7 +189,7 @@ def test_a_kept_error_does_not_keep_a_replaced_pool():
     llm = LLM(model, tiny.tokenizer())
     kept = llm.generate(["", "abc"], return_exceptions=True)
     page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._stepper.runner.pool.past.caches[0][0])
-    model.lm_head.weight.data.neg_()
+    model.lm_head.weight.data = -model.lm_head.weight.data
     llm.generate("abc")
     assert page() is None
     assert kept[0].__traceback__ is not None

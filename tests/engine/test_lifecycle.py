@@ -218,7 +218,7 @@ def test_stalled_callers_that_hold_the_pool_stop_nobody_and_go_on_later(model):
 
 
 def test_a_hook_that_calls_generate_inside_a_step_is_told_so(model):
-    llm = LLM(model)
+    llm = LLM(model, per_token_hooks=True)
 
     def hook(module, arguments):
         if threading.current_thread() in tiny.engine_threads():

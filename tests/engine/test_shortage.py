@@ -42,7 +42,7 @@ def only_so_many_tokens(most, device="cpu", of=None):
 @pytest.mark.parametrize(("shortage", "most"), [(only_so_many_pages, 12), (only_so_many_tokens, 20)])
 def test_the_engine_shrinks_and_goes_on(shortage, most, device, caplog):
     model = tiny.model(device=device)
-    llm = LLM(model)
+    llm = LLM(model, enforce_eager=shortage is only_so_many_tokens)  # a graph takes no memory as it runs
     with shortage(most, device):
         tiny.assert_logits_are_stocks(llm, model, ROWS, 30)
     assert "ran out of memory" in caplog.text

@@ -28,7 +28,7 @@ def spy(name):
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
 def test_fused_layers_give_stocks_logits(device, family):
     model = tiny.model(family, device)
-    llm = LLM(model, max_num_batched_tokens=16, speculative_config=None)
+    llm = LLM(model, max_num_batched_tokens=16, speculative_config=None, enforce_eager=True)
     with spy("gated") as gated:
         tiny.assert_logits_are_stocks(llm, model, tiny.prompts(3, 22), 3)
     assert gated.called
@@ -36,7 +36,7 @@ def test_fused_layers_give_stocks_logits(device, family):
 
 def test_a_shared_prefix_gives_stocks_logits(device):
     model = tiny.model(device=device, num_hidden_layers=1)
-    llm = LLM(model, speculative_config=None)
+    llm = LLM(model, speculative_config=None, enforce_eager=True)
     with spy("paged_attention") as attention:
         tiny.assert_logits_are_stocks(llm, model, tiny.prompts(2, 3, 1, shared=272), 3)
     assert any(call.args[3].shared for call in attention.call_args_list)

@@ -23,7 +23,7 @@ def optimiser_step(model, **settings):
 
 
 def sparse_fused_step(model):
-    """Too few values change for the fingerprint, and a fused step raises no version."""
+    """A fused step raises no version."""
     weight = model.model.layers[0].self_attn.v_proj.weight
     weight.grad = torch.zeros_like(weight)
     weight.grad[0, 1:20] = 1
@@ -49,13 +49,19 @@ CHANGES = {
     "resize": resize,
     "module": lambda model: setattr(model.model.layers[0], "mlp", tiny.model(seed=1).model.layers[0].mlp),
     "attribute": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 2.0),
+    "one row through data": lambda model: model.model.embed_tokens.weight.data[CALL["input_ids"][0, 5]].mul_(-9),
+    "one value through numpy": lambda model: model.model.layers[0].self_attn.v_proj.weight.detach().numpy().put(70, 40),
+    "buffer": lambda model: model.model.rotary_emb.inv_freq.data[3:4].mul_(9),
+    "layers swapped": lambda model: model.model.layers._modules.update(
+        zip("10", list(model.model.layers), strict=True)
+    ),
     "hook": lambda model: model.model.layers[0].mlp.down_proj.register_forward_hook(lambda m, args, out: -out),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_after_a_change_the_answer_is_stocks(change):
-    model = tiny.model()
+    model = pagedllm.enable(tiny.model(), per_token_hooks=change == "hook")
     before = tiny.assert_paged_is_stock(model, **CALL)
     CHANGES[change](model)
     assert not torch.equal(tiny.assert_paged_is_stock(model, **CALL), before)
@@ -80,7 +86,7 @@ def test_what_a_stock_call_leaves_on_a_model_is_no_change(name):
 
 
 def test_a_hook_whose_state_changes_never_meets_a_stale_page():
-    model = tiny.model()
+    model = pagedllm.enable(tiny.model(), per_token_hooks=True)
     strength = [1.0]
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out * strength[0])
     before = tiny.assert_paged_is_stock(model, **CALL)
@@ -105,7 +111,7 @@ def test_a_module_of_the_users_may_keep_its_state_anywhere():
 
 
 def test_a_patched_class_and_a_global_hook_count_as_changes(monkeypatch):
-    model = tiny.model()
+    model = pagedllm.enable(tiny.model(), per_token_hooks=True)
     mlp = type(model.model.layers[0].mlp)
     before = tiny.assert_paged_is_stock(model, **CALL)
     with register_module_forward_hook(lambda module, args, out: -out if isinstance(module, mlp) else None):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from transformers.integrations import moe
 
+import pagedllm
 import pagedllm_kernels
 import tiny
 from pagedllm import LLM
@@ -74,6 +75,7 @@ def test_autocast_reaches_the_experts(products):
 
 def hooked(model, monkeypatch):
     model.model.layers[0].mlp.experts.register_forward_hook(lambda module, inputs, output: 2 * output)
+    pagedllm.enable(model, per_token_hooks=True)
     return 2
 
 

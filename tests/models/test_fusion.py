@@ -3,7 +3,9 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers.models.cohere import modeling_cohere
 
+import pagedllm
 import tiny
 from gate import gate
 from pagedllm import LLM, EngineError, UnsupportedError
@@ -50,7 +52,7 @@ def test_recognised_layers_run_as_one_call(family, changes):
 def test_a_layer_with_a_hook_stays_as_it_is():
     model = trained(num_hidden_layers=4)
     model.model.layers[1].mlp.up_proj.register_forward_hook(lambda module, args, out: out * 1.001)
-    assert fused_runs(model) == [1, 2]
+    assert fused_runs(pagedllm.enable(model, per_token_hooks=True)) == [1, 2]
 
 
 @pytest.mark.parametrize("changes", [{"hidden_act": "gelu"}, {"head_dim": 24}, {"intermediate_size": 100}], ids=str)
@@ -59,7 +61,8 @@ def test_other_layers_are_not_fused(changes):
 
 
 def test_a_layer_that_only_looks_familiar_is_not_fused(monkeypatch):
-    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", lambda x: x.flip(-1))
+    # The library's own function, so that only the trial can tell.
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", modeling_cohere.rotate_half)
     with pytest.warns(UserWarning, match="fused layers .now the model's own code.*off stock's"):
         assert fused_runs(trained()) == []
 

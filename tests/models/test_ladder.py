@@ -103,7 +103,7 @@ def test_a_missing_compiler_is_named_and_not_remembered(device, monkeypatch, tmp
 
 def test_kernels_that_pass_their_trials_but_not_the_probe_give_way_to_the_reference(device, monkeypatch):
     def in_the_probe(real, query, keys, *args, **named):
-        return real(query, keys, *args, **named) * (-1 if len(keys) == 2 else 1)
+        return real(query, keys, *args, **named) * (-1 if len(keys) == 6 else 1)
 
     faults.replace(monkeypatch, "attention", in_the_probe)
     warning, paged = generate(small(device))

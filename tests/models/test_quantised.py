@@ -7,7 +7,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
 import pagedllm
 import tiny
 from pagedllm import LLM
+from pagedllm.engine import registry
 from pagedllm.models import changes
+from pagedllm.models.weights import Weights
+from pagedllm_kernels import reference
 
 pytest.importorskip("bitsandbytes", exc_type=ImportError)
 ao = pytest.importorskip("torchao.quantization", exc_type=ImportError)
@@ -69,12 +72,16 @@ def test_generate_gives_stocks_logits_and_leaves_the_model_as_stock_would(folder
     for row, tokens, logits in zip(ROWS, output.sequences, torch.stack(output.logits, 1), strict=True):
         assert_close_to_stock(logits.log_softmax(-1), row, tokens[-4:].tolist(), untouched, kind)
     assert torch.equal(tiny.stock_logprobs(model, ROWS[0]), tiny.stock_logprobs(untouched, ROWS[0]))
-    assert changes.contents(model)[-1] == changes.contents(untouched)[-1]
+    assert checksums(model) == checksums(untouched)
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_llm_quantises_as_it_loads(folders, kind):
     assert_llm_is_stock(LLM(str(folders[0]), model_kwargs=settings(kind)), load(folders[0], kind), kind)
+
+
+def checksums(model):
+    return Weights(changes.inspect(model).tensors, reference, model.device).checksums()
 
 
 def scales(layer, kind):
@@ -107,15 +114,21 @@ def test_models_that_differ_only_in_quantised_weights_have_other_contents(folder
 
     def contents(folder):
         model.model.layers[0].mlp = load(folder, "torchao").model.layers[0].mlp
-        return changes.contents(model)
+        return registry.attachment(model).identity(model)
 
     first, again, other = (contents(folders[index]) for index in (0, 0, 1))
     assert first == again != other
 
 
-def test_generating_in_train_mode_leaves_nf4_trainable(folders):
-    model, untouched = (with_lora(load(folders[0], "nf4")).train() for _ in range(2))
+@pytest.mark.parametrize("training", [True, False])
+def test_generating_leaves_nf4_trainable(folders, training):
+    model, untouched = (with_lora(load(folders[0], "nf4")).train(training) for _ in range(2))
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = True  # as on a CPU where bitsandbytes repacks weights in eval mode
+    LLM(model, tiny.tokenizer())
     model.generate(**tiny.padded(ROWS), max_new_tokens=2, backend="paged")
+    model.train(), untouched.train()
 
     tokens = torch.tensor(ROWS[:1])
     for one in (model, untouched):

@@ -97,7 +97,7 @@ def test_accelerates_hooks_are_rebound():
     for module in model.modules():
         hooks.add_hook_to_module(module, hooks.AlignDevicesHook("cpu"))
     assert "forward" in vars(model.model.layers[0])
-    tiny.assert_paged_is_stock(model, **INPUTS, max_new_tokens=9)
+    tiny.assert_paged_is_stock(pagedllm.enable(model, per_token_hooks=True), **INPUTS, max_new_tokens=9)
 
 
 @pytest.mark.slow
@@ -120,5 +120,5 @@ def test_a_forward_that_closes_over_the_original_runs_the_shadow_and_keeps_its_o
 
     model.forward = functools.wraps(original)(counting)
     model.lm_head.register_forward_hook(functools.partial(lambda *_, into: into.append(1), into=seen))
-    tiny.assert_paged_is_stock(model, **INPUTS, max_new_tokens=9)
+    tiny.assert_paged_is_stock(pagedllm.enable(model, per_token_hooks=True), **INPUTS, max_new_tokens=9)
     assert calls == len(seen) > 18

@@ -168,6 +168,14 @@ def test_a_step_with_top_p_penalties_and_logprobs_never_waits_for_the_device(see
         assert list(map(len, answers(llm, tiny.prompts(3, 5), params))) == [4, 4]
 
 
+@pytest.mark.parametrize("length", [32, 33, 65])
+def test_a_prompt_is_scored_whole_while_its_chunks_overlap(length, seen):
+    model, (row,) = tiny.model(device=seen.device), tiny.prompts(length)
+    (output,) = LLM(model, **SMALL).generate(tiny.as_prompts([row]), tiny.greedy(2, prompt_logprobs=tiny.VOCAB))
+    expected = tiny.stock_logprobs(model, row)[:-1]
+    torch.testing.assert_close(tiny.table(output.prompt_logprobs[1:]), expected, atol=2e-4, rtol=0)
+
+
 def with_activation(monkeypatch, device, addend):
     """A model whose library code also computes `addend`."""
     model = tiny.model("gpt2", device)
@@ -209,7 +217,7 @@ def test_nothing_is_recorded_while_another_thread_generates_on_stock(seen):
 def test_a_hook_runs_at_every_step(seen):
     model, calls = tiny.model(device=seen.device), []
     model.model.norm.register_forward_hook(lambda *_: calls.append(1))
-    llm = LLM(model, **SMALL)
+    llm = LLM(model, per_token_hooks=True, **SMALL)
     llm.generate({"prompt_token_ids": [5]}, tiny.greedy(30))
     assert seen.recorded == 0
     assert len(calls) >= 30

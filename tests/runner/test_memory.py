@@ -87,6 +87,27 @@ def test_a_crowded_card_that_cannot_hold_the_largest_step_still_answers(seen):
     tiny.assert_logits_are_stocks(LLM(model, gpu_memory_utilization=1, max_num_seqs=4), model, tiny.prompts(20), 4)
 
 
+def test_a_step_that_fails_in_one_large_allocation_leaves_the_pool_a_quarter(seen):
+    model = seen.card.load(tiny.model("gpt2", n_inner=16384))
+    free = seen.card.memory.free
+    LLM(model, gpu_memory_utilization=1, enforce_eager=True, max_num_seqs=4)
+    assert 0.2 * free < 2 * pool_limit(model) <= 0.25 * free
+
+
+def test_the_measuring_step_keeps_within_a_table_of_positions(seen):
+    short = tiny.model("gpt2", max_position_embeddings=64)
+    with pytest.raises(pagedllm.InvalidRequestError, match="Lower it"):
+        LLM(short, max_model_len=128, max_num_seqs=2, max_num_batched_tokens=128)
+
+
+def test_bf16_on_a_card_that_only_emulates_it_gets_advice(seen, caplog):
+    with mock.patch("torch.cuda.is_bf16_supported", return_value=False):
+        LLM(tiny.model().half(), **SMALL)
+        assert not caplog.text
+        LLM(tiny.model().bfloat16(), **SMALL)
+    assert "dtype=float16" in caplog.text
+
+
 def test_closing_gives_all_back(seen):
     model = seen.card.load(tiny.model())
     weights = seen.card.memory.reserved

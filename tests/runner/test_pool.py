@@ -80,7 +80,7 @@ def test_a_steps_activations_do_not_grow_with_the_prompt(device):
         steps.append(taken.bytes)
         return logits
 
-    llm, (row,) = LLM(model, max_num_batched_tokens=512), tiny.prompts(32_768)
+    llm, (row,) = LLM(model, max_num_batched_tokens=512, enforce_eager=True), tiny.prompts(32_768)
     with mock.patch.object(PagedModel, "forward", measured):
         (output,) = llm.generate({"prompt_token_ids": row}, tiny.greedy(1, logprobs=tiny.VOCAB))
 

@@ -55,6 +55,6 @@ def test_the_thread_that_tries_a_model_for_a_coroutine_makes_way_too(monkeypatch
         assert workers
         tiny.eventually(lambda: workers.isdisjoint(live_threads()))
 
-    llm = LLM(model)
+    llm = LLM(model, per_token_hooks=True)
     model.model.embed_tokens.register_forward_pre_hook(use_torch)
     asyncio.run(caller())

@@ -188,10 +188,11 @@ def build(name, seed=0, **changes):
     make = auto.from_config
     if model_type.startswith("musicgen"):  # its causal LM takes only the decoder's part of the config
         config, make = config.decoder, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._from_config
-    with torch.device("meta"):
-        size = make(copy.deepcopy(config), **loading).num_parameters()
-    if size > _MAX_PARAMETERS:
-        raise ValueError(f"it would still have {size:,} parameters")
+    if variant != "longrope":  # which transformers 5.17 cannot build without memory
+        with torch.device("meta"):
+            size = make(copy.deepcopy(config), **loading).num_parameters()
+        if size > _MAX_PARAMETERS:
+            raise ValueError(f"it would still have {size:,} parameters")
     torch.manual_seed(seed)
     model = make(config, **loading).eval()
     _widen(model)

@@ -5,6 +5,7 @@ hands its kernel to a pool of threads. Errors are left for the real run, which k
 """
 
 import contextlib
+import contextvars
 import functools
 import os
 import sys
@@ -29,6 +30,11 @@ class _Rehearser(Judge):
 
 
 def compile_for(trials: Sequence[Trial]) -> None:
+    # Triton keeps its mode in a context variable, and after Ctrl-C leaves it there, which would break every compile.
+    contextvars.copy_context().run(_compile_for, trials)
+
+
+def _compile_for(trials: Sequence[Trial]) -> None:
     threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "pagedllm-compiler")
     with _rehearsal, threads, triton.AsyncCompileMode(threads, ignore_errors=True) as compiling:
         with _launches_only_compile():

@@ -44,6 +44,14 @@ def shapes(model: Any, tokenizer: Any) -> Iterator[tuple[str, Callable[[bool], A
     texts = [tokenizer.decode(rng.choices(range(len(tokenizer)), k=rng.randint(8, 48))) for _ in range(32)]
     unchanged = pipeline("text-generation", model=model, tokenizer=tokenizer, device=model.device)
 
+    once = {"max_new_tokens": 1, "do_sample": False}
+    yield (
+        "one token, 16 times",
+        lambda _: [
+            model.generate(prompt[None], attention_mask=torch.ones_like(prompt[None]), **once).tolist()
+            for prompt in prompts
+        ],
+    )
     yield "4 beams", lambda _: generate(prompts[0], num_beams=4)
     yield "a streamer", lambda _: generate(prompts[0], streamer=_SilentStreamer(tokenizer))
     yield "a custom processor", lambda _: generate(prompts[0], logits_processor=[_discourage_last_token])
@@ -55,7 +63,7 @@ def time_call(model: Any, make: Callable[[bool], Any], enabled: bool) -> Timed[A
     disable(model)
     if enabled:
         enable(model)
-    model.generate(torch.tensor([[1, 2, 3]], device=model.device), max_new_tokens=2)
+    model.generate(torch.tensor([[1, 2, 3] * 6], device=model.device), max_new_tokens=2)
     try:
         return timed(lambda: make(enabled))
     finally:

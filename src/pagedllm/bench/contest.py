@@ -100,6 +100,8 @@ def _describe(name: str, entry: dict[str, Any]) -> str:
         remarks.append(f"pagedllm is {entry['ratio']:.2f}x as fast")
     if entry.get("draft_tokens"):
         remarks.append(f"{entry['accepted_tokens']:,} of {entry['draft_tokens']:,} guesses right")
+    if checking := entry.get("checking_seconds"):
+        remarks.append(f"checking the weights adds {checking / (entry['seconds'] - checking):.1%}")
     if "equal_answers" in entry:
         remarks.append(f"{entry['equal_answers']} of {entry['answers']} answers equal")
     label = f"{name}, {entry['setting']}" if entry["setting"] else name

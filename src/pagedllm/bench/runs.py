@@ -11,7 +11,7 @@ class Run:
     answers: Answers
     token_times: list[list[float]] | None = None  # with timed arrivals: each token's, in seconds from the start
     setting: str = ""  # what was chosen to show the engine at its best
-    counts: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
 
 
 class AbsentError(Exception):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3_5TextConfig, Qwen3Config, Qwen3MoeConfig
 
-from pagedllm.devices import is_gpu
+from pagedllm.devices import emulates_bf16, is_gpu
 
 # Width, inner width, layers and heads, largest first.
 _LLAMAS = {
@@ -42,10 +42,9 @@ def pool_tokens(config: Any, room: int) -> int:
 
 
 def dtype_for(device: torch.device) -> torch.dtype:
-    """Cards before Ampere, such as the T4, only emulate bf16."""
     if not is_gpu(device):
         return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.float16 if emulates_bf16(device) else torch.bfloat16
 
 
 def qwen3_0_6b() -> Any:

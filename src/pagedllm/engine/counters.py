@@ -50,6 +50,7 @@ class Counters:
     accepted_tokens: int = 0
     chunks: int = 0  # over steps, it is the mean batch size
     recomputed_tokens: int = 0  # after their pages were taken for want of room
+    checking_seconds: float = 0.0  # spent reading the weights, to see whether they were edited
     queueing: Durations = field(default_factory=Durations)
     first_tokens: Durations = field(default_factory=Durations)
     later_tokens: Durations = field(default_factory=Durations)

@@ -64,7 +64,8 @@ class Engine:
         # Whether a call may use another's pages. Nobody can watch a hook's state, or weights of an unknown kind.
         self.shares_pages = not model.runs_user_code and (weights is None or weights.readable)
         keeps = self.shares_pages and options.enable_prefix_caching and not model.paging.state_tokens
-        self._guard = WeightGuard(weights.digest if weights and keeps else None, host.on_any_rank, options.block_size)
+        digest = weights.digest if weights and keeps else None
+        self._guard = WeightGuard(digest, host.on_any_rank, options.block_size, counters)
         self._mailbox = Mailbox()
         self._commands: deque[Callable[[], None]] = deque()
         self._done = 0  # commands carried out
@@ -101,10 +102,10 @@ class Engine:
         if self._host.alone:  # ranks see the queue at different moments
             check_queue(len(self._stepper.scheduler.waiting) + len(requests))
         wait_for_caller = self._stepper.runner.fence()
-        undisturbed = blocking and self._host.alone and is_only_thread()
+        caller = threading.get_ident()
 
         def add() -> None:
-            self._guard.admit(requests, undisturbed)
+            self._guard.admit(requests, undisturbed=blocking and self._host.alone and is_only_thread(caller))
             self._stepper.add(requests, call=self._done)
             wait_for_caller()
 

@@ -2,9 +2,12 @@
 
 import logging
 
+import torch
+
+from pagedllm.devices import emulates_bf16
 from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.counters import Counters
-from pagedllm.models.paged_model import ModelFacts
+from pagedllm.models.paged_model import ModelFacts, PagedModel
 
 # Preemption is worth a warning once it has cost so many tokens, and such a share of all.
 _COSTLY_TOKENS, _COSTLY_SHARE = 2000, 0.1
@@ -17,6 +20,8 @@ def describe_kernels(model: ModelFacts) -> str:
 
 
 def log_start(model: ModelFacts, capacity: Capacity) -> None:
+    if isinstance(model, PagedModel) and model.layers[0].dtype == torch.bfloat16 and emulates_bf16(model.device):
+        _log.warning("This GPU has no tensor cores for bfloat16. For speed, load the model with dtype=float16.")
     _log.info(
         "pagedllm runs on %s, with %s kernels%s. Its KV pool may grow to hold %s tokens.",
         *(model.device, model.kernels_name, " and fused layers" * model.fused),

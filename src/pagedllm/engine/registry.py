@@ -109,7 +109,7 @@ class Attachment:
             return None
         return engine if asked < look.began and look.setting == self._setting(model) else None
 
-    def _inspect(self, model: Any) -> Engine:
+    def _inspect(self, model: Any, retries: int = 1) -> Engine:
         look, self._look = _Look(now(), self._setting(model)), None
         state = changes.inspect(model)
         rebuild = self._verdict is None or not self._verdict.holds_for(state, self.options)
@@ -119,11 +119,15 @@ class Attachment:
         if rebuild or restart:
             self._retire_engine()  # first, so that its pool does not count against the next one
         paged = self._shadow(model, state, rebuild)
+        steady = self._verdict is not None and self._verdict.state is not None
+        # Some quantised layers settle their weights on first use. Ranks would not all find that.
+        if not steady and retries and self.peers is None:
+            return self._inspect(model, retries - 1)
         if self._engine is None:
             self.state = state
             self._engine = self._start(model, paged, state)
         # The user's code may depend on the caller, so each gets its own trial.
-        if not paged.needs_trials and self._verdict is not None and self._verdict.state is not None:
+        if steady and not paged.needs_trials:
             self._look = look
         return self._engine
 

@@ -236,6 +236,6 @@ class Request:
         return Marks(prompt, self.tokens[self.prompt_length :], self.stop_tokens)
 
     def _scoring(self, start: int, end: int) -> Scoring | None:
-        if not self.scores_prompt:
-            return None
-        return Scoring(self.tokens[start + 1 : end + 1], self.prompt_alternatives or 0)
+        # While the chunk before is in flight, the prompt seems unscored though only its last token may be left.
+        targets = self.tokens[start + 1 : min(end + 1, self.prompt_length)] if self.scores_prompt else None
+        return Scoring(targets, self.prompt_alternatives or 0) if targets else None

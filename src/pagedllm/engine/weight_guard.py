@@ -9,8 +9,10 @@ answer are not kept, since they would need a digest for every token.
 """
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 
+from pagedllm.engine.counters import Counters
 from pagedllm.engine.request import Request
 from pagedllm.engine.scheduler import Scheduler
 
@@ -18,22 +20,25 @@ from pagedllm.engine.scheduler import Scheduler
 _BYSTANDERS = ("tqdm.", "ipykernel.", "IPython.")
 
 
-def is_only_thread() -> bool:
-    """Whether no other thread could run the user's code."""
+def is_only_thread(caller: int) -> bool:
+    """Whether no other thread could run the user's code. It takes a lock, so it is for the engine's thread."""
     return all(
-        thread is threading.current_thread()
-        or thread.name.startswith("pagedllm-")
-        or type(thread).__module__.startswith(_BYSTANDERS)
+        thread.ident == caller or thread.name.startswith("pagedllm-") or type(thread).__module__.startswith(_BYSTANDERS)
         for thread in threading.enumerate()
     )
 
 
 class WeightGuard:
     def __init__(
-        self, digest: Callable[[], object] | None, on_any_rank: Callable[[bool], bool], page_size: int
+        self,
+        digest: Callable[[], object] | None,
+        on_any_rank: Callable[[bool], bool],
+        page_size: int,
+        counters: Counters,
     ) -> None:
         """Without a `digest`, it does nothing."""
         self._digest, self._on_any_rank, self._page_size = digest, on_any_rank, page_size
+        self._counters = counters
         self._cached_for: object = None
         self._arrivals = False
 
@@ -52,7 +57,9 @@ class WeightGuard:
         if self._digest is None or not self.is_due(scheduler):
             return
         self._arrivals = scheduler.tables.has_unchecked_pages = False
+        began = time.perf_counter()
         before, self._cached_for = self._cached_for, self._digest()
+        self._counters.checking_seconds += time.perf_counter() - began
         if self._on_any_rank(before not in (None, self._cached_for)):
             scheduler.tables.allocator.forget()
             for request in scheduler.running:

@@ -45,7 +45,8 @@ class Ladder:
             if fuse and not selection.fuses:
                 continue
             paged = self._equipped(shadow, selection, fuse, triton=bool(selection.choices))
-            if not (fault := self._probe.fault(paged)):
+            # Another thread may have edited a weight since stock's logits were taken, so one failure is not final.
+            if not (fault := self._probe.fault(paged) and Probe(self._model, self._plain).fault(paged)):
                 choices = {choice.job: choice for choice in selection.choices or _unchecked(name)}
                 if paged.fused:
                     choices["fused layers"] = Choice("fused layers", name, "they give stock's logits")

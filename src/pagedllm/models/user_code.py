@@ -65,6 +65,7 @@ def is_stock(module: nn.Module, name: str) -> bool:
 
 
 def from_library(code: Any) -> bool:
+    code = getattr(code, "__func__", code)
     # A wrapper takes the __module__ of what it wraps, so look at where each layer was written.
     inner = code.func if isinstance(code, functools.partial) else getattr(code, "__wrapped__", None)
     home = getattr(code, "__globals__", {}).get("__name__") or type(code).__module__

@@ -30,8 +30,14 @@ class _Failure(NamedTuple):
 class Graphs:
     """A graph for each bucket. They are recorded all at once, and live and die together."""
 
-    def __init__(self, device: torch.device, work: Work, buckets: Buckets, compare: Compare | None = None) -> None:
-        """With `compare` there are other ranks. Their collectives match only if all have the same graphs."""
+    def __init__(
+        self, device: torch.device, work: Work, buckets: Buckets, compare: Compare | None, warned: bool
+    ) -> None:
+        """With `compare` there are other ranks. Their collectives match only if all have the same graphs.
+
+        If the user has been `warned` that a kernel was replaced, losing the graphs is part of that news.
+        """
+        self._warned = warned
         self._device, self._work, self._buckets, self._compare = device, work, buckets, compare
         self._wanted = buckets.shapes
         self._recorder: Recorder | None = None
@@ -125,9 +131,10 @@ class Graphs:
                 )
             return [shape for shape in shapes if 2 * shape.tokens <= shapes[0].tokens]
         self.forgo()
-        warnings.warn(
-            f"pagedllm could not record a CUDA graph of this model, and runs it eagerly: {failure.message} "
-            "enforce_eager=True spares the attempt.",
-            stacklevel=1,
-        )
+        if not self._warned:
+            warnings.warn(
+                f"pagedllm could not record a CUDA graph of this model, and runs it eagerly: {failure.message} "
+                "enforce_eager=True spares the attempt.",
+                stacklevel=1,
+            )
         return []

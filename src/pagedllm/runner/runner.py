@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from array import array
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -60,7 +61,8 @@ class Runner:
             _work, model, self.pool, self._seats, None if "sample" in model.kernels.WAITING else self._sample
         )
         buckets = Buckets(model.paging, options.max_num_seqs, self._step_tokens, self._finder is not None)
-        self._graphs = Graphs(model.device, self._work, buckets, compare)
+        warned = any(choice.failed for choice in model.choices)
+        self._graphs = Graphs(model.device, self._work, buckets, compare, warned)
         # A graph would replay a hook's first effect for ever, and belongs to one device.
         eager = options.enforce_eager or model.runs_user_code or bool(model.kernels.WAITING - {"sample"})
         if len(self._gpus) != 1 or (eager if compare is None else any(compare(eager))):
@@ -80,7 +82,7 @@ class Runner:
             if self._gpus and self._options.kv_cache_memory_bytes is None:
                 with self._on_callers_thread():
                     footprint.graphs = memory.growth(self._gpus, self._record_and_tidy)
-                    footprint.step = memory.growth(self._gpus, self._run_largest_step)
+                    footprint.step = self._measure_step()
                 # The marks grow only when a request needs them, but must then find room.
                 footprint.step[self.model.device] += self._options.max_num_seqs * 4 * self.model.vocab_size
             self._footprint = footprint
@@ -158,20 +160,24 @@ class Runner:
         self._graphs.record()
         release_cached_memory()
 
+    def _measure_step(self) -> Counter[torch.device]:
+        try:
+            return memory.growth(self._gpus, self._run_largest_step)
+        except RuntimeError as error:
+            if self._compare is not None or not is_out_of_memory(error):  # other ranks would be left in a collective
+                raise
+            return Counter({device: torch.cuda.mem_get_info(device)[1] for device in self._gpus})
+
     def _run_largest_step(self) -> None:
         """As many requests as there may be, the longest prompts, and all the logprobs. They all write to one page."""
         shorts = min(self._options.max_num_seqs, self._step_tokens) - 1
-        whole, rest = divmod(self._step_tokens - shorts, self._longest)
-        lengths = [*[self._longest] * whole, *filter(None, [rest]), *[1] * shorts]
+        longest = min(self._longest, self.model.max_positions or self._longest)  # a table of positions ends there
+        whole, rest = divmod(self._step_tokens - shorts, longest)
+        lengths = [*[longest] * whole, *filter(None, [rest]), *[1] * shorts]
         chunks = {n: Chunk(0, 0, array("i", [0]) * length, draws=1) for n, length in enumerate(lengths)}
         chunks[0] = chunks[0]._replace(scoring=Scoring(chunks[0].tokens[:MOST_SCORED_TOKENS], 0))
-        self._apply(Changes(1, seatings=[Seating(0, Sampling(logprobs=0), 0, 1)]))
-        try:
-            self._start(Decodes.none(), chunks, None, replay=False)(StepResult())
-        except RuntimeError as error:
-            # What it took until then is all that there is. Other ranks would be left in a collective.
-            if self._compare is not None or not is_out_of_memory(error):
-                raise
+        self._apply(Changes(1, seatings=[Seating(0, Sampling(logprobs=0), 0, 1, first_pass=lengths[0])]))
+        self._start(Decodes.none(), chunks, None, replay=False)(StepResult())
 
     def _grow(self, changes: Changes, slots: int) -> None:
         if slots > self.pool.slots:

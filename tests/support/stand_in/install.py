@@ -98,6 +98,7 @@ def _functions(card):
         "stream": stream,
         "current_stream": lambda device=None: card.stream,
         "default_stream": lambda device=None: card.default_stream,
+        "is_bf16_supported": lambda including_emulation=True: True,
         "current_device": lambda: 0,
         "graph_pool_handle": Pool,
         "empty_cache": empty_cache,

@@ -22,13 +22,13 @@ _METHODS = (
 def hiding_salt(cls: Class) -> Class:
     """For the finished class, since LlamaIndex puts its spans around a method's own decorators."""
     for name in _METHODS:
-        setattr(cls, name, _hiding(getattr(cls, name)))
+        setattr(cls, name, _hiding(inspect.getattr_static(cls, name)))
     return cls
 
 
-def _hiding(method: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return method(*args, **hide_salt(kwargs))
+def _hiding(method: Any) -> Callable[..., Any]:
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return method.__get__(self, type(self))(*args, **hide_salt(kwargs))
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
         return await call(*args, **kwargs)

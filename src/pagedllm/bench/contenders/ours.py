@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from pagedllm.bench.runs import Answers, Run
 from pagedllm.bench.timing import timed
 from pagedllm.bench.workloads import Workload
 from pagedllm.devices import is_gpu
-from pagedllm.llm import LLM
+from pagedllm.engine import registry
+from pagedllm.llm import LLM, loaded_model
 from pagedllm.sampling_params import SamplingParams
 
-_COUNTS = ("steps", "cached_tokens", "draft_tokens", "accepted_tokens")
+_COUNTS = ("steps", "cached_tokens", "draft_tokens", "accepted_tokens", "checking_seconds")
 
 
 def run(model: Any, workload: Workload, **options: Any) -> Run:
@@ -26,12 +27,16 @@ def run(model: Any, workload: Workload, **options: Any) -> Run:
         with LLM(model, **options) as llm:
             # On a GPU this grows the pool, which the peers allocate before they are timed.
             _in_waves(llm, workload.disguised if is_gpu(model.device) else workload.warm_up)
-            before = asdict(llm.stats())
+            before = _counts(llm)
             found = _in_waves(llm, workload) if workload.arrivals is None else asyncio.run(_arriving(llm, workload))
-            after = asdict(llm.stats())
-            return replace(found, counts={name: after[name] - before[name] for name in _COUNTS})
+            return replace(found, counts={name: count - before[name] for name, count in _counts(llm).items()})
     finally:
         disable(model)
+
+
+def _counts(llm: LLM) -> dict[str, float]:
+    counters = registry.attachment(loaded_model(llm)).counters
+    return {name: getattr(counters, name) for name in _COUNTS}
 
 
 def streaming(model: Any, workload: Workload) -> Run:
