@@ -22,19 +22,33 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class InvalidToolCall:
+    """What the model wrote as a call, but cannot be read as one. `name` is the tool's, if that much can be."""
+
+    id: str
+    name: str | None
+    text: str
+    error: str
+
+
 @dataclass
 class CompletionOutput:
     """One answer, or in a stream the part of it that is new.
 
     Attributes:
         index: Which of the prompt's `n` answers this is.
-        text: The answer alone, without special tokens, the stop string or tool calls.
+        text: What the model wrote, with its reasoning, but without other special tokens or the stop string. Where
+            tools were offered, it is `content`.
         token_ids: Every token drawn, including those that ended the answer.
         finish_reason: "stop", "length" or "tool_calls"; `None` in a stream, until the answer's last delta.
         stop_reason: The stop string or `stop_token_ids` entry that ended it, if one did.
         logprobs: For each token, its own and the likeliest tokens' log-probabilities, if asked for.
         cumulative_logprob: The sum of the answer's log-probabilities so far, if `logprobs` was asked for.
         tool_calls: The calls that the answer makes. In a stream they come with its last delta.
+        invalid_tool_calls: Those that are malformed, or were cut off. They too come with the last delta.
+        content: The answer itself, without reasoning or calls.
+        reasoning: What the model wrote before it answered, without the markers around it.
     """
 
     index: int
@@ -45,6 +59,9 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    invalid_tool_calls: list[InvalidToolCall] = field(default_factory=list)
+    content: str = ""
+    reasoning: str = ""
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """One prompt of `LLM`: its `n` requests, and the outputs made from them."""
 
 import itertools
-from array import array
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +10,11 @@ from pagedllm.engine.request import Request, Update
 from pagedllm.errors import InvalidRequestError
 from pagedllm.outputs import CompletionOutput, Logprob, RequestOutput
 from pagedllm.sampling_params import SamplingParams
-from pagedllm.step import Sampling, TokenLogprobs
+from pagedllm.step import TokenLogprobs
 from pagedllm.text.detokenizer import Detokenizer
 from pagedllm.text.grammar import Grammars, reading, structure_grammar
 from pagedllm.text.prompts import Encoded, require_tokenizer
+from pagedllm.text.requests import check_settings, make_request
 from pagedllm.text.tool_calls import CallReader, call_reader
 from pagedllm.text.tool_grammar import call_grammar
 
@@ -54,9 +54,7 @@ class Job:
         self._live = params.n
         limits, length = setting.limits, len(prompt.tokens)
         limits.check_prompt(name, prompt.tokens)
-        limits.check_tokens(f"stop_token_ids of {name}", params.stop_token_ids or ())
-        if params.stop:
-            require_tokenizer(setting.tokenizer, "stop")
+        check_settings(name, params, setting.tokenizer, limits)
         wanted = params.max_tokens or max(1, limits.pool_tokens + 1 - length)
         max_tokens = min(wanted, limits.max_model_len - length)
         limits.check_fits(name, length, max_tokens)
@@ -95,35 +93,18 @@ class Job:
         if offer is None or not offer.forced:
             return None
         with reading(name):
-            return call_grammar(self._setting.tokenizer, offer, self._prompt.written_call)
+            return call_grammar(self._setting.tokenizer, offer, self._prompt.form)
 
     def _request(self, index: int, max_tokens: int, seed: int, reader: CallReader | None) -> Request:
-        params = self._params
-        sampling = Sampling(
-            temperature=params.temperature,
-            top_k=params.top_k,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            min_p_first=True,
-            repetition_penalty=params.repetition_penalty,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            logprobs=params.logprobs,
-        )
+        params, setting = self._params, self._setting
+        request = make_request(self._prompt.tokens, params, setting.tokenizer, max_tokens, self._stop_tokens)
+        request.seed = seed + (index << 48)  # far from the seeds of neighbouring prompts
+        request.prompt_alternatives = None if index else params.prompt_logprobs
+        request.salt, request.streams = salted(setting.salt, params.cache_salt), setting.streams
         # The engine gets a detokenizer of its own, so that it stops at once and shares nothing with the reader.
-        watcher = self._detokenizer(reader) if params.stop else None
-        return Request(
-            array("i", self._prompt.tokens),
-            max_tokens,
-            sampling,
-            seed + (index << 48),  # far from the seeds of neighbouring prompts
-            self._stop_tokens,
-            params.min_tokens,
-            stop_check=None if watcher is None else watcher.add,
-            prompt_alternatives=None if index else params.prompt_logprobs,
-            salt=salted(self._setting.salt, params.cache_salt),
-            streams=self._setting.streams,
-        )
+        if params.stop and (watcher := self._detokenizer(reader)) is not None:
+            request.stop_check = watcher.add
+        return request
 
     def _detokenizer(self, reader: CallReader | None) -> Detokenizer | None:
         if self._setting.tokenizer is None:
@@ -153,6 +134,7 @@ class Job:
             output.text, output.stop_reason = answer.detokenizer.take(), answer.detokenizer.stop_string
         if update.ended:
             answer.detokenizer = None
+        output.content = output.text
         if answer.reader is not None:
             output.text = answer.reader.read(output.text)
             if update.ended:
@@ -160,6 +142,7 @@ class Job:
                 output.tool_calls = answer.reader.calls
                 if output.tool_calls and output.finish_reason == "stop":
                     output.finish_reason = "tool_calls"
+            output.content = output.text
         if stopped and tokens[-1] in (self._params.stop_token_ids or ()):
             output.stop_reason = tokens[-1]
         if self._params.logprobs is not None:

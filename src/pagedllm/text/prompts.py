@@ -8,11 +8,10 @@ from jinja2 import TemplateError
 
 from pagedllm.checks import is_integer
 from pagedllm.errors import InvalidRequestError
-from pagedllm.text.plain_tools import spell_out
+from pagedllm.text.history import fit_to_template
 from pagedllm.text.sizes import check_count, check_data
 from pagedllm.text.templates import Template
-from pagedllm.text.tool_calls import can_read
-from pagedllm.text.tools import Offer, Tool, ToolChoice, make_offer, one_call_a_turn, with_parsed_calls
+from pagedllm.text.tools import Offer, Tool, ToolChoice, make_offer, with_parsed_calls
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -29,6 +28,7 @@ class Chat:
     tool_choice: ToolChoice | None = "auto"
     template_arguments: Mapping[str, Any] | None = None
     parallel_tool_calls: bool | None = None  # by default, only for a model that was trained on tools
+    enable_thinking: bool | None = None  # by default, as the template has it
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ class Encoded(NamedTuple):
     text: str | None
     tokens: list[int]
     offer: Offer | None = None
-    written_call: str | None = None  # as `Template.written_call`, where there is an offer
+    form: Any = None  # that of the reply
 
 
 class _Written(NamedTuple):
     text: str
     add_special_tokens: bool
     offer: Offer | None = None
-    written_call: str | None = None
+    form: Any = None
 
 
 def encode_prompt(
@@ -67,10 +67,10 @@ def encode_prompt(
         if not isinstance(ids, Sequence) or not all(map(is_integer, {type(token): token for token in ids}.values())):
             raise InvalidRequestError(f"The prompt_token_ids of {name} must be a flat list of integers.")
         return Encoded(None, list(map(int, ids)))
-    text, add_special_tokens, offer, written_call = _write(tokenizer, name, prompt)
+    text, add_special_tokens, offer, form = _write(tokenizer, name, prompt)
     if check is not None:
         check(name, text)
-    return Encoded(text, _encode(tokenizer, name, text, add_special_tokens), offer, written_call)
+    return Encoded(text, _encode(tokenizer, name, text, add_special_tokens), offer, form)
 
 
 def _write(tokenizer: Any, name: str, prompt: Prompt) -> _Written:
@@ -123,29 +123,12 @@ def _write_chat(tokenizer: Any, name: str, chat: Chat) -> _Written:
     check_count(name, len(calls), "tool calls", _MOST_MESSAGES)
     check_data(name, calls, _LONGEST_CHAT)  # their arguments may have been text until now
     offer = make_offer(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
-    written_call = None
-    if "tools" in arguments:  # for the template alone
-        if offer is not None:
-            raise InvalidRequestError("tools is given twice. Take it out of chat_template_kwargs.")
-    elif offer is not None or any("tool_calls" in message or message["role"] == "tool" for message in messages):
-        template = Template(tokenizer, arguments)
-        written_call = template.written_call()
-        # A call in a form that nothing here can read would pass for the answer.
-        if written_call is None or (offer is not None and not can_read(tokenizer, written_call)):
-            messages, written_call = spell_out(messages, offer, template.shows_system()), None
-        else:
-            if (
-                any(len(message.get("tool_calls", ())) > 1 for message in messages)
-                and not template.shows_several_calls()
-            ):
-                messages = one_call_a_turn(messages)
-            if offer is not None:
-                arguments["tools"] = offer.schemas
+    messages, form = fit_to_template(tokenizer, messages, offer, arguments, chat.enable_thinking)
     try:
         text = tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
     except (RecursionError, TemplateError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"The chat template rejected {name}: {error}") from error
-    return _Written(text, False, offer, written_call)  # the template has written the special tokens
+    return _Written(text, False, offer, form)  # the template has written the special tokens
 
 
 def is_conversation(value: Any) -> bool:
