@@ -29,6 +29,7 @@ class Chat:
     template_arguments: Mapping[str, Any] | None = None
     parallel_tool_calls: bool | None = None  # by default, only for a model that was trained on tools
     enable_thinking: bool | None = None  # by default, as the template has it
+    trust_control_tokens: bool = False  # whether one that is spelled in a message counts as the token
 
 
 @dataclass(frozen=True)

@@ -26,18 +26,18 @@ class Template:
         self._arguments = {key: value for key, value in arguments.items() if key != "continue_final_message"}
 
     def shows_system(self) -> bool:
-        return "ORDERS" in self._render([_SYSTEM, _USER])
+        return "ORDERS" in self.render([_SYSTEM, _USER])
 
     def written_call(self) -> str | None:
         """How the template writes a call of a tool; `None` unless it shows both tools and calls."""
-        asked = self._render([_USER], tools=[_TOOL])
-        called = self._render([_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], tools=[_TOOL])
+        asked = self.render([_USER], tools=[_TOOL])
+        called = self.render([_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], tools=[_TOOL])
         return called.rpartition("QUESTION")[2] if "some_tool" in asked and "VALUE" in called else None
 
     def shows_several_calls(self) -> bool:
         """Llama 3's rejects a turn with two calls, and GPT-OSS's leaves out the second."""
         other = {**_CALL, "id": "jklmnopqr", "function": {"name": "some_tool", "arguments": {"key": "OTHER"}}}
-        called = self._render(
+        called = self.render(
             [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL, other]}], tools=[_TOOL]
         )
         return "VALUE" in called and "OTHER" in called
@@ -46,7 +46,7 @@ class Template:
         """Whether `text` opens as this template's output does, and ends a turn as it does."""
         bos = self._tokenizer.bos_token or ""
         for messages in ([_USER], [_SYSTEM, _USER]):
-            before, _, after = self._render(messages, add_generation_prompt=True).partition("QUESTION")
+            before, _, after = self.render(messages, add_generation_prompt=True).partition("QUESTION")
             opener, closer = _MARKER.search(before.removeprefix(bos)), _MARKER.search(after)
             if (
                 opener
@@ -57,7 +57,8 @@ class Template:
                 return True
         return False
 
-    def _render(self, messages: list[Any], **more: Any) -> str:
+    def render(self, messages: list[Any], **more: Any) -> str:
+        """What the template writes for messages whose contents are strings; "" if it rejects them."""
         arguments = {**self._arguments, "add_generation_prompt": False, **more}
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
