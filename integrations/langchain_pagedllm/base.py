@@ -59,6 +59,11 @@ class PagedModel(BaseLanguageModel[Output]):
     pipeline_kwargs: dict[str, Any] = Field(default_factory=dict)
     """More decoding settings, beneath those above."""
 
+    enable_thinking: bool | None = None
+    """Whether the model reasons before it answers, where its template has the choice."""
+    trust_control_tokens: bool | None = None
+    """Whether a control token that is spelled in a message counts as one. By default it stays plain text."""
+
     held_model: Any = Field(default=None, exclude=True, repr=False)
     """Not for callers. It is a field because `configurable_fields` builds a new object from them for each call."""
 

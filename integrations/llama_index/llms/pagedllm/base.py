@@ -52,6 +52,8 @@ class PagedLLM(FunctionCallingLLM):
     cache_salt: SecretStr | None = Field(None, repr=False, description="Keeps a tenant's cached prefixes its own.")
     apply_chat_template: bool = Field(True, description="Whether prompts go through the tokenizer's chat template.")
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, description="Variables for that template.")
+    enable_thinking: bool | None = Field(None, description="Whether the model reasons first, where it can choose.")
+    trust_control_tokens: bool = Field(False, description="Whether a control token spelled in a message counts as one.")
     is_chat_model: bool | None = Field(None, description="Whether LlamaIndex sends its prompts as messages.")
     set_global_tokenizer: bool = Field(True, description="Whether to replace LlamaIndex's default tokenizer.")
 
