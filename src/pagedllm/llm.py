@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NoReturn, Self
 
@@ -117,14 +118,19 @@ class LLM:
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        enable_thinking: bool | None = None,
+        trust_control_tokens: bool = False,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the tokenizer's chat template.
 
         `tools` are functions or their JSON schemas. `tool_choice` is "auto", "none", "required" or names one.
+        `enable_thinking` turns reasoning on or off, where the template can. A control token that a message spells,
+        such as `<|im_start|>`, stays text unless `trust_control_tokens` is set.
         """
-        chats = _chats(messages, tools, tool_choice, chat_template_kwargs)
+        settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
+        chats = _chats(messages, settings)
         return self._run(self._prompts(chats, sampling_params, return_exceptions), use_tqdm)
 
     def stream(
@@ -135,12 +141,15 @@ class LLM:
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        enable_thinking: bool | None = None,
+        trust_control_tokens: bool = False,
     ) -> Generator[RequestOutput]:
         """Yield the answer to one prompt or conversation as it grows. Closing the stream cancels the request.
 
         Each item has one output, which holds only what is new.
         """
-        batch = self._prompts([_single(prompt, tools, tool_choice, chat_template_kwargs)], sampling_params, False)
+        settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
+        batch = self._prompts([_single(prompt, settings)], sampling_params, False)
         engine = self._prepare(batch, streams=True)
 
         def deltas() -> Generator[RequestOutput]:
@@ -168,11 +177,14 @@ class LLM:
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        enable_thinking: bool | None = None,
+        trust_control_tokens: bool = False,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
         """`chat` for asyncio."""
-        chats = _chats(messages, tools, tool_choice, chat_template_kwargs)
+        settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
+        chats = _chats(messages, settings)
         return await self._arun(self._prompts(chats, sampling_params, return_exceptions), use_tqdm)
 
     async def astream(
@@ -183,9 +195,12 @@ class LLM:
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        enable_thinking: bool | None = None,
+        trust_control_tokens: bool = False,
     ) -> AsyncGenerator[RequestOutput]:
         """`stream` for asyncio."""
-        batch = self._prompts([_single(prompt, tools, tool_choice, chat_template_kwargs)], sampling_params, False)
+        settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
+        batch = self._prompts([_single(prompt, settings)], sampling_params, False)
         engine = await self._aprepare(batch, streams=True)
         with self._tracking(batch, engine):
             async with aclosing(call.async_updates(engine, batch.requests)) as updates:
@@ -288,9 +303,9 @@ def _note_idle_gpus(used: int) -> None:
         )
 
 
-def _chats(messages: Any, *settings: Any) -> list[Chat]:
+def _chats(messages: Any, settings: Chat) -> list[Chat]:
     several = isinstance(messages, Iterable) and not (isinstance(messages, str | Mapping) or is_conversation(messages))
-    return [Chat(conversation, *settings) for conversation in (_listed(messages) if several else [messages])]
+    return [replace(settings, messages=each) for each in (_listed(messages) if several else [messages])]
 
 
 def _listed(prompts: Iterable[Any]) -> list[Any]:
@@ -300,11 +315,12 @@ def _listed(prompts: Iterable[Any]) -> list[Any]:
     return listed
 
 
-def _single(prompt: Any, tools: Any, tool_choice: Any, template: Any) -> Any:
+def _single(prompt: Any, settings: Chat) -> Any:
     if is_conversation(prompt):
-        return Chat(prompt, tools, tool_choice, template)
-    if tools or template or tool_choice != "auto":
+        return replace(settings, messages=prompt)
+    for_template = settings.template_arguments or settings.enable_thinking is not None
+    if settings.tools or settings.tool_choice != "auto" or for_template:
         raise InvalidRequestError(
-            "tools, tool_choice and chat_template_kwargs need a conversation, not a plain prompt."
+            "tools, tool_choice, enable_thinking and chat_template_kwargs need a conversation, not a plain prompt."
         )
     return prompt

@@ -1,9 +1,11 @@
 """What the model would be given for a prompt, for adapters that must know before they send it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
+from pagedllm.text.control_tokens import control_tokens
 from pagedllm.text.prompts import Chat, Encoded, Text, encode_prompt
+from pagedllm.text.shield import Shield
 from pagedllm.text.templates import Template
 
 
@@ -15,6 +17,17 @@ def is_templated(tokenizer: Any, text: str, arguments: Mapping[str, Any]) -> boo
     return Template(tokenizer, arguments).wrote(text)
 
 
-def shows_system(tokenizer: Any, arguments: Mapping[str, Any]) -> bool:
-    """Some templates reject a system message, and some leave it out."""
-    return Template(tokenizer, arguments).shows_system()
+def in_own_format(
+    tokenizer: Any, write: Callable[[Sequence[str]], str], texts: Sequence[str], replies: Container[int] = ()
+) -> Text:
+    """What the operator's `write` makes of `texts`, in which only its own control tokens count.
+
+    `replies` are the places of the texts that the model wrote.
+    """
+    controls = control_tokens(Template(tokenizer, {}))
+    if not any(map(controls.is_spelled_in, texts)):  # then `write` need not see any marks
+        return Text(write(texts), as_turn=False)
+    shield = Shield(controls, list(texts))
+    covered = [shield.cover_reply(text) if place in replies else shield.cover(text) for place, text in enumerate(texts)]
+    text, plain = shield.uncover(write(covered))
+    return Text(text, as_turn=False, plain=plain)

@@ -1,14 +1,15 @@
 """From what the user passes to token ids."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
-from pagedllm.checks import is_integer
+from pagedllm.checks import is_integer, require
 from pagedllm.errors import InvalidRequestError
+from pagedllm.text.control_tokens import control_tokens
+from pagedllm.text.demands import write_turns
 from pagedllm.text.history import fit_to_template
+from pagedllm.text.shield import Shield
 from pagedllm.text.sizes import check_count, check_data
 from pagedllm.text.templates import Template
 from pagedllm.text.tools import Offer, Tool, ToolChoice, make_offer, with_parsed_calls
@@ -38,6 +39,7 @@ class Text:
 
     text: str
     as_turn: bool = True
+    plain: Sequence[int] = ()  # in text that is sent as it is, the sorted places that no control token may cover
 
 
 Prompt = str | Mapping[str, Any] | Chat | Text
@@ -55,6 +57,8 @@ class _Written(NamedTuple):
     add_special_tokens: bool
     offer: Offer | None = None
     form: Any = None
+    plain: Sequence[int] = ()
+    template: Template | None = None  # which says what the control tokens are; by default, the tokenizer's
 
 
 def encode_prompt(
@@ -68,10 +72,10 @@ def encode_prompt(
         if not isinstance(ids, Sequence) or not all(map(is_integer, {type(token): token for token in ids}.values())):
             raise InvalidRequestError(f"The prompt_token_ids of {name} must be a flat list of integers.")
         return Encoded(None, list(map(int, ids)))
-    text, add_special_tokens, offer, form = _write(tokenizer, name, prompt)
+    written = _write(tokenizer, name, prompt)
     if check is not None:
-        check(name, text)
-    return Encoded(text, _encode(tokenizer, name, text, add_special_tokens), offer, form)
+        check(name, written.text)
+    return Encoded(written.text, _encode(tokenizer, name, written), written.offer, written.form)
 
 
 def _write(tokenizer: Any, name: str, prompt: Prompt) -> _Written:
@@ -96,8 +100,11 @@ def _write_text(tokenizer: Any, name: str, prompt: Text) -> _Written:
         raise InvalidRequestError(f"{name} must be a string, but is a {type(text).__name__}.")
     if prompt.as_turn and tokenizer.chat_template is not None and not Template(tokenizer, {}).wrote(text):
         return _write_chat(tokenizer, name, Chat([{"role": "user", "content": text}]))
-    has_bos = tokenizer.bos_token is not None and text.lstrip().startswith(tokenizer.bos_token)
-    return _Written(text, add_special_tokens=bool(text) and not has_bos)
+    start = len(text) - len(text.lstrip())
+    has_bos = (
+        tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token, start) and start not in prompt.plain
+    )
+    return _Written(text, add_special_tokens=bool(text) and not has_bos, plain=prompt.plain)
 
 
 def _write_chat(tokenizer: Any, name: str, chat: Chat) -> _Written:
@@ -110,6 +117,8 @@ def _write_chat(tokenizer: Any, name: str, chat: Chat) -> _Written:
         raise InvalidRequestError(
             f'{name} must be a list of one or more messages, like {{"role": "user", "content": "Hi"}}.'
         )
+    trust = chat.trust_control_tokens
+    require(isinstance(trust, bool), "trust_control_tokens", "True or False", trust)
     arguments = dict(chat.template_arguments or {})
     if require_tokenizer(tokenizer, name).chat_template is None and "chat_template" not in arguments:
         raise InvalidRequestError(
@@ -124,12 +133,22 @@ def _write_chat(tokenizer: Any, name: str, chat: Chat) -> _Written:
     check_count(name, len(calls), "tool calls", _MOST_MESSAGES)
     check_data(name, calls, _LONGEST_CHAT)  # their arguments may have been text until now
     offer = make_offer(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
-    messages, form = fit_to_template(tokenizer, messages, offer, arguments, chat.enable_thinking)
+
+    # Before fitting, which may write markers of its own into the messages.
+    template, shield, shown = Template(tokenizer, arguments), None, offer
+    if not trust:
+        shield = Shield(control_tokens(template), [messages, arguments, offer])
+        messages = [shield.cover_message(message) for message in messages]
+        arguments |= {key: shield.cover(arguments[key]) for key in ("documents", "tools") if key in arguments}
+        shown = offer and replace(offer, schemas=shield.cover(offer.schemas))
+    messages, form = fit_to_template(tokenizer, messages, shown, arguments, chat.enable_thinking)
     try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
-    except (RecursionError, TemplateError, TypeError, ValueError) as error:
-        raise InvalidRequestError(f"The chat template rejected {name}: {error}") from error
-    return _Written(text, False, offer, form)  # the template has written the special tokens
+        text = write_turns(Template(tokenizer, arguments), name, messages, arguments)
+    except InvalidRequestError as error:
+        error.args = (shield.uncover(str(error))[0],) if shield else error.args
+        raise
+    text, plain = shield.uncover(text) if shield else (text, [])
+    return _Written(text, False, offer, form, plain, template)  # the template has written the special tokens
 
 
 def is_conversation(value: Any) -> bool:
@@ -142,7 +161,8 @@ def require_tokenizer(tokenizer: Any, user: str) -> Any:
     return tokenizer
 
 
-def _encode(tokenizer: Any, name: str, text: str, add_special_tokens: bool) -> list[int]:
+def _encode(tokenizer: Any, name: str, written: _Written) -> list[int]:
+    text, add_special_tokens = written.text, written.add_special_tokens
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -152,7 +172,11 @@ def _encode(tokenizer: Any, name: str, text: str, add_special_tokens: bool) -> l
         encoded = require_tokenizer(tokenizer, name)(text, add_special_tokens=add_special_tokens, verbose=False)
         # Truncation and padding are settings of the tokenizer, which another thread may just have switched on.
         if not encoded.encodings[0].overflowing and all(encoded.encodings[0].attention_mask):
-            return encoded["input_ids"]
+            break
+    if not written.plain:
+        return encoded["input_ids"]
+    controls = control_tokens(written.template or Template(tokenizer, {}))
+    return controls.as_text(text, encoded.encodings[0], written.plain)
 
 
 def _with_plain_text(name: str, message: Mapping[str, Any]) -> Mapping[str, Any]:

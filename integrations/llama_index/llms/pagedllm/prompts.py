@@ -1,36 +1,41 @@
 """Choosing between the chat template, the user's own format and raw text."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llama_index.core.base.llms.generic_utils import messages_to_prompt as generic_messages_to_prompt
-from llama_index.core.llms import LLM, ChatMessage, MessageRole
+from llama_index.core.llms import ChatMessage, MessageRole, TextBlock
 from llama_index.core.llms.llm import default_completion_to_prompt
 from llama_index.core.prompts import ChatPromptTemplate, PromptTemplate
 
 from llama_index.llms.pagedllm.messages import check_text_only, prefixed, to_dicts, tool_calls
 from pagedllm import UnsupportedError
 from pagedllm.adapter import Chat, Text
-from pagedllm.adapter.rendering import is_templated, render, shows_system
+from pagedllm.adapter.rendering import in_own_format, is_templated, render
 
-CHAT_ARGUMENTS = ("tools", "tool_choice", "parallel_tool_calls")
+if TYPE_CHECKING:
+    from llama_index.llms.pagedllm.base import PagedLLM
+
+CHAT_ARGUMENTS = ("tools", "tool_choice", "parallel_tool_calls", "enable_thinking", "trust_control_tokens")
 _PROBES = (("user",), ("system", "user"), ("system", "user", "assistant", "user"))
+
+
+class Written(str):
+    """A prompt as text that remembers which of its control tokens count, since LlamaIndex passes only text along."""
+
+    prompt: Chat | Text
 
 
 @dataclass(frozen=True)
 class PromptFormat:
     """Makes the engine's prompts as `llm`'s fields ask. They can be assigned to, so one of these lasts one call."""
 
-    llm: LLM
+    llm: "PagedLLM"
     tokenizer: Any
     apply_chat_template: bool
     template_arguments: Mapping[str, Any]
     is_chat_model: bool | None
-
-    @property
-    def templates_text(self) -> bool:
-        return self._has_template and not self._has_own_text_format
 
     @property
     def templates_chats(self) -> bool:
@@ -44,12 +49,17 @@ class PromptFormat:
         return not self._has_own_text_format and (self._has_template or self._has_own_chat_format)
 
     def text(self, prompt: str, formatted: bool) -> Chat | Text:
+        if isinstance(prompt, Written):
+            return prompt.prompt
         if formatted or not isinstance(prompt, str):  # the engine refuses what is not a string
             return Text(prompt, as_turn=False)
-        if not self.templates_text:
+        if self._has_own_text_format:
             wrap = self.llm.completion_to_prompt or default_completion_to_prompt
-            return Text(wrap(self.llm._extend_prompt(prompt)), as_turn=False)
-        if is_templated(self.tokenizer, prompt, self.template_arguments):
+            return self._in_own_format(lambda texts: wrap(self.llm._extend_prompt(texts[0])), [prompt])
+        if not self._has_template:
+            return Text(self.llm._extend_prompt(prompt), as_turn=False)
+        # Anybody can write text that looks templated, so that must not be a way around the system prompt.
+        if not self.llm.system_prompt and is_templated(self.tokenizer, prompt, self.template_arguments):
             return Text(prompt, as_turn=False)
         return self.chat([ChatMessage(role=MessageRole.USER, content=prompt)])
 
@@ -57,15 +67,32 @@ class PromptFormat:
         """`arguments` are those of `CHAT_ARGUMENTS`."""
         check_text_only(messages)
         messages = self.with_system_prompt(messages)
+        fields = {"enable_thinking": self.llm.enable_thinking, "trust_control_tokens": self.llm.trust_control_tokens}
         if self.templates_chats:
-            return Chat(self._turns(messages), template_arguments=self.template_arguments, **arguments)
+            return Chat(to_dicts(messages), template_arguments=self.template_arguments, **fields | arguments)
         forced = arguments.get("tool_choice") not in (None, "auto", "none")
         if arguments.get("tools") or forced or (not self._has_own_chat_format and any(map(tool_calls, messages))):
             raise UnsupportedError(
                 "Tools need the tokenizer's chat template. Use a model that has one, without messages_to_prompt or "
                 "apply_chat_template=False, or use ReActAgent."
             )
-        return Text((self.llm.messages_to_prompt or generic_messages_to_prompt)(messages), as_turn=False)
+        write = self.llm.messages_to_prompt or generic_messages_to_prompt
+        return self._in_own_format(
+            lambda texts: write(list(map(_with_text, messages, texts))),
+            [message.content or "" for message in messages],
+            {place for place, message in enumerate(messages) if message.role == MessageRole.ASSISTANT},
+            arguments.get("trust_control_tokens"),
+        )
+
+    def filled(self, fill: Callable[..., str], values: Mapping[str, Any]) -> str:
+        """The text that `fill` makes of a prompt template's `values`, such as a question and retrieved documents."""
+        names = [name for name, value in values.items() if isinstance(value, str)]
+
+        def write(texts: Sequence[str]) -> str:
+            return fill(**{**values, **dict(zip(names, texts, strict=True))})
+
+        prompt = self._in_own_format(write, [values[name] for name in names])
+        return _remembering(prompt.text, prompt)
 
     def with_system_prompt(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
         """Once only, and in one message with the chat's own, since many templates take no more than one."""
@@ -78,7 +105,7 @@ class PromptFormat:
         return [prefixed(system, messages[0]), *messages[1:]]
 
     def written(self, prompt: Chat | Text) -> str:
-        return render(self.tokenizer, prompt).text or ""
+        return _remembering(render(self.tokenizer, prompt).text or "", prompt)
 
     def length(self, prompt: Chat | Text) -> int:
         return len(render(self.tokenizer, prompt).tokens)
@@ -109,11 +136,26 @@ class PromptFormat:
     def _has_own_chat_format(self) -> bool:
         return self.llm.messages_to_prompt is not generic_messages_to_prompt
 
-    def _turns(self, messages: list[ChatMessage]) -> list[dict[str, Any]]:
-        # LlamaIndex's own prompts open with a system message, whether or not the model has that role.
-        roles = [message.role for message in messages[:2]]
-        if roles == [MessageRole.SYSTEM, MessageRole.USER] and not shows_system(
-            self.tokenizer, self.template_arguments
-        ):
-            messages = [prefixed(messages[0].content or "", messages[1]), *messages[2:]]
-        return to_dicts(messages)
+    def _in_own_format(
+        self,
+        write: Callable[[Sequence[str]], str],
+        texts: Sequence[str],
+        replies: Container[int] = (),
+        trust: bool | None = None,
+    ) -> Text:
+        if self.llm.trust_control_tokens if trust is None else trust:
+            return Text(write(texts), as_turn=False)
+        return in_own_format(self.tokenizer, write, texts, replies)
+
+
+def _remembering(text: str, prompt: Chat | Text) -> Written:
+    written = Written(text)
+    written.prompt = prompt
+    return written
+
+
+def _with_text(message: ChatMessage, text: str) -> ChatMessage:
+    if text == (message.content or ""):
+        return message
+    others = [block for block in message.blocks if not isinstance(block, TextBlock)]
+    return message.model_copy(update={"blocks": [TextBlock(text=text), *others]})
