@@ -1,4 +1,6 @@
+import dataclasses
 import math
+from typing import TypedDict
 
 import pytest
 
@@ -29,9 +31,30 @@ from pagedllm import InvalidRequestError, SamplingParams
         {"ignore_eos": "no"},
         {"logprobs": -1},
         {"prompt_logprobs": True},
+        {"typical_p": 0},
+        {"no_repeat_ngram_size": -1},
+        {"no_repeat_ngram_size": 1001},
+        {"logit_bias": [1]},
+        {"logit_bias": {"the": 1}},
+        {"logit_bias": {1: math.inf}},
+        {"logit_bias": {1: math.nan}},
+        {"sequence_bias": {5: 1.0}},
+        {"sequence_bias": [[1, 2, 3]]},
+        {"allowed_token_ids": []},
+        {"bad_words": "word"},
+        {"bad_words": [""]},
+        {"bad_words_ids": [1]},
+        {"bad_words_ids": [[]]},
+        {"suppress_tokens": [1.5]},
+        {"begin_suppress_tokens": 3},
     ],
     ids=str,
 )
 def test_an_impossible_setting_is_named(setting):
     with pytest.raises(InvalidRequestError, match=f"^{next(iter(setting))} must be"):
         SamplingParams(**setting)
+
+
+@pytest.mark.parametrize("kind", [TypedDict("Pet", {"name": str}), dataclasses.make_dataclass("Pet", [("name", str)])])
+def test_any_class_may_give_an_answers_form(kind):
+    assert SamplingParams(structured_outputs=kind).structured_outputs.json is kind

@@ -10,7 +10,7 @@ from pagedllm.adapter import DECODING_NAMES, OPTION_NAMES
 
 # Arguments that have one meaning here, and the values that ask for it.
 _FIXED = {"task": ("text-generation",), "backend": ("default", "pipeline")}
-_FIELD_ALIASES = {"max_new_tokens": "max_tokens", "stop_sequences": "stop"}
+_FIELD_ALIASES = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens", "stop_sequences": "stop"}
 
 
 def to_fields(owner: str, fields: Collection[str], given: Mapping[str, Any]) -> dict[str, Any]:

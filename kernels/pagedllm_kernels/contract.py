@@ -226,9 +226,9 @@ class Kernels(Protocol):
     def sample(self, logits: Tensor, draws: Tensor, marks: Tensor, allowed: Tensor) -> Tensor:
         """An int32 token, or `NO_TOKEN`, for each row of `logits`, `[rows, vocab]`, which is left as it was.
 
-        `draws` is contiguous int32 `[rows, DRAW_WIDTH]`, laid out as in `draws.py`. `marks` is int32 `[seats, tokens]`,
-        and `allowed` is uint8 `[any, bytes]`, with a bit for each token, lowest first. Both are contiguous and start
-        their storage. A token beyond them has no mark, and is not allowed.
+        `draws` is contiguous int32 `[rows, DRAW_WIDTH]`, laid out as in `draws.py`. `marks` is int32
+        `[seats, tokens + BIASES]`, and `allowed` is uint8 `[any, bytes]`, with a bit for each token, lowest first. Both
+        are contiguous and start their storage. A token beyond them has the mark zero, and is not allowed.
         """
 
     def checksums(self, parts: Sequence[Tensor]) -> Tensor:

@@ -17,8 +17,10 @@ DRAW = np.dtype(
         ("top_p", "<f4"),
         ("log_min_p", "<f4"),
         ("min_p_first", "<i4"),  # whether min_p comes before top_p
+        ("typical_p", "<f4"),  # it comes last; zero keeps all
         ("allowed", "<i4"),  # its row of the allowed bits, or negative
         ("marked", "<i4"),  # whether the rest applies
+        ("biased", "<i4"),  # whether the marks' biases are added, which comes first
         ("repetition", "<f4"),
         ("frequency", "<f4"),
         ("presence", "<f4"),
@@ -33,8 +35,10 @@ DRAW_WIDTH = DRAW.itemsize // 4
 PLACES = {name: field[1] // 4 for name, field in dict(DRAW.fields or ()).items()}
 NO_TOKEN = -1  # drawn from logits that hold NaN, or that allow nothing
 
-# A token's mark: how often the answer holds it, and two flags.
-ANSWERED, IN_PROMPT, STOPS = (1 << 29) - 1, 1 << 29, 1 << 30
+# A token's mark: how often the answer holds it, two flags, and from bit `BIAS_SHIFT` on the number of its bias.
+ANSWERED, IN_PROMPT, STOPS, BIAS_SHIFT = (1 << 19) - 1, 1 << 19, 1 << 20, 21
+# A seat's marks end in so many biases, as the bits of fp32. A float for every token would double their memory.
+BIASES = 1024
 
 GROUP = 256  # a draw chooses a group of so many tokens, and then one of those
 # SplitMix64's constants, as the signed numbers that have their bits.

@@ -1,5 +1,6 @@
 """How `LLM` chooses tokens, and when it stops."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -8,6 +9,9 @@ from pagedllm.checks import is_integer, is_number, require, require_integer, req
 
 _MOST_ANSWERS = 100_000
 _MOST_STOPS = _LONGEST_STOP = 10_000
+_MOST_SEQUENCES, _LONGEST_SEQUENCE = 100_000, 1000
+_MOST_TOKENS = 10_000_000  # far more than any vocabulary
+LARGEST_BIAS = 1e30  # sums of these stay finite in fp32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +19,7 @@ class StructuredOutputsParams:
     """The form that an answer must have. Give exactly one.
 
     Attributes:
-        json: A JSON schema, as a dict or as text, or a Pydantic class.
+        json: A JSON schema, as a dict or as text, or a class: a Pydantic model, a TypedDict or a dataclass.
         regex: A regular expression that the whole answer matches.
         choice: Strings, of which the answer is one.
         grammar: A grammar in Lark's or GBNF's notation.
@@ -31,8 +35,8 @@ class StructuredOutputsParams:
     def __post_init__(self) -> None:
         given = [name for name, value in vars(self).items() if value is not None and value is not False]
         require(len(given) == 1, "structured_outputs", "one of json, regex, choice, grammar and json_object", given)
-        schema = isinstance(self.json, Mapping | str | None) or hasattr(self.json, "model_json_schema")
-        require(schema, "json", "a JSON schema or a Pydantic class", self.json)
+        schema = isinstance(self.json, Mapping | str | None) or _is_class(self.json)
+        require(schema, "json", "a JSON schema or a class", self.json)
         require(isinstance(self.regex, str | None), "regex", "a string", self.regex)
         require(isinstance(self.grammar, str | None), "grammar", "a string", self.grammar)
         if (choice := self.choice) is not None:
@@ -50,9 +54,18 @@ class SamplingParams:
         top_p: Keep the likeliest tokens that together have this probability.
         top_k: Keep this many tokens; 0 or -1 keeps all.
         min_p: Keep tokens that have this share of the likeliest one's probability.
+        typical_p: Keep the tokens whose surprise is nearest to the entropy, up to this probability.
         presence_penalty: Subtracted from the logit of each token that the answer holds.
         frequency_penalty: Subtracted once for each time that the answer holds the token.
         repetition_penalty: Divides the logit (multiplies a negative one) of each token in prompt or answer.
+        logit_bias: Added to these tokens' logits, before the penalties.
+        sequence_bias: The same for the last token of each sequence, where the others come just before it.
+        allowed_token_ids: No other token is drawn.
+        bad_words: The answer never holds the tokens that spell one of these, with a space before it or without.
+        bad_words_ids: Sequences of tokens that the answer never completes. They may begin in the prompt.
+        suppress_tokens: These are never drawn.
+        begin_suppress_tokens: The answer does not begin with one of these.
+        no_repeat_ngram_size: The answer repeats no run of so many tokens, of its own or of the prompt.
         max_tokens: The longest answer; `None` runs to `max_model_len`.
         min_tokens: Nothing but `max_tokens` ends the answer sooner.
         stop: Strings that end the answer, and are left out of its text.
@@ -62,7 +75,7 @@ class SamplingParams:
         logprobs: Report the log-probability of each new token, and of this many likeliest ones.
         prompt_logprobs: The same for the prompt's tokens.
         structured_outputs: The form that the answer must have: a `StructuredOutputsParams`, a dict of its
-            fields, or a Pydantic class.
+            fields, or a class.
         cache_salt: A tenant's secret. Only prompts with the same one reuse each other's cached prefixes.
     """
 
@@ -71,9 +84,18 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0
+    typical_p: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    sequence_bias: Any = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    bad_words_ids: Sequence[Sequence[int]] | None = None
+    suppress_tokens: Sequence[int] | None = None
+    begin_suppress_tokens: Sequence[int] | None = None
+    no_repeat_ngram_size: int = 0
     max_tokens: int | None = 16
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
@@ -103,6 +125,7 @@ class SamplingParams:
         for name, holds, expected in (
             ("temperature", lambda value: value >= 0, "a number of at least 0"),
             ("top_p", lambda value: 0 < value <= 1, "above 0 and at most 1"),
+            ("typical_p", lambda value: 0 < value <= 1, "above 0 and at most 1"),
             ("min_p", lambda value: 0 <= value <= 1, "from 0 to 1"),
             ("presence_penalty", lambda value: abs(value) <= 2, "from -2 to 2"),
             ("frequency_penalty", lambda value: abs(value) <= 2, "from -2 to 2"),
@@ -118,22 +141,87 @@ class SamplingParams:
         longest = max(map(len, stop), default=0)
         require(longest <= _LONGEST_STOP, "A stop string's length", f"at most {_LONGEST_STOP:,}", longest)
         self.stop = list(stop)
-        ids = [] if self.stop_token_ids is None else self.stop_token_ids
-        require(
-            isinstance(ids, list | tuple | set) and all(map(is_integer, ids)),
-            "stop_token_ids",
-            "a list of integers",
-            ids,
-        )
-        self.stop_token_ids = list(ids)
+        self.stop_token_ids = [] if self.stop_token_ids is None else _tokens("stop_token_ids", self.stop_token_ids)
         self.structured_outputs = _structure(self.structured_outputs)
+
+        require_integer("no_repeat_ngram_size", size := self.no_repeat_ngram_size, 0)
+        require(size <= _LONGEST_SEQUENCE, "no_repeat_ngram_size", f"at most {_LONGEST_SEQUENCE:,}", size)
+        # Each is copied, so that a later change to the caller's list cannot reach a running request.
+        for name, checked in (
+            ("logit_bias", _logit_bias),
+            ("sequence_bias", _sequence_bias),
+            ("allowed_token_ids", _tokens),
+            ("bad_words", _words),
+            ("bad_words_ids", _sequences),
+            ("suppress_tokens", _tokens),
+            ("begin_suppress_tokens", _tokens),
+        ):
+            if (given := getattr(self, name)) is not None:
+                setattr(self, name, checked(name, given))
+        require(self.allowed_token_ids != [], "allowed_token_ids", "one or more tokens, or None", [])
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | set | frozenset | range)
+
+
+def _tokens(name: str, given: Any) -> list[int]:
+    holds = _is_list(given) and len(given) <= _MOST_TOKENS and all(map(is_integer, given))
+    require(holds, name, "a list of integers", given)
+    return list(map(int, given))
+
+
+def _words(name: str, given: Any) -> list[str]:
+    texts = _is_list(given) and all(isinstance(word, str) and word for word in given)
+    require(texts, name, "a list of strings, none of them empty", given)
+    _require_few(name, given)
+    return list(given)
+
+
+def _sequences(name: str, given: Any) -> list[list[int]]:
+    lists = _is_list(given) and all(isinstance(tokens, list | tuple) and tokens for tokens in given)
+    require(lists, name, "made of lists of token ids, none of them empty", given)
+    _require_few(name, given)
+    return [_tokens(f"Each sequence of {name}", tokens) for tokens in given]
+
+
+def _require_few(name: str, items: Any) -> None:
+    require(len(items) <= _MOST_SEQUENCES, f"The number of {name}", f"at most {_MOST_SEQUENCES:,}", len(items))
+    longest = max(map(len, items), default=0)
+    require(longest <= _LONGEST_SEQUENCE, f"The length of each of {name}", f"at most {_LONGEST_SEQUENCE:,}", longest)
+
+
+def _bias(name: str, given: Any) -> float:
+    holds = abs(given) <= LARGEST_BIAS if is_number(given) else isinstance(given, float) and given == -math.inf
+    require(holds, name, "made of biases that are finite or -inf", given)
+    return float(given)
+
+
+def _logit_bias(name: str, given: Any) -> dict[int, float]:
+    require(isinstance(given, Mapping), name, "a dict from token ids to numbers", given)
+    # JSON's keys are strings, so OpenAI's are.
+    tokens = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key for key in given]
+    require(all(map(is_integer, tokens)), name, "a dict from token ids to numbers", given)
+    return {int(token): _bias(name, bias) for token, bias in zip(tokens, given.values(), strict=True)}
+
+
+def _sequence_bias(name: str, given: Any) -> dict[tuple[int, ...], float]:
+    pairs = list(given.items()) if isinstance(given, Mapping) else given
+    holds = _is_list(pairs) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs)
+    require(holds, name, "like [[[5, 9], -2.0]], or a dict from tuples of token ids to numbers", given)
+    sequences = _sequences(name, [tokens for tokens, _ in pairs])
+    return {tuple(tokens): _bias(name, bias) for tokens, (_, bias) in zip(sequences, pairs, strict=True)}
+
+
+def _is_class(given: Any) -> bool:
+    return isinstance(given, type) or hasattr(given, "model_json_schema")
 
 
 def _structure(given: Any) -> StructuredOutputsParams | None:
     if isinstance(given, StructuredOutputsParams | None):
         return given
-    if hasattr(given, "model_json_schema"):
+    if _is_class(given):
         return StructuredOutputsParams(json=given)
     known = isinstance(given, Mapping) and given.keys() <= {each.name for each in fields(StructuredOutputsParams)}
-    require(known, "structured_outputs", "like StructuredOutputsParams(json=schema), or a Pydantic class", given)
+    require(known, "structured_outputs", "like StructuredOutputsParams(json=schema), or a class", given)
     return StructuredOutputsParams(**given)

@@ -7,6 +7,7 @@ what has changed. Token ids and page numbers travel in `array("i")`, which reach
 from __future__ import annotations
 
 from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logprobs: int | None = None
+    typical_p: float = 1.0
 
     @property
     def penalises(self) -> bool:
@@ -44,6 +46,7 @@ class Seating(NamedTuple):
     prompt_length: int
     first_pass: int = 0  # see `Request`
     min_tokens: int = 0  # until the answer has so many, the tokens that stop it are banned
+    biased: bool = False  # whether its marks have biases
 
 
 class Marks(NamedTuple):
@@ -52,6 +55,8 @@ class Marks(NamedTuple):
     prompt: array[int]
     answer: array[int]
     stops: frozenset[int]
+    biases: Mapping[int, float] | None = None  # added to these tokens' logits
+    other_bias: float = 0.0  # added to all the others
 
 
 class Scoring(NamedTuple):
@@ -73,6 +78,11 @@ class Chunk(NamedTuple):
     positions: array[int] | None = None  # what the model is told, if not `start` onwards
     embeddings: Any = None  # a tensor, `[tokens, width]`, that stands in for the tokens
     allowed: bytes | None = None  # what may be drawn: a bit for each token, lowest first
+    banned: Sequence[int] = ()  # what may not be drawn, even if it is allowed
+
+    @property
+    def is_masked(self) -> bool:
+        return self.allowed is not None or bool(self.banned)
 
 
 class Decodes(NamedTuple):

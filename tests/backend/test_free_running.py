@@ -103,7 +103,12 @@ def test_set_seed_reproduces_sampling(model):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"temperature": 0.6, "top_k": 0, "top_p": 0.8}, {"top_k": 9, "min_p": 0.3, "repetition_penalty": 2.0}],
+    [
+        {},
+        {"temperature": 0.6, "top_k": 0, "top_p": 0.8},
+        {"top_k": 9, "min_p": 0.3, "repetition_penalty": 2.0},
+        {"typical_p": 0.3, "suppress_tokens": list(range(99))},
+    ],
     ids=str,
 )
 def test_sampled_tokens_follow_stocks_distribution(model, settings):

@@ -153,7 +153,7 @@ def test_position_ids_count_and_share_no_page_with_other_positions(family):
     "arguments",
     [
         {"num_beams": 3, "repetition_penalty": 0.4, "no_repeat_ngram_size": 2},
-        {"bad_words_ids": [[row[-1], token] for row in ROWS for token in range(3, 200)]},
+        {"bad_words_ids": [[row[-1], token] for row in ROWS for token in range(3, 200)], "max_time": 1e9},
         {"logits_processor": [unchanged]},
     ],
     ids=["beams", "bad words", "own processor"],

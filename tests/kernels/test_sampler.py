@@ -7,7 +7,7 @@ import torch
 from kernel_cases import IMPLEMENTATIONS, load_implementation
 from pagedllm_kernels import reference
 from pagedllm_kernels.addresses import cell_of, take_over
-from pagedllm_kernels.draws import DRAW, IN_PROMPT, NO_TOKEN, STOPS, streams
+from pagedllm_kernels.draws import BIAS_SHIFT, BIASES, DRAW, IN_PROMPT, NO_TOKEN, STOPS, streams
 
 VOCAB = 17_001  # over four tiles, so that a lane cannot keep all its scores
 
@@ -32,7 +32,7 @@ def random_logits(rows, spread=2):
 
 def assert_as_reference(implementation, logits, rows, marks=None, allowed=None):
     kernels, device = implementation
-    marks = torch.zeros(1, VOCAB, dtype=torch.int32) if marks is None else marks
+    marks = torch.zeros(1, VOCAB + BIASES, dtype=torch.int32) if marks is None else marks
     given = logits, as_draws(rows), marks, torch.zeros(1, 1, dtype=torch.uint8) if allowed is None else allowed
     moved = [tensor.to(device, copy=True) for tensor in given]
 
@@ -73,7 +73,7 @@ def test_a_cutoff_beyond_what_the_lanes_keep(implementation, kind):
 def test_marks_drafts_and_allowed_bits(implementation):
     logits = random_logits(1).expand(6, -1)
     best = logits[0].topk(6).indices.tolist()
-    marks = torch.zeros(3, VOCAB, dtype=torch.int32)
+    marks = torch.zeros(3, VOCAB + BIASES, dtype=torch.int32)
     marks[0, best[:3]] = torch.tensor([IN_PROMPT, 2, STOPS], dtype=torch.int32)
     marks[1, best[0]] = STOPS
     allowed = torch.zeros(2, VOCAB // 8 + 1, dtype=torch.uint8)
@@ -92,6 +92,29 @@ def test_marks_drafts_and_allowed_bits(implementation):
     assert marks[1, best[0]] == STOPS + 1
 
 
+def test_biases_come_before_penalties_and_the_first_is_for_unmarked_tokens(implementation):
+    logits = torch.zeros(4, VOCAB)
+    logits[:, [3, 5, 9000, VOCAB - 1]] = torch.tensor([9.0, 4.0, 1.0, 2.0])
+    marks = torch.zeros(2, VOCAB + BIASES, dtype=torch.int32)
+    biases = marks[:, VOCAB:].view(torch.float32)
+    marks[0, 3], marks[0, 9000] = 1 << BIAS_SHIFT, ((BIASES - 1) << BIAS_SHIFT) + IN_PROMPT
+    biases[0, 1], biases[0, -1] = -torch.inf, 6
+    marks[1, VOCAB - 1], biases[1, 0] = 1 << BIAS_SHIFT, -torch.inf
+    biased = {"marked": 1, "biased": 1}
+    rows = [{"marked": 1}, biased | {"bans": 1}, biased | {"repetition": 2}, biased | {"seat": 1, "temperature": 9}]
+
+    assert assert_as_reference(implementation, logits, rows, marks) == [3, 9000, 5, VOCAB - 1]
+
+
+def test_typical_p_gives_the_references_tokens(implementation):
+    kinds = [{"typical_p": 0.2}, {"typical_p": 0.3, "top_k": 30}, {"typical_p": 1e-30}]
+    logits = random_logits(len(kinds))
+    logits[:, :100] = -torch.inf
+    tokens = assert_as_reference(implementation, logits, [{"temperature": 1.3} | kind for kind in kinds])
+    plain = assert_as_reference(implementation, logits, [{"temperature": 1.3} | k | {"typical_p": 0} for k in kinds])
+    assert tokens != plain
+
+
 def test_rows_without_a_token_and_ties(implementation):
     logits = torch.zeros(6, VOCAB)
     logits[:2, 9000], logits[2:4], logits[5, [4100, 16_000, 4]] = torch.nan, -torch.inf, 1
@@ -103,5 +126,5 @@ def test_a_launch_reads_the_table_that_has_taken_over_the_cell(implementation):
     kernels, device = implementation
     old, new = (torch.tensor([[bits]], dtype=torch.uint8, device=device) for bits in (2, 8))
     take_over(cell_of(old), new)
-    logits, marks = torch.zeros(1, 8, device=device), torch.zeros(1, 8, dtype=torch.int32, device=device)
+    logits, marks = torch.zeros(1, 8, device=device), torch.zeros(1, 8 + BIASES, dtype=torch.int32, device=device)
     assert kernels.sample(logits, as_draws([{"allowed": 0}]).to(device), marks, old).tolist() == [3]

@@ -49,6 +49,7 @@ WARPERS = {
     "top_k": transformers.TopKLogitsWarper,
     "top_p": transformers.TopPLogitsWarper,
     "min_p": transformers.MinPLogitsWarper,
+    "typical_p": transformers.TypicalLogitsWarper,
 }
 
 
@@ -64,6 +65,8 @@ WARPERS = {
         {"temperature": 1.0, "min_p": 0.1},
         {"temperature": 1.3, "top_k": 40, "top_p": 0.5, "min_p": 0.2},
         {"temperature": 1.3, "min_p": 0.2, "top_k": 40, "top_p": 0.5},
+        {"temperature": 1.0, "typical_p": 0.3},
+        {"temperature": 1.3, "top_k": 40, "top_p": 0.9, "typical_p": 0.5},
     ],
     ids=str,
 )

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 from pagedllm_kernels import FP8, AttentionBatch, DecoderLayer, Layout, Linear, Norm, Rotation, SharedPrefixes, gpu
-from pagedllm_kernels.draws import DRAW_WIDTH
+from pagedllm_kernels.draws import BIASES, DRAW_WIDTH
 from pagedllm_kernels.gpu import tiles
 
 TARGETS = {
@@ -131,7 +131,7 @@ def run_head(layer, dtype, rows=1, offset=0):
     vocab, width = layer["vocab"], layer["width"]
     gpu.linear(torch.empty(rows, width, dtype=dtype), Linear(torch.empty(vocab, width, dtype=dtype), None))
     draws = torch.empty(offset + rows * DRAW_WIDTH, dtype=torch.int32)[offset:].view(rows, -1)
-    tables = torch.empty(rows, vocab, dtype=torch.int32), torch.empty(rows, vocab // 8, dtype=torch.uint8)
+    tables = torch.empty(rows, vocab + BIASES, dtype=torch.int32), torch.empty(rows, vocab // 8, dtype=torch.uint8)
     gpu.sample(torch.empty(rows, vocab, dtype=dtype), draws, *tables)
 
 

@@ -2,7 +2,8 @@
 
 A program takes one row, and passes over it once if it is greedy, twice if it samples, and three times for top-p.
 In the first pass each lane keeps its three best scores. The cutoffs of top-k and top-p nearly always lie among
-those, and are then found in registers. Otherwise the search takes sixteen more passes.
+those, and are then found in registers. Otherwise the search takes sixteen more passes, as it always does for
+typical-p.
 """
 
 import torch
@@ -23,7 +24,8 @@ def _field(name: str) -> tl.constexpr:
 _STREAM, _SEAT, _TEMPERATURE, _TOP_K, _TOP_P = map(_field, ("stream", "seat", "temperature", "top_k", "top_p"))
 _LOG_MIN_P, _MIN_P_FIRST, _ALLOWED, _MARKED = map(_field, ("log_min_p", "min_p_first", "allowed", "marked"))
 _REPETITION, _FREQUENCY, _PRESENCE, _BANS = map(_field, ("repetition", "frequency", "presence", "bans"))
-_GUESSED, _GUESS, _COUNTS = map(_field, ("guessed", "guess", "counts"))
+_GUESSED, _GUESS, _COUNTS, _BIASED, _TYPICAL_P = map(_field, ("guessed", "guess", "counts", "biased", "typical_p"))
+_BIASES, _BIAS_SHIFT = map(tl.constexpr, (layout.BIASES, layout.BIAS_SHIFT))
 _WIDTH, _GROUP, _NO_TOKEN = map(tl.constexpr, (layout.DRAW_WIDTH, layout.GROUP, layout.NO_TOKEN))
 _ANSWERED, _IN_PROMPT, _STOPS = map(tl.constexpr, (layout.ANSWERED, layout.IN_PROMPT, layout.STOPS))
 _TILE = tl.constexpr(4096)
@@ -37,7 +39,7 @@ def sample(logits: Tensor, draws: Tensor, marks: Tensor, allowed: Tensor) -> Ten
     with torch.cuda.device_of(logits):
         _sample_kernel[(rows,)](
             *(logits.contiguous(), draws, cell_of(marks), cell_of(allowed), tokens),
-            *(vocab, marks.shape[1], allowed.shape[1]),
+            *(vocab, marks.shape[1] - layout.BIASES, allowed.shape[1]),
             num_warps=16,
             num_stages=1,
             enable_fp_fusion=False,  # every pass must give a token the same score
@@ -60,7 +62,7 @@ def _sample_kernel(
     seat = tl.load(draw + _SEAT)
     token = tl.full([], _NO_TOKEN, tl.int32)
     if seat >= 0:
-        marks = follow(marks_cell, tl.int32) + seat.to(tl.int64) * marks_width
+        marks = follow(marks_cell, tl.int32) + seat.to(tl.int64) * (marks_width + _BIASES)
         allowed = follow(allowed_cell, tl.uint8) + tl.load(draw + _ALLOWED).to(tl.int64) * allowed_width
         row = logits + tl.program_id(0).to(tl.int64) * vocab, vocab, draw, marks, marks_width, allowed, allowed_width
         if _real(draw + _TEMPERATURE) == 0:  # noqa: SIM108
@@ -79,11 +81,13 @@ def _real(field: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scores(row: tl.tuple, tokens: tl.tensor) -> tl.tensor:
-    """After penalties and bans. NaN becomes infinity, which a maximum does not skip."""
+    """After biases, penalties and bans. NaN becomes infinity, which a maximum does not skip."""
     logits, vocab, draw, marks, marks_width, allowed, allowed_width = row
     scores = tl.load(logits + tokens, mask=tokens < vocab, other=-float("inf")).to(tl.float32)
     if tl.load(draw + _MARKED) > 0:
         marked = tl.load(marks + tokens, mask=tokens < marks_width, other=0)
+        if tl.load(draw + _BIASED) > 0:
+            scores += _real(marks + marks_width + (marked >> _BIAS_SHIFT))
         for back in range(tl.load(draw + _GUESSED)):
             marked += (tokens == tl.load(draw - back * _WIDTH + _GUESS)).to(tl.int32)
         repetition, answered = _real(draw + _REPETITION), marked & _ANSWERED
@@ -128,7 +132,8 @@ def _random(row: tl.tuple, draw: tl.tensor) -> tl.tensor:
     if tl.abs(best) < float("inf"):
         scale = best, 1 / temperature
         kept = _scaled(first, scale), _scaled(second, scale), _scaled(third, scale), _scaled(tl.max(fourth), scale)
-        token = _choose(row, draw, scale, _cutoff(row, draw, scale, kept))
+        cutoff = _cutoff(row, draw, scale, kept)
+        token = _choose(row, draw, scale, cutoff, _typical_band(row, draw, scale, cutoff))
     return token
 
 
@@ -179,15 +184,15 @@ def _edge(
         found = tl.where(tl.sum(above) < goal, bound, found)
     edge = tl.maximum(-tl.minimum(found, _WEIGHTLESS).to(tl.float32, bitcast=True), cutoff)
     if best_lost > edge:
-        edge = tl.maximum(_edge_of_all(row, scale, cutoff, goal, BY_COUNT), cutoff)
+        edge = tl.maximum(-_radius(row, scale, cutoff, 0.0, goal, BY_COUNT), cutoff)
     return edge
 
 
 @triton.jit
-def _edge_of_all(
-    row: tl.tuple, scale: tl.tuple, cutoff: tl.tensor, goal: tl.tensor, BY_COUNT: tl.constexpr
+def _radius(
+    row: tl.tuple, scale: tl.tuple, cutoff: tl.tensor, centre: tl.tensor, goal: tl.tensor, BY_COUNT: tl.constexpr
 ) -> tl.tensor:
-    """The same search in the whole row. A pass settles two bits."""
+    """The same search in the whole row, by a score's distance from `centre`. A pass settles two bits."""
     found = tl.full([], 0, tl.int32)
     for done in range(16):
         step = 1 << tl.maximum(29 - 2 * done, 0)
@@ -196,25 +201,49 @@ def _edge_of_all(
         for start in range(0, row[1], _TILE):
             scaled = _scaled(_scores(row, start + tl.arange(0, _TILE)), scale)
             weights = _weights(scaled, cutoff, BY_COUNT)
-            beyond = (scaled.to(tl.int32, bitcast=True) & 0x7FFFFFFF) - found
+            beyond = ((scaled - centre).to(tl.int32, bitcast=True) & 0x7FFFFFFF) - found
             near += tl.where(beyond < step, weights, 0.0)
             middle += tl.where(beyond < 2 * step, weights, 0.0)
             far += tl.where(beyond < 3 * step, weights, 0.0)
         short = (tl.sum(near) < goal).to(tl.int32) + (tl.sum(middle) < goal).to(tl.int32)
         found = tl.minimum(found + (short + (tl.sum(far) < goal).to(tl.int32)) * step, _WEIGHTLESS)
-    return -found.to(tl.float32, bitcast=True)
+    return found.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _choose(row: tl.tuple, draw: tl.tensor, scale: tl.tuple, cutoff: tl.tensor) -> tl.tensor:
+def _typical_band(row: tl.tuple, draw: tl.tensor, scale: tl.tuple, cutoff: tl.tensor) -> tl.tuple:
+    """The mean scaled score, and how far from it a drawn one may be."""
+    centre, radius = tl.full([], 0, tl.float32), tl.full([], float("inf"), tl.float32)
+    if _real(draw + _TYPICAL_P) > 0:
+        totals = tl.full([_TILE], 0, tl.float32)
+        moments = totals
+        for start in range(0, row[1], _TILE):
+            scaled = _scaled(_scores(row, start + tl.arange(0, _TILE)), scale)
+            weights = _weights(scaled, cutoff)
+            totals += weights
+            moments += weights * tl.where(weights > 0, scaled, 0.0)
+        total = tl.sum(totals)
+        centre = tl.sum(moments) / total
+        radius = _radius(row, scale, cutoff, centre, total * _real(draw + _TYPICAL_P), False)
+    return centre, radius
+
+
+@triton.jit
+def _final_weights(row: tl.tuple, tokens: tl.tensor, scale: tl.tuple, cutoff: tl.tensor, band: tl.tuple) -> tl.tensor:
+    scaled = _scaled(_scores(row, tokens), scale)
+    return tl.where(tl.abs(scaled - band[0]) <= band[1], _weights(scaled, cutoff), 0.0)
+
+
+@triton.jit
+def _choose(row: tl.tuple, draw: tl.tensor, scale: tl.tuple, cutoff: tl.tensor, band: tl.tuple) -> tl.tensor:
     """Gumbel-max in two levels, as the reference does it."""
     stream = (tl.load(draw + _STREAM + 1).to(tl.int64) << 32) | tl.load(draw + _STREAM).to(tl.uint32).to(tl.int64)
     best, places = tl.full([_TILE // _GROUP], -1, tl.float32), tl.full([_TILE // _GROUP], 0, tl.int32)
     for start in range(0, row[1], _TILE):
-        weights = _weights(_scaled(_scores(row, start + tl.arange(0, _TILE)), scale), cutoff)
+        weights = _final_weights(row, start + tl.arange(0, _TILE), scale, cutoff, band)
         groups = start // _GROUP + tl.arange(0, _TILE // _GROUP)
         odds = tl.sum(tl.reshape(weights, [_TILE // _GROUP, _GROUP]), 1) / waits(stream, groups + _GROUP)
         best, places = tl.maximum(best, odds), tl.where(odds > best, groups, places)
     members = tl.arange(0, _GROUP)
     tokens = _first_best(best, places) * _GROUP + members
-    return _first_best(_weights(_scaled(_scores(row, tokens), scale), cutoff) / waits(stream, members), tokens)
+    return _first_best(_final_weights(row, tokens, scale, cutoff, band) / waits(stream, members), tokens)

@@ -7,7 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pagedllm_kernels.draws import ANSWERED, DRAW, GAP, GROUP, IN_PROMPT, NO_TOKEN, STOPS, mix, shifted
+from pagedllm_kernels.draws import (
+    ANSWERED,
+    BIAS_SHIFT,
+    BIASES,
+    DRAW,
+    GAP,
+    GROUP,
+    IN_PROMPT,
+    NO_TOKEN,
+    STOPS,
+    mix,
+    shifted,
+)
 
 # The nucleus nearly always lies among this many tokens, which spares a sort of the vocabulary.
 _CANDIDATES = 256
@@ -29,11 +41,11 @@ def _draw(logits: Tensor, settings: np.ndarray, marks: Tensor, allowed: Tensor) 
         index, warm = _index(rows, scores), settings[rows]
         scaled = (scores[index] - best[index, None].float()).div_(_column(warm["temperature"], scores))
         weights = scaled.exp().masked_fill_(scaled < _cutoff(scaled, warm), 0)
-        tokens[index] = _gumbel_choice(weights, warm["stream"])
+        tokens[index] = _gumbel_choice(_keep_typical(weights, scaled, warm["typical_p"]), warm["stream"])
     tokens.masked_fill_(~best.isfinite(), NO_TOKEN)
     if len(rows := np.flatnonzero(settings["counts"])):
         drawn = tokens[_index(rows, scores), None]
-        known = (drawn >= 0) & (drawn < marks.shape[1])
+        known = (drawn >= 0) & (drawn < marks.shape[1] - BIASES)
         marks[_column(settings["seat"][rows], scores), drawn * known] += known
     return tokens
 
@@ -57,7 +69,11 @@ def _penalise(scores: Tensor, settings: np.ndarray, marks: Tensor) -> Tensor:
         return scores
     index, own = _index(rows, scores), settings[rows]
     scores = scores.to(torch.float32, copy=True)
-    part, marks = scores[index], _fitted(marks[_column(own["seat"], scores)[:, 0]], scores.shape[1])
+    part, marks = scores[index], marks[_column(own["seat"], scores)[:, 0]]
+    marks, biases = _fitted(marks[:, :-BIASES], scores.shape[1]), marks[:, -BIASES:].view(torch.float32)
+    if own["biased"].any():
+        biases.masked_fill_(_column(own["biased"], scores) == 0, 0)
+        part += biases.gather(1, (marks >> BIAS_SHIFT).long())
     for place in np.flatnonzero(own["guessed"]):
         for guess in own["guess"][place + 1 - own["guessed"][place] : place + 1]:
             marks[place, guess] += 1
@@ -70,7 +86,7 @@ def _penalise(scores: Tensor, settings: np.ndarray, marks: Tensor) -> Tensor:
         part -= answered * _column(own["frequency"], scores)
         part -= (answered > 0) * _column(own["presence"], scores)
     if own["bans"].any():
-        part.masked_fill_((marks >= STOPS) & _column(own["bans"], scores).bool(), -math.inf)
+        part.masked_fill_((marks & STOPS > 0) & _column(own["bans"], scores).bool(), -math.inf)
     scores[index] = part
     return scores
 
@@ -112,6 +128,21 @@ def _nucleus_edge(scores: Tensor, best: Tensor, wanted: Tensor) -> Tensor:
         wider = scores[rows].topk(min(scores.shape[1], 16 * best.shape[1])).values
         edge[rows] = _nucleus_edge(scores[rows], wider, wanted[rows])
     return edge
+
+
+def _keep_typical(weights: Tensor, scaled: Tensor, typical_p: np.ndarray) -> Tensor:
+    """A token's surprise is as far from the entropy as its score is from the mean score. The nearest are kept."""
+    if not len(rows := np.flatnonzero(typical_p)):
+        return weights
+    index = _index(rows, weights)
+    own, scaled = weights[index], scaled[index]
+    total = own.sum(-1, keepdim=True)
+    distances = (scaled - (own * scaled).nansum(-1, keepdim=True) / total).abs_()
+    nearest, order = distances.sort()
+    sums = own.gather(1, order).cumsum(-1)
+    short = (sums < sums[:, -1:] * _column(typical_p[rows], own)).sum(-1, keepdim=True)
+    weights[index] = own.masked_fill(distances > nearest.gather(1, short.clamp_(max=own.shape[1] - 1)), 0)
+    return weights
 
 
 def _gumbel_choice(weights: Tensor, streams: np.ndarray) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels import gpu, reference
-from pagedllm_kernels.draws import DRAW, DRAW_WIDTH, IN_PROMPT, STOPS, streams
+from pagedllm_kernels.draws import BIAS_SHIFT, BIASES, DRAW, DRAW_WIDTH, IN_PROMPT, STOPS, streams
 from pagedllm_kernels.gpu.tiles import tiles_in
 from pagedllm_kernels.selfcheck.needs import Logits
 from pagedllm_kernels.selfcheck.trial import SAMPLER, Inputs, Judge, Trial, is_interpreted
@@ -19,13 +19,16 @@ _GREEDY = {"top_p": 1.0, "log_min_p": -math.inf, "allowed": -1, "repetition": 1.
 _PENALTIES = {"marked": 1, "repetition": 1.5, "frequency": 2.0, "presence": 1.0}
 _SETTINGS: tuple[dict[str, Any], ...] = (
     {},
-    {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "allowed": 1, "counts": 1, **_PENALTIES},
+    {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "allowed": 1, "counts": 1, "biased": 1, **_PENALTIES},
     {"seat": -1},
     {"temperature": 1.0},
     {"temperature": 0.7, "top_p": 0.9},
     {"temperature": 20.0, "top_p": 0.5},  # so flat that the best few tokens fall short
     {"temperature": 2.0, "top_k": 5},
     {"temperature": 2.0, "top_p": 0.7, "log_min_p": -1.0, "min_p_first": 1},
+    {"temperature": 1.0, "typical_p": 0.4},
+    {"temperature": 2.0, "top_k": 30, "typical_p": 0.6},
+    {"marked": 1, "biased": 1},
     {"allowed": 0},
     {"marked": 1, "bans": 1},
     {"counts": 1, **_PENALTIES},
@@ -47,6 +50,10 @@ class SamplerTrial(Trial):
         logits = inputs.normal(rows, vocab, dtype=dtype, spread=3)
         flags = inputs.int32([0, 0, 0, 1, 2, IN_PROMPT, STOPS, STOPS])
         marks = flags[inputs.integers(rows, vocab, high=len(flags))]
+        marks += (inputs.integers(rows, vocab, high=BIASES) << BIAS_SHIFT).int()
+        biases = inputs.normal(rows, BIASES, dtype=torch.float32, spread=3)
+        biases[:, ::4] = -math.inf
+        marks = torch.cat((marks, biases.view(torch.int32)), 1)
         allowed = inputs.integers(2, tiles_in(vocab, 8), high=256).to(torch.uint8)
         draws = torch.from_numpy(_draws(settings).view(np.int32).reshape(rows, DRAW_WIDTH)).to(self.device)
 

@@ -119,7 +119,7 @@ class LazyModel:
         """The model's `generation_config`, then each of `settings` over it, where it gives a value."""
         config = loaded_model(self.llm()).generation_config
         length = {"max_tokens": min(_ANSWER_TOKENS, self.context_window // 2)}
-        return decoding.sampling_params(length, decoding.from_config(config), self._pipeline_settings, *settings)
+        return decoding.sampling_params(length | decoding.from_config(config) | self._pipeline_settings, *settings)
 
     @property
     def context_window(self) -> int:

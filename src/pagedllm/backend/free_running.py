@@ -27,6 +27,7 @@ class FreeRun:
     ) -> None:
         engine = session.engine
         ids, self._mask = rows.checked(engine, input_ids, mask, rules.max_tokens)
+        engine.limits.check_tokens("sequence_bias or bad_words_ids", rules.biased_tokens)
         self._session, self._input_ids, self._pad, self._config = session, input_ids, pad, config
 
         session.started = True
@@ -40,6 +41,7 @@ class FreeRun:
                 seed + index,
                 rules.stop_tokens,
                 rules.min_tokens,
+                biases=rules.biases,
                 salt=session.salt,
             )
             # Stock's processors and criteria see left padding. A right-padded row is treated as if it were alone.
@@ -47,6 +49,8 @@ class FreeRun:
                 skipped = int(rules.unpenalised[index]) if isinstance(rules.unpenalised, Tensor) else rules.unpenalised
                 seen = row[skipped:]
                 request.penalised_prompt = array("i", seen[(seen >= 0) & (seen < engine.limits.vocab_size)].tolist())
+            if rules.biases is not None and kept[-1]:
+                request.padded_prompt = array("i", row.tolist())
             if rules.stop_strings is not None:
                 request.stop_check = _stop_check(rules.stop_strings, row if kept[-1] else row[kept])
             self.requests.append(request)

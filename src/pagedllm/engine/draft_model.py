@@ -74,7 +74,7 @@ class DraftModel:
         if held is None:
             twin = Request(tokens[:], 0, request.sampling, request.seed, request.stop_tokens, request.min_tokens)
             twin.prompt_length, twin.first_pass, twin.salt = request.prompt_length, request.first_pass, request.salt
-            twin.penalised_prompt = request.penalised_prompt
+            twin.penalised_prompt, twin.biases = request.penalised_prompt, request.biases
             if not self._tables.open(twin, self._tables.find_prefix(twin)[0]):
                 return None
             self._twins[request] = _Twin(twin, len(tokens))

@@ -167,8 +167,9 @@ class PageTables:
         request.seat, request.pages = self._free_seats.pop(), array("i", pages)
         request.computed = request.planned = tokens
         banned_for = request.min_tokens if request.stop_tokens else 0
+        lengths = request.prompt_length, request.first_pass, banned_for
         self._changes.seatings.append(
-            Seating(request.seat, request.sampling, request.seed, request.prompt_length, request.first_pass, banned_for)
+            Seating(request.seat, request.sampling, request.seed, *lengths, request.is_biased)
         )
         self.mark(request)
         if self._stateful and state != request.seat:

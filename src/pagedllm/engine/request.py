@@ -5,10 +5,11 @@ from __future__ import annotations
 import time
 import zlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from pagedllm.engine.biases import Biases
 from pagedllm.engine.capacity import UNBOUNDED
 from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.step import NO_TOKEN, Chunk, Marks, Sampling, Scoring, StepResult, TokenLogprobs
@@ -61,6 +62,8 @@ class Request:
     min_tokens: int = 0  # until then, stop tokens cannot be drawn
     stop_check: Callable[[int], bool] | None = None  # pagedllm's own code, given each new token
     penalised_prompt: array[int] | None = None  # what the repetition penalty sees, if not the prompt
+    biases: Biases | None = None
+    padded_prompt: array[int] | None = None  # what the biases see, if not the prompt
     prompt_alternatives: int | None = None  # score the prompt, with this many alternatives a token
     salt: bytes = b""  # pages are shared only among requests with the same salt
     constraint: Constraint | None = None
@@ -123,13 +126,18 @@ class Request:
     @property
     def draws_plainly(self) -> bool:
         """Whether its next draws need nothing but what its seat holds, not even the token before."""
-        return self.extension is None and self.constraint is None
+        reads_tokens = self.biases is not None and self.biases.reads_tokens
+        return self.extension is None and self.constraint is None and not reads_tokens
+
+    @property
+    def is_biased(self) -> bool:
+        return self.biases is not None and self.biases.has_marks
 
     @property
     def draft_room(self) -> int:
         """How many tokens may be guessed after its last."""
         decoding = self.generated and self.planned >= len(self.tokens) - 1 and self.finish_reason is None
-        guessable = decoding and self.constraint is None and self.sampling.logprobs is None
+        guessable = decoding and self.draws_plainly and self.sampling.logprobs is None
         return max(0, self.last_position - len(self.tokens)) if guessable else 0
 
     @property
@@ -164,6 +172,7 @@ class Request:
             None if self.positions is None else self.positions[start:end],
             self.embeddings[start:end] if embedded else None,
             self.constraint.allowed() if draws and self.constraint is not None else None,
+            self._banned() if draws else (),
         )
 
     def record(self, chunk: Chunk, index: int, result: StepResult) -> bool:
@@ -196,12 +205,7 @@ class Request:
 
     def append(self, token: int) -> None:
         if token == NO_TOKEN:
-            self.fail(
-                EngineError(
-                    f"The model's logits for token {self.generated + 1} of an answer are NaN or infinite. "
-                    "Its weights may have diverged; if it is in float16, try bfloat16 or float32."
-                )
-            )
+            self.fail(self._no_token())
             return
         self.tokens.append(token)
         try:
@@ -216,7 +220,7 @@ class Request:
 
     def identity(self) -> object:
         """Equal for requests that ranks have made from the same call."""
-        return zlib.crc32(self.tokens), self.max_tokens, self.min_tokens, self.sampling, self.stop_tokens
+        return zlib.crc32(self.tokens), self.max_tokens, self.min_tokens, self.sampling, self.stop_tokens, self.biases
 
     def fail(self, error: BaseException) -> None:
         self.error, self.finish_reason = error, "error"
@@ -229,11 +233,41 @@ class Request:
             self.listener(Update(self, self.generated, ended))
 
     def marks(self) -> Marks | None:
-        """`None` if nothing is penalised or banned."""
-        if not self.sampling.penalises:
-            return Marks(_NONE, _NONE, self.stop_tokens) if self.stop_tokens and self.min_tokens else None
-        prompt = self.tokens[: self.prompt_length] if self.penalised_prompt is None else self.penalised_prompt
-        return Marks(prompt, self.tokens[self.prompt_length :], self.stop_tokens)
+        """`None` if nothing is penalised, biased or banned."""
+        if self.sampling.penalises:
+            marks = Marks(*self._parts(self.penalised_prompt), self.stop_tokens)
+        elif self.is_biased or (self.stop_tokens and self.min_tokens):
+            marks = Marks(_NONE, _NONE, self.stop_tokens)
+        else:
+            return None
+        if (biases := self.biases) is None or not biases.has_marks:
+            return marks
+        return marks._replace(biases=biases.by_token(*self._parts(self.padded_prompt)), other_bias=biases.others)
+
+    def outdates_marks(self, chunk: Chunk) -> bool:
+        """Whether they have changed with the result of `chunk`, by more than the runner adds itself."""
+        if chunk.draws and self.biases is not None and self.biases.marks_change:
+            return True
+        return chunk.draws > 1 and self.sampling.penalises
+
+    def _parts(self, prompt: array[int] | None) -> tuple[array[int], array[int]]:
+        """`prompt`, or else its own, and the answer."""
+        return self.tokens[: self.prompt_length] if prompt is None else prompt, self.tokens[self.prompt_length :]
+
+    def _banned(self) -> Sequence[int]:
+        return () if self.biases is None else self.biases.banned(*self._parts(self.padded_prompt))
+
+    def _no_token(self) -> Exception:
+        place = f"token {self.generated + 1} of an answer"
+        if self.biases is not None:
+            return InvalidRequestError(
+                f"Nothing is left to draw for {place}. Loosen the settings that ban tokens, such as allowed_token_ids, "
+                "bad_words and no_repeat_ngram_size. If they cannot ban all, the model's logits are NaN or infinite."
+            )
+        return EngineError(
+            f"The model's logits for {place} are NaN or infinite. "
+            "Its weights may have diverged; if it is in float16, try bfloat16 or float32."
+        )
 
     def _scoring(self, start: int, end: int) -> Scoring | None:
         # While the chunk before is in flight, the prompt seems unscored though only its last token may be left.

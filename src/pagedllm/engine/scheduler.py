@@ -128,7 +128,7 @@ class Scheduler:
                 counters.generated_tokens += new
                 counters.draft_tokens += max(0, chunk.draws - 1)
                 counters.accepted_tokens += new - 1
-            if chunk.draws > 1 and request.sampling.penalises:
+            if request.outdates_marks(chunk):
                 self.tables.mark(request)
             self._settle(request, chunk.start, advanced, news)
         return news

@@ -1,7 +1,7 @@
 """What the sampling kernel is given: a record for each draw, and the tables that stay on the device."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor
 from pagedllm.runner.transfer import to_device
 from pagedllm.step import Chunk, Marks, Seating
 from pagedllm_kernels.addresses import cell_of, take_over
-from pagedllm_kernels.draws import DRAW, IN_PROMPT, STOPS, streams
+from pagedllm_kernels.draws import BIAS_SHIFT, BIASES, DRAW, IN_PROMPT, STOPS, streams
 
-_LEAST_TEMPERATURE = 1e-30  # anything lower would round to zero in fp32
+_LEAST = 1e-30  # anything lower would round to zero in fp32
 _MOST = 2**31 - 1
 
 SETTINGS = np.dtype(
@@ -33,13 +33,15 @@ def settings_of(seating: Seating) -> np.ndarray:
     settings["logprobs"] = -1 if sampling.logprobs is None else min(sampling.logprobs, _MOST)
     for name, value in {
         "seat": seating.seat,
-        "temperature": sampling.temperature and max(sampling.temperature, _LEAST_TEMPERATURE),
+        "temperature": sampling.temperature and max(sampling.temperature, _LEAST),
         "top_k": min(max(sampling.top_k, 0), _MOST),
         "top_p": sampling.top_p,
         "log_min_p": math.log(sampling.min_p) if sampling.min_p else -math.inf,
         "min_p_first": sampling.min_p_first,
+        "typical_p": max(sampling.typical_p, _LEAST) if sampling.typical_p < 1 else 0,
         "allowed": -1,
-        "marked": sampling.penalises,
+        "marked": sampling.penalises or seating.biased,
+        "biased": seating.biased,
         "repetition": sampling.repetition_penalty,
         "frequency": sampling.frequency_penalty,
         "presence": sampling.presence_penalty,
@@ -58,7 +60,7 @@ def draws_of(settings: np.ndarray, positions: np.ndarray, chunks: Sequence[Chunk
     draws["marked"] |= draws["bans"]
     row, constrained = len(draws) - sum(chunk.draws for chunk in chunks), 0
     for chunk in chunks:
-        if chunk.allowed is not None:
+        if chunk.is_masked:
             draws["allowed"][row], constrained = constrained, constrained + 1
         if chunk.draws > 1:
             own = draws[row : row + chunk.draws]
@@ -71,18 +73,17 @@ class SamplerTables:
     """Each grows when a request first needs more of it, which a graph does not notice."""
 
     def __init__(self, vocab: int, device: torch.device) -> None:
-        self.marks = torch.zeros(0, vocab, dtype=torch.int32, device=device)
+        self.marks = torch.zeros(0, vocab + BIASES, dtype=torch.int32, device=device)
         self.allowed = torch.zeros(0, -(-vocab // 8), dtype=torch.uint8, device=device)
 
     def mark(self, by_seat: Mapping[int, Marks]) -> None:
-        vocab, device = self.marks.shape[1], self.marks.device
+        width, device = self.marks.shape[1], self.marks.device
         self.marks = _with_rows(self.marks, max(by_seat) + 1)
-        entries = []
-        for seat, (prompt, answer, stops) in by_seat.items():
-            flagged = (np.unique(prompt), IN_PROMPT), (np.array([t for t in stops if 0 <= t < vocab]), STOPS)
-            for tokens, amount in (*flagged, (np.array(answer), 1)):
-                places = tokens[tokens < vocab].astype(np.int64) + seat * vocab
-                entries.append(np.stack((places, np.full_like(places, amount))))
+        entries = [
+            np.stack(np.broadcast_arrays(places.astype(np.int64) + seat * width, amounts))
+            for seat, marks in by_seat.items()
+            for places, amounts in _entries(marks, width - BIASES)
+        ]
         index, amounts = to_device(np.concatenate(entries, 1), device)
         self.marks.index_fill_(0, to_device(np.array(list(by_seat)), device), 0)
         self.marks.view(-1).index_add_(0, index, amounts.int())
@@ -90,13 +91,33 @@ class SamplerTables:
     def allow(self, chunks: Sequence[Chunk]) -> None:
         """In the order in which `draws_of` numbers them."""
         width = self.allowed.shape[1]
-        if masks := [chunk.allowed[:width].ljust(width, b"\0") for chunk in chunks if chunk.allowed is not None]:
+        if masks := [_mask(chunk, width) for chunk in chunks if chunk.is_masked]:
             self.allowed = _with_rows(self.allowed, len(masks))
             bits = np.frombuffer(bytearray().join(masks), np.uint8).reshape(-1, width)
             self.allowed[: len(masks)] = to_device(bits, self.allowed.device)
 
     def empty(self) -> None:
         self.marks, self.allowed = _resized(self.marks, 0), _resized(self.allowed, 0)
+
+
+def _entries(marks: Marks, vocab: int) -> Iterator[tuple[np.ndarray, np.ndarray | int]]:
+    """Places in a seat's row, and what is added there."""
+    stops = np.array([token for token in marks.stops if 0 <= token < vocab])
+    for tokens, amount in ((np.unique(marks.prompt), IN_PROMPT), (stops, STOPS), (np.array(marks.answer), 1)):
+        yield tokens[tokens < vocab], amount
+    if marks.biases is not None:
+        biases = {token: bias for token, bias in marks.biases.items() if 0 <= token < vocab}
+        values, numbers = np.unique(np.fromiter(biases.values(), np.float32), return_inverse=True)
+        yield np.fromiter(biases, np.int64), (numbers + 1) << BIAS_SHIFT
+        yield vocab + np.arange(len(values) + 1), np.insert(values, 0, marks.other_bias).view(np.int32)
+
+
+def _mask(chunk: Chunk, width: int) -> bytearray:
+    mask = bytearray(b"\xff" * width if chunk.allowed is None else chunk.allowed[:width].ljust(width, b"\0"))
+    for token in chunk.banned:
+        if 0 <= token < 8 * width:
+            mask[token // 8] &= ~(1 << token % 8)
+    return mask
 
 
 def _with_rows(table: Tensor, rows: int) -> Tensor:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from pagedllm.sampling_params import SamplingParams
+from pagedllm.text.settings import from_config, to_params
 
 
 def end_tokens(config: Any, tokenizer: Any) -> frozenset[int]:
@@ -11,14 +12,9 @@ def end_tokens(config: Any, tokenizer: Any) -> frozenset[int]:
 
 
 def default_params(config: Any) -> SamplingParams:
-    """The settings that stock `generate` would decode with."""
-    named = {
-        "top_p": config.top_p,
-        "min_p": config.min_p,
-        "repetition_penalty": config.repetition_penalty,
-        "max_tokens": config.max_new_tokens,
-        "stop": config.stop_strings,
-        "temperature": config.temperature if config.do_sample else 0.0,
-        "top_k": 50 if config.top_k is None else config.top_k,
-    }
-    return SamplingParams(**{name: value for name, value in named.items() if value is not None})
+    """The settings that stock `generate` would decode with. One that the engine does not have is refused."""
+    settings = from_config(config)
+    if not settings.keys() & {"max_tokens", "max_length"}:
+        least = settings.get("min_tokens", settings.get("min_length", 0))
+        settings["max_tokens"] = max(SamplingParams.max_tokens or 0, least)
+    return to_params(settings, "It is in the model's generation_config. Pass SamplingParams")

@@ -97,7 +97,7 @@ def test_a_hub_token_is_not_traced():
         ({"backend": "openvino"}, "backend"),
         ({"tensor_parallel_size": 0}, "tensor_parallel_size"),
         ({"use_beam_search": True}, "use_beam_search"),
-        ({"logit_bias": {1: 2}}, "logit_bias"),
+        ({"logit_bias": {"one": 2}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_tokens": 3, "max_new_tokens": 4}, "max_new_tokens"),
         ({"pipeline_kwargs": {"num_beams": 4}}, "num_beams"),

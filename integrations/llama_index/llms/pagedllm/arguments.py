@@ -105,7 +105,9 @@ def _decoding(rest: dict[str, Any], fields: dict[str, Any]) -> None:
     for name in DECODING_NAMES & rest.keys():
         settings[name] = _one({name: rest.pop(name), f"generate_kwargs' {name}": settings.get(name)})
     check_settings(settings)
-    length = _one({name: settings.pop(name, None) for name in ("max_tokens", "max_new_tokens")})
+    length = _one(
+        {name: settings.pop(name, None) for name in ("max_tokens", "max_new_tokens", "max_completion_tokens")}
+    )
     fields.update(max_new_tokens=length, cache_salt=settings.pop("cache_salt", None), generate_kwargs=settings)
 
 
