@@ -1,5 +1,6 @@
 """LangChain's ways to name a schema or a tool, and the parsing of an answer that follows one."""
 
+import inspect
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,24 +8,26 @@ from typing import Any
 from langchain_core.exceptions import OutputParserException
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable, RunnableLambda
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, StructuredTool, Tool, create_schema_from_function
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_core.utils.pydantic import is_basemodel_subclass
 
 from pagedllm import InvalidRequestError
-from pagedllm.adapter import check_schema
+from pagedllm.adapter import check_schema, class_schema, is_record
 
 
 def json_schema(schema: Any) -> dict[str, Any]:
-    """Pydantic's own schema where there is one: LangChain's conversion cuts recursive models short."""
-    if _is_pydantic(schema):
+    """LangChain's conversion cuts recursive models short, and drops the `None` of a TypedDict's fields."""
+    if _is_pydantic(schema) and not hasattr(schema, "model_json_schema"):
         try:
-            return schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema.schema()
+            return schema.schema()
         except RecursionError as error:
             raise InvalidRequestError(f"The schema of {schema.__name__} is nested too deeply for Pydantic.") from error
-    if isinstance(schema, Mapping) and not schema.keys() & {"function", "parameters", "input_schema"}:
+    if _is_pydantic(schema) or is_record(schema):
+        return class_schema(schema)
+    if isinstance(schema, Mapping) and not schema.keys() & {"function", "parameters", "input_schema", "inputSchema"}:
         return dict(schema.get("schema", schema))
-    return convert_to_openai_tool(schema)["function"]["parameters"]
+    return tool_schema(schema)["function"]["parameters"]
 
 
 def response_schema(response_format: Any) -> dict[str, Any] | None:
@@ -42,25 +45,37 @@ def response_schema(response_format: Any) -> dict[str, Any] | None:
 
 
 def tool_schema(tool: Any) -> dict[str, Any]:
+    """As LangChain would write the tool, but from a schema that says all that its arguments must meet."""
+    if isinstance(tool, Mapping):
+        is_mcp = "inputSchema" in tool and "parameters" not in tool
+        return convert_to_openai_tool({**tool, "input_schema": tool["inputSchema"]} if is_mcp else tool)
+    if inspect.isroutine(tool):
+        tool = create_schema_from_function(
+            tool.__name__, tool, filter_args=(), parse_docstring=True, include_injected=False
+        )
+    if isinstance(tool, BaseTool) and not (isinstance(tool, Tool) and not tool.args_schema):
+        source = tool.tool_call_schema
+        own = dict(source) if isinstance(source, Mapping) else json_schema(source)
+        return _function(tool.name, tool.description, own)
+    if _is_pydantic(tool) or is_record(tool):
+        own = json_schema(tool)
+        return _function(own.get("title", tool.__name__), "", own)
+    return convert_to_openai_tool(tool)
+
+
+def _function(name: str, description: str, own: dict[str, Any]) -> dict[str, Any]:
     """LangChain's conversion allows any value where a model refers to itself, so such a model keeps its own schema."""
-    source = tool.tool_call_schema if isinstance(tool, BaseTool) else tool
-    if not (_is_pydantic(source) or (isinstance(tool, BaseTool) and isinstance(source, Mapping))):
-        return convert_to_openai_tool(tool)
-    own = dict(source) if isinstance(source, Mapping) else json_schema(source)
     if not check_schema("A tool's schema", own):
         check_schema("A tool's schema", own, inlined=True)  # as the conversion will write it
         try:
-            return convert_to_openai_tool(tool)
+            return convert_to_openai_tool(StructuredTool(name=name, description=description, args_schema=own))
         except RecursionError:
             pass  # its chain of references is too long to write out, so that one is kept too
     # Templates look for the properties at the top, where such a schema may have only a reference.
-    if (name := own.get("$ref", "").removeprefix("#/$defs/")) in own.get("$defs", {}):
+    if (root := own.get("$ref", "").removeprefix("#/$defs/")) in own.get("$defs", {}):
         del own["$ref"]
-        own |= own["$defs"][name]
-    if isinstance(tool, BaseTool):
-        named = {"name": tool.name, "description": tool.description}
-    else:
-        named = {"name": own.get("title", tool.__name__), "description": own.get("description", "")}
+        own |= own["$defs"][root]
+    named = {"name": name, "description": description or own.get("description", "")}
     return {"type": "function", "function": {**named, "parameters": own}}
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tiny
+import walks
 from pagedllm import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
 from pagedllm.text.grammar import Grammars, structure_grammar
 
@@ -182,3 +183,48 @@ def test_a_grammar_that_proves_too_complex_does_not_pass_for_complete(llm, monke
     params = held_to(json={"enum": [f"{number * 7919 % 10007} x" for number in range(3000)]})
     with pytest.raises(InvalidRequestError, match="cannot go on"):
         answers(llm, params, n=1)
+
+
+@pytest.fixture(scope="module")
+def marked():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.add_tokens(["<|turn|>"], special_tokens=True)
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        {"regex": "<think>[a-z]{2}</think>yes"},
+        {"choice": ["<think>ab</think>yes", "no"]},
+        {"grammar": 'root ::= "<think>" [a-z]+ "</think>yes"'},
+        {"grammar": '?start: "<think>" /[a-z]+/ "</think>yes"'},
+        {"grammar": 'start: <think> /[a-z]+/ </think> "yes"'},
+        {"grammar": f'start: <[{tiny.VOCAB}]> /[a-z]+/ <[{tiny.VOCAB + 1}]> "yes"'},
+    ],
+)
+def test_an_added_token_may_be_spelled_or_named(marked, structure):
+    assert walks.can_write("<think>ab</think>yes", marked, **structure)
+    assert not walks.can_write("<think>ab<think>yes", marked, **structure)
+
+
+def test_a_special_token_is_spelled_in_pieces_so_that_its_text_is_kept(marked):
+    matcher, tokens = walks.starter(marked, choice=["a<|turn|>b"])(), []
+    while not tokens or not matcher.advance(tokens[-1]):
+        tokens.append(int(walks.allowed(matcher)[0]))
+    assert marked.decode(tokens, skip_special_tokens=True) == "a<|turn|>b"
+
+
+def test_an_added_token_stays_out_of_a_string_that_does_not_spell_it(marked):
+    assert walks.can_write('"think"', marked, json={"type": "string"})
+    assert not walks.can_write('"</think>"', marked, json={"type": "string"})
+
+
+@pytest.mark.parametrize("key", ["inputSchema", "input_schema"])
+def test_a_tool_in_mcps_or_anthropics_shape_keeps_its_arguments(key):
+    schema = {"type": "object", "properties": {"n": {"const": 7}}, "required": ["n"]}
+    llm = LLM(tiny.model(max_position_embeddings=2048, eos_token_id=tiny.EOS), tiny.tokenizer())
+    ask, params = [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=100)
+    (output,) = llm.chat(ask, params, tools=[{"name": "f", key: schema}], tool_choice="f")
+    assert [call.arguments for call in output.outputs[0].tool_calls] == [{"n": 7}]

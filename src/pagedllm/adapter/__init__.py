@@ -6,6 +6,7 @@ from pagedllm.adapter.salt import hide_salt
 from pagedllm.text.grammar import describe_schema
 from pagedllm.text.prompts import Chat, Text
 from pagedllm.text.schema_limits import check_schema
+from pagedllm.text.schemas.classes import class_schema, is_record
 
 __all__ = [
     "DECODING_NAMES",
@@ -16,7 +17,9 @@ __all__ = [
     "Text",
     "check_decoding",
     "check_schema",
+    "class_schema",
     "describe_schema",
     "hide_salt",
+    "is_record",
     "usage",
 ]

@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import json
 import re
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.sampling_params import StructuredOutputsParams
 from pagedllm.text.compile_trial import check_cost
 from pagedllm.text.deep_stack import on_deep_stack
 from pagedllm.text.grammar_limits import check_gbnf, check_grammar
+from pagedllm.text.schemas.classes import class_schema
+from pagedllm.text.schemas.tightening import tightened
 from pagedllm.text.sizes import check_data
+from pagedllm.text.vocabulary import vocabulary_of
 
 if TYPE_CHECKING:
     import llguidance
@@ -24,13 +25,8 @@ if TYPE_CHECKING:
 # Given a free hand with whitespace, a small model can write it until max_tokens.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _LIMITS = {"verbose_errors": False}  # the parser's state holds the user's text
-# JSON Schema's times may have a leap second, which Python's may not.
-_NO_LEAP_SECOND = r"^[^:]*:[0-9]{2}:[0-5]"
 # llguidance's own test takes quadratic time on blank lines.
-_IS_LARK = re.compile(r"^[^\S\n]*+(%llguidance\b|start\s*+:)", re.MULTILINE)
-
-_vocabularies: WeakKeyDictionary[Any, tuple[object, llguidance.LLTokenizer]] = WeakKeyDictionary()
-_building = threading.Lock()
+_IS_LARK = re.compile(r"^[^\S\n]*+(%llguidance\b|[?!]?start\s*+:)", re.MULTILINE)
 
 
 class Matcher:
@@ -64,28 +60,23 @@ class Grammars:
         self._end_tokens = sorted(end_tokens)
         self._compiled: dict[str, llguidance.LLMatcher] = {}
 
-    def matcher(self, name: str, grammar: str) -> Matcher:
+    def starter(self, name: str, grammar: str) -> Callable[[], Matcher]:
         if grammar not in self._compiled:
             with reading(name) as subject:
                 check_grammar(subject, grammar)
                 check_cost(subject, grammar, _library())
-            self._compiled[grammar] = on_deep_stack(functools.partial(_compile, self._vocabulary(), grammar))
+            self._compiled[grammar] = self._compile(grammar)
         if error := self._compiled[grammar].get_error():
             raise InvalidRequestError(f"The schema or grammar of {name} cannot be enforced: {error}")
-        return Matcher(name, self._compiled[grammar])
+        return functools.partial(Matcher, name, self._compiled[grammar])
 
-    def _vocabulary(self) -> llguidance.LLTokenizer:
-        tokenizer = self._tokenizer
-        key = (len(tokenizer), self._vocab_size, self._end_tokens)
-        with _building:  # it takes about a second
-            if tokenizer not in _vocabularies or _vocabularies[tokenizer][0] != key:
-                size = max(len(tokenizer), self._vocab_size)
-                try:
-                    built = _library().hf.from_tokenizer(tokenizer, size, self._end_tokens or None)
-                except ValueError as error:
-                    raise InvalidRequestError(f"Grammars cannot be used with this tokenizer: {error}") from error
-                _vocabularies[tokenizer] = key, built
-            return _vocabularies[tokenizer][1]
+    def _compile(self, grammar: str) -> Any:
+        vocabulary = vocabulary_of(_library(), self._tokenizer, self._vocab_size, self._end_tokens)
+        if vocabulary.spelled_in(grammar):
+            compiled = on_deep_stack(functools.partial(_compile, vocabulary.tokens(added_as_text=True), grammar))
+            if not compiled.is_error():  # as it is where Lark names the token, without quotes
+                return compiled
+        return on_deep_stack(functools.partial(_compile, vocabulary.tokens(added_as_text=False), grammar))
 
 
 @contextmanager
@@ -122,9 +113,7 @@ def literal(text: str) -> str:
 
 def schema_text(schema: Mapping[str, Any]) -> str:
     """`schema` as llguidance takes it."""
-    # The parts of an allOf each name only some of the properties.
-    closed = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
-    return json.dumps({"x-guidance": _LAYOUT, **closed})
+    return json.dumps({"x-guidance": _LAYOUT, **tightened(schema)})
 
 
 def describe_schema(schema: Mapping[str, Any]) -> str:
@@ -164,35 +153,12 @@ def _library() -> Any:
 def _schema(given: Any) -> Mapping[str, Any]:
     if given is None:
         return {"type": "object"}
-    if hasattr(given, "model_json_schema"):
+    if not isinstance(given, Mapping | str):
         try:
-            given = given.model_json_schema()
-        except RuntimeError as error:  # Pydantic's, for a field that JSON cannot hold
-            raise ValueError(error) from error
+            return class_schema(given)
+        except InvalidRequestError as error:
+            raise ValueError(error) from error  # so that the error names the prompt
     schema = json.loads(given) if isinstance(given, str) else given
     if not isinstance(schema, Mapping):
         raise ValueError("a JSON schema must be an object")
     return dict(schema)
-
-
-def _closed(schema: Any) -> Any:
-    """Allow no properties but the named ones, where the schema is silent: models invent them without end."""
-    if isinstance(schema, list):
-        return [_closed(part) for part in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    closed = dict(schema)
-    if schema.get("format") in ("date-time", "time"):
-        closed.setdefault("pattern", _NO_LEAP_SECOND)
-    combines = bool(schema.keys() & {"anyOf", "oneOf", "$ref"})
-    if combines and "properties" in schema:
-        return closed
-    for keyword in schema.keys() & {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}:
-        closed[keyword] = _closed(schema[keyword])
-    for keyword in schema.keys() & {"properties", "$defs", "definitions"}:
-        if isinstance(schema[keyword], Mapping):
-            closed[keyword] = {name: _closed(part) for name, part in schema[keyword].items()}
-    named = schema.get("properties")
-    if isinstance(named, Mapping) and "minProperties" not in schema and set(schema.get("required", ())) <= set(named):
-        closed.setdefault("additionalProperties", False)
-    return closed

@@ -19,7 +19,7 @@ _ROOT = "https://schema.invalid/"  # only a base for relative names: nothing is 
 def check_schema(subject: str, schema: Any, inlined: bool = False) -> bool:
     """Return whether `schema` is recursive. With `inlined`, it is for code that expands every reference."""
     check_data(subject, schema)
-    links = _Links(schema)
+    links = Links(schema)
     uses: dict[int, set[int]] = {id(schema): set()}
     copies: dict[int, Counter[int]] = {}
     lengths = Counter[int]()
@@ -83,7 +83,7 @@ def _children(schema: Mapping[str, Any]) -> Iterator[Any]:
             yield from value if isinstance(value, list | tuple) else [value]
 
 
-class _Links:
+class Links:
     """Where each `$ref` leads: by a JSON pointer, an `$id` or an `$anchor`."""
 
     def __init__(self, root: Any) -> None:

@@ -106,4 +106,8 @@ def _schema(tool: Tool) -> dict[str, Any]:
     expected = 'a function, or a schema like {"type": "function", "function": {"name": ..., "parameters": ...}}'
     require(isinstance(function, Mapping) and isinstance(function.get("name"), str), "A tool", expected, tool)
     assert function is not None
+    for shape in "inputSchema", "input_schema":  # MCP's and Anthropic's, whose other keys are not for the model
+        if shape in function and "parameters" not in function:
+            named = {key: function[key] for key in ("name", "description") if function.get(key) is not None}
+            function = named | {"parameters": function[shape]}
     return {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}

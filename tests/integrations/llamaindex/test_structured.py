@@ -1,6 +1,7 @@
 """Structured output and tools. The tiny model is random, so only the grammar can make it comply."""
 
 import asyncio
+from decimal import Decimal
 from typing import Literal
 
 import pytest
@@ -13,7 +14,7 @@ from llama_index.core.llms import ChatMessage
 from llama_index.core.program import FunctionCallingProgram
 from llama_index.core.tools import FunctionTool
 from llama_index.core.types import PydanticProgramMode
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, NaiveDatetime
 
 import pagedllm
 import tiny
@@ -130,3 +131,11 @@ def test_an_agent_calls_its_tool_and_shows_the_model_the_result(llm, sent, strea
 def test_tools_are_refused_where_they_could_not_reach_the_prompt(make):
     with pytest.raises(UnsupportedError, match="messages_to_prompt"):
         make(messages_to_prompt=str).chat_with_tools([FunctionTool.from_defaults(brew)], "Hi")
+
+
+def test_limits_that_pydantics_own_schema_leaves_out_are_met(llm):
+    class Order(BaseModel):
+        at: NaiveDatetime
+        price: Decimal = Field(max_digits=3, decimal_places=1)
+
+    assert llm.structured_predict(Order, PROMPT, thing="tea").at.tzinfo is None

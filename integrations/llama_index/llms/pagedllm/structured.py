@@ -17,8 +17,8 @@ from pydantic import BaseModel
 from pydantic_core import from_json
 
 from llama_index.llms.pagedllm.prompts import PromptFormat
-from pagedllm import InvalidRequestError, PagedLLMError, StructuredOutputsParams
-from pagedllm.adapter import describe_schema
+from pagedllm import PagedLLMError, StructuredOutputsParams
+from pagedllm.adapter import class_schema, describe_schema
 
 Response = ChatResponse | CompletionResponse
 Output = TypeVar("Output")
@@ -44,10 +44,7 @@ def ask(
     output_cls: type[BaseModel], plain: list[ChatMessage], form: PromptFormat, room: int
 ) -> tuple[str | list[ChatMessage], StructuredOutputsParams]:
     """The text or messages to send, with the schema in them if that fits in `room` tokens, and the constraint."""
-    try:
-        schema = output_cls.model_json_schema()
-    except RecursionError as error:
-        raise InvalidRequestError(f"The schema of {output_cls.__name__} is nested too deeply for Pydantic.") from error
+    schema = class_schema(output_cls)
     as_text = not form.takes_messages and [message.role for message in plain] == [MessageRole.USER]
 
     def length(messages: list[ChatMessage]) -> int:
