@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import reciter
 import tiny
 from isolation import isolation
 from pagedllm import EngineError, InvalidRequestError, SamplingParams
@@ -47,6 +48,16 @@ def test_a_message_does_not_get_the_fields_of_other_rows(replica):
     message = {"role": "user", "content": "Hi"}
     rows = replica(pa.table({"prompt": [[message], [message | {"name": "Al"}]]}))
     assert rows["prompt_tokens"].to_pylist() == [2, 3]
+
+
+@pytest.mark.parametrize("prompt", ["Sum?", [{"role": "user", "content": "Sum?"}]])
+@pytest.mark.parametrize(("enable_thinking", "reasoning"), [(None, "Two and two."), (False, "")])
+def test_reasoning_has_a_column_of_its_own(tmp_path, prompt, enable_thinking, reasoning):
+    stage = pytest.importorskip("pagedllm.ray")
+    folder = reciter.saved(tmp_path, *reciter.THOUGHT, "Four.")
+    replica = stage._Replica(folder, {}, tiny.greedy(9), "prompt", True, enable_thinking=enable_thinking)
+    (row,) = replica(stage.pa.table({"prompt": [prompt]})).to_pylist()
+    assert (row["generated_reasoning"], row["generated_text"]) == (reasoning, "Four.")
 
 
 def test_a_row_is_run_again_if_its_workers_were_replaced_under_it(replica, monkeypatch):

@@ -21,6 +21,7 @@ Output = TypeVar("Output", AIMessage, str)
 Configs = RunnableConfig | list[RunnableConfig] | None
 
 _OF_THE_RUN = {"tags", "metadata", "run_name", "run_id"}  # `generate` takes these beside the settings
+_CHAT_FIELDS = ("enable_thinking", "trust_control_tokens")
 _DECODING_FIELDS = (
     *("max_tokens", "temperature", "do_sample", "top_p", "top_k", "min_p", "seed", "stop", "n"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprobs", "top_logprobs", "cache_salt"),
@@ -103,7 +104,7 @@ class PagedModel(BaseLanguageModel[Output]):
     @property
     def _identifying_params(self) -> Mapping[str, Any]:
         shown = ({name: layer[name] for name in layer if name != "cache_salt"} for layer in self._layers())
-        return {"model_name": self.model_name, "decoding": [layer for layer in shown if layer]}
+        return {"model_name": self.model_name, "decoding": [layer for layer in shown if layer], **self._chat_fields({})}
 
     def _loading(self) -> dict[str, Any]:
         return {
@@ -126,6 +127,11 @@ class PagedModel(BaseLanguageModel[Output]):
         own: dict[str, Any] = {name: getattr(self, name) for name in _DECODING_FIELDS}
         nested: Mapping[str, Any] = call.pop("pipeline_kwargs", None) or {}
         return [*arguments.over(self.pipeline_kwargs, own), *arguments.over(nested, call)]
+
+    def _chat_fields(self, call: dict[str, Any]) -> dict[str, Any]:
+        """Those of `Chat`'s fields that this object or the call sets. They are taken out of `call`."""
+        layers = ({name: getattr(self, name) for name in _CHAT_FIELDS}, {n: call.pop(n, None) for n in _CHAT_FIELDS})
+        return {name: value for layer in layers for name, value in layer.items() if value is not None}
 
     def _params(self, **call: Any) -> SamplingParams:
         return self._model().params(*arguments.for_core(self._layers(**call)))

@@ -1,6 +1,5 @@
 """The `ChatPagedLLM` class."""
 
-import json
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
 from functools import partial
@@ -8,20 +7,20 @@ from typing import Any, Literal
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
-from langchain_core.messages.tool import tool_call, tool_call_chunk
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, LLMResult
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import Runnable, RunnableBranch, RunnableConfig
 from pydantic import Field
 
-from langchain_pagedllm import results, structured, together
+from langchain_pagedllm import replies, results, structured, together
 from langchain_pagedllm.base import Configs, PagedModel, for_stream
 from langchain_pagedllm.messages import to_dicts, with_instruction
 from langchain_pagedllm.together import Request
-from pagedllm import CompletionOutput, InvalidRequestError, RequestOutput, StructuredOutputsParams, UnsupportedError
+from pagedllm import InvalidRequestError, RequestOutput, StructuredOutputsParams, UnsupportedError
 from pagedllm.adapter import Chat, LazyModel, describe_schema, hide_salt, usage
 from pagedllm.adapter.rendering import render
 
+_TOOLS_FIRST = "First call any tools that you need. What follows is for your final answer only. "
 _LOADING_DEFAULTS: dict[str, Any] = {
     "model": None,
     "dtype": "auto",
@@ -96,12 +95,14 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         include_raw: bool = False,
         method: Literal["json_schema", "function_calling", "json_mode"] = "json_schema",
         strict: bool | None = None,
+        tools: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> Runnable[LanguageModelInput, Any]:
         """Answer with an instance of a Pydantic class, or with a dict for a TypedDict or a JSON schema.
 
         Every `method` enforces the schema, whatever `strict` is. The prompt shows it as an instruction
-        ("json_schema"), as a tool ("function_calling") or not at all ("json_mode").
+        ("json_schema"), as a tool ("function_calling") or not at all ("json_mode"). With `tools`,
+        the model may call them instead: the calls are in "raw", and "parsed" is `None`.
         """
         if method not in ("json_schema", "function_calling", "json_mode"):
             raise InvalidRequestError(
@@ -109,6 +110,13 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
             )
         if schema is None and method != "json_mode":
             raise InvalidRequestError(f'method={method!r} needs a schema. For any JSON object, use method="json_mode".')
+        if tools:
+            if method == "function_calling" or not include_raw:
+                raise InvalidRequestError(
+                    'tools needs include_raw=True, which gives their calls a place, and method="json_schema" or '
+                    '"json_mode".'
+                )
+            kwargs["tools"] = [structured.tool_schema(tool) for tool in tools]
         if schema is not None:
             kwargs["ls_structured_output_format"] = {"kwargs": {"method": method}, "schema": schema}
 
@@ -121,7 +129,8 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         else:
             response_format = {"type": "json_schema", "json_schema": {"schema": structured.json_schema(schema)}}
             model = self.bind(response_format=response_format, **kwargs)
-        return model | structured.parser(schema, method == "function_calling", include_raw)
+        parser = structured.parser(schema, method == "function_calling", include_raw)
+        return model | (_unless_it_calls(parser) if tools else parser)
 
     def get_num_tokens_from_messages(self, messages: list[BaseMessage], tools: Sequence[Any] | None = None) -> int:
         """The length of the prompt that `messages` and `tools` make, with the template's own tokens."""
@@ -163,6 +172,9 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
     def _layers(self, **call: Any) -> list[dict[str, Any]]:
         return [*(self.llm._layers() if isinstance(self.llm, PagedModel) else []), *super()._layers(**call)]
 
+    def _chat_fields(self, call: dict[str, Any]) -> dict[str, Any]:
+        return (self.llm._chat_fields({}) if isinstance(self.llm, PagedModel) else {}) | super()._chat_fields(call)
+
     def _is_paced(self, config: RunnableConfig) -> bool:
         return self.rate_limiter is not None or super()._is_paced(config)
 
@@ -195,12 +207,11 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         **kwargs: Any,
     ) -> Iterator[ChatGenerationChunk]:
         """`BaseChatModel` tells the callbacks of each chunk."""
-        request, counted = for_stream(self._request(messages, stop=stop, **kwargs)), results.StreamUsage()
+        request, totals = for_stream(self._request(messages, stop=stop, **kwargs)), results.StreamTotals()
         with_usage = kwargs.get("stream_usage", self.stream_usage)
         with closing(self._model().llm().stream(*request)) as deltas:
             for delta in deltas:
-                if chunk := self._chunk(request, delta, counted.add(delta) if with_usage else None):
-                    yield chunk
+                yield from self._chunks(request, delta, totals, with_usage)
 
     async def _astream(
         self,
@@ -210,11 +221,11 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         **kwargs: Any,
     ) -> AsyncIterator[ChatGenerationChunk]:
         llm = await self._model().allm()
-        request, counted = for_stream(self._request(messages, stop=stop, **kwargs)), results.StreamUsage()
+        request, totals = for_stream(self._request(messages, stop=stop, **kwargs)), results.StreamTotals()
         with_usage = kwargs.get("stream_usage", self.stream_usage)
         async with aclosing(llm.astream(*request)) as deltas:
             async for delta in deltas:
-                if chunk := self._chunk(request, delta, counted.add(delta) if with_usage else None):
+                for chunk in self._chunks(request, delta, totals, with_usage):
                     yield chunk
 
     def _request(
@@ -237,7 +248,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
                 call["structured_outputs"] = StructuredOutputsParams(json_object=True)
             else:
                 call["structured_outputs"] = StructuredOutputsParams(json=schema)
-                turns = with_instruction(turns, describe_schema(schema))
+                turns = with_instruction(turns, (_TOOLS_FIRST if tools else "") + describe_schema(schema))
         schemas = [structured.tool_schema(tool) for tool in tools or ()]
         choice = structured.to_tool_choice(tool_choice, schemas)
         chat = Chat(
@@ -247,41 +258,30 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
             template_arguments={**self.chat_template_kwargs, **(chat_template_kwargs or {})},
             # A small model that is forced to call repeats its call until max_tokens, if it may.
             parallel_tool_calls=choice == "auto" if parallel_tool_calls is None else parallel_tool_calls,
+            **self._chat_fields(call),
         )
         return Request(chat, self._params(**call))
 
     def _result(self, request: Request, output: RequestOutput) -> ChatResult:
         name, counts = self.model_name, usage(output)
-        generations = [
-            ChatGeneration(
-                message=AIMessage(
-                    answer.text,
-                    tool_calls=[tool_call(name=c.name, args=c.arguments, id=c.id) for c in _calls(request, answer)],
-                    usage_metadata=results.usage_metadata(counts),
-                ),
-                generation_info=results.generation_info(answer, name, request.params.logprobs),
-            )
-            for answer in output.outputs
-        ]
+        generations = []
+        for answer in output.outputs:
+            results.warn_if_only_reasoning(answer)
+            message = replies.whole(answer, request.prompt.parallel_tool_calls, counts)
+            info = results.generation_info(answer, name, request.params.logprobs)
+            generations.append(ChatGeneration(message=message, generation_info=info))
         return ChatResult(generations=generations, llm_output={"model_name": name, "token_usage": counts})
 
-    def _chunk(
-        self, request: Request, delta: RequestOutput, counts: dict[str, int] | None
-    ) -> ChatGenerationChunk | None:
-        (answer,) = delta.outputs
+    def _chunks(
+        self, request: Request, delta: RequestOutput, totals: results.StreamTotals, with_usage: bool
+    ) -> Iterator[ChatGenerationChunk]:
+        (answer,), counts = delta.outputs, totals.add(delta)
+        for message in replies.side_chunks(answer):
+            yield ChatGenerationChunk(message=message)
         info = results.generation_info(answer, self.model_name, request.params.logprobs)
-        if not answer.text and not info:
-            return None
-        message = AIMessageChunk(
-            content=answer.text,
-            tool_call_chunks=[
-                tool_call_chunk(name=call.name, args=json.dumps(call.arguments), id=call.id, index=index)
-                for index, call in enumerate(_calls(request, answer))
-            ],
-            usage_metadata=results.usage_metadata(counts) if counts else None,
-            chunk_position="last" if delta.finished else None,
-        )
-        return ChatGenerationChunk(message=message, generation_info=info or None)
+        if answer.content or info:
+            message = replies.chunk(answer, request.prompt.parallel_tool_calls, counts if with_usage else None)
+            yield ChatGenerationChunk(message=message, generation_info=info or None)
 
     def _combine_llm_outputs(self, llm_outputs: list[dict[str, Any] | None], /) -> dict[str, Any]:
         usages = (output["token_usage"] for output in llm_outputs if output)  # a cache hit has none
@@ -300,6 +300,10 @@ def _one_each(generate: Any, messages: list[list[BaseMessage]], run_id: Any = No
     return [partial(generate, [each], run_id=None if i else run_id, **kwargs) for i, each in enumerate(messages)]
 
 
-def _calls(request: Request, answer: CompletionOutput) -> list[Any]:
-    """No grammar holds a model that is free to choose to one call."""
-    return list(answer.tool_calls or ())[: None if request.prompt.parallel_tool_calls else 1]
+def _unless_it_calls(parser: Runnable[AIMessage, Any]) -> Runnable[AIMessage, Any]:
+    """A call is no answer yet, and no error either."""
+
+    def unparsed(message: AIMessage) -> dict[str, Any]:
+        return {"raw": message, "parsed": None, "parsing_error": None}
+
+    return RunnableBranch((lambda message: bool(message.tool_calls), unparsed), parser)

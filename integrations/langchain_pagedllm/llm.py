@@ -14,8 +14,9 @@ from langchain_pagedllm import results, together
 from langchain_pagedllm.base import Configs, PagedModel, for_stream
 from langchain_pagedllm.messages import Turns, to_dicts
 from langchain_pagedllm.together import Request
-from pagedllm import RequestOutput
+from pagedllm import CompletionOutput, RequestOutput
 from pagedllm.adapter import Chat, Text, hide_salt, usage
+from pagedllm.adapter.rendering import is_templated
 
 
 class PagedLLM(PagedModel[str], BaseLLM):
@@ -120,10 +121,10 @@ class PagedLLM(PagedModel[str], BaseLLM):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> Iterator[GenerationChunk]:
-        request, counted = for_stream(*self._requests([prompt], stop=stop, **kwargs)), results.StreamUsage()
+        request, totals = for_stream(*self._requests([prompt], stop=stop, **kwargs)), results.StreamTotals()
         with closing(self._model().llm().stream(*request)) as deltas:
             for delta in deltas:
-                if chunk := self._chunk(request, delta, counted):
+                if chunk := self._chunk(request, delta, totals):
                     if run_manager:
                         run_manager.on_llm_new_token(chunk.text, chunk=chunk)
                     yield chunk
@@ -136,41 +137,50 @@ class PagedLLM(PagedModel[str], BaseLLM):
         **kwargs: Any,
     ) -> AsyncIterator[GenerationChunk]:
         llm = await self._model().allm()
-        request, counted = for_stream(*self._requests([prompt], stop=stop, **kwargs)), results.StreamUsage()
+        request, totals = for_stream(*self._requests([prompt], stop=stop, **kwargs)), results.StreamTotals()
         async with aclosing(llm.astream(*request)) as deltas:
             async for delta in deltas:
-                if chunk := self._chunk(request, delta, counted):
+                if chunk := self._chunk(request, delta, totals):
                     if run_manager:
                         await run_manager.on_llm_new_token(chunk.text, chunk=chunk)
                     yield chunk
 
     def _requests(self, prompts: list[str], apply_chat_template: bool | None = None, **call: Any) -> list[Request]:
+        fields = self._chat_fields(call)
         params = self._params(**call)
         wanted = self.apply_chat_template if apply_chat_template is None else apply_chat_template
         templated = wanted and self._model().has_chat_template
-        return [
-            Request(Chat(text.messages) if templated and isinstance(text, Turns) else Text(text, templated), params)
-            for text in prompts
-        ]
+        return [Request(self._templated(text, fields) if templated else Text(text, False), params) for text in prompts]
+
+    def _templated(self, text: str, fields: dict[str, Any]) -> Chat | Text:
+        if isinstance(text, Turns):
+            return Chat(text.messages, **fields)
+        if fields and not is_templated(self._model().llm().get_tokenizer(), text, {}):
+            return Chat([{"role": "user", "content": text}], **fields)
+        return Text(text)
 
     def _result(self, requests: list[Request], outputs: list[RequestOutput]) -> LLMResult:
-        name = self.model_name
         generations: list[Any] = [
-            [
-                Generation(text=each.text, generation_info=results.generation_info(each, name, request.params.logprobs))
-                for each in output.outputs
-            ]
+            [self._generation(request, answer) for answer in output.outputs]
             for request, output in zip(requests, outputs, strict=True)
         ]
-        llm_output = {"model_name": name, "token_usage": results.total_usage(map(usage, outputs))}
+        llm_output = {"model_name": self.model_name, "token_usage": results.total_usage(map(usage, outputs))}
         return LLMResult(generations=generations, llm_output=llm_output)
 
-    def _chunk(self, request: Request, delta: RequestOutput, counted: results.StreamUsage) -> GenerationChunk | None:
+    def _generation(self, request: Request, answer: CompletionOutput) -> Generation:
+        results.warn_if_only_reasoning(answer)
+        return Generation(text=answer.content, generation_info=self._info(request, answer))
+
+    def _chunk(self, request: Request, delta: RequestOutput, totals: results.StreamTotals) -> GenerationChunk | None:
         (answer,) = delta.outputs
-        info = results.generation_info(answer, self.model_name, request.params.logprobs)
-        if counts := counted.add(delta):
+        info = self._info(request, answer)
+        if counts := totals.add(delta):
             info["token_usage"] = counts
-        return GenerationChunk(text=answer.text, generation_info=info or None) if answer.text or info else None
+        return GenerationChunk(text=answer.content, generation_info=info or None) if answer.content or info else None
+
+    def _info(self, request: Request, answer: CompletionOutput) -> dict[str, Any]:
+        info = results.generation_info(answer, self.model_name, request.params.logprobs)
+        return info | ({"reasoning": answer.reasoning} if answer.reasoning else {})
 
 
 def _to_string(prompt: PromptValue) -> str:

@@ -1,7 +1,9 @@
 """From the engine's outputs to LangChain's metadata."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages.ai import UsageMetadata
@@ -43,16 +45,33 @@ def usage_metadata(counts: Mapping[str, int]) -> UsageMetadata:
     }
 
 
-class StreamUsage:
-    """Counts a stream's tokens, of which each delta holds only the new ones."""
+def warn_if_only_reasoning(answer: CompletionOutput) -> None:
+    """A chain hands on only the text, so the finish reason alone would not be seen."""
+    if answer.finish_reason == "length" and answer.reasoning and not (answer.content or answer.tool_calls):
+        warnings.warn(
+            f"The reply was cut at {len(answer.token_ids):,} tokens, before it got from its reasoning to an answer. "
+            "Raise max_tokens, or pass enable_thinking=False.",
+            stacklevel=2,
+        )
+
+
+class StreamTotals:
+    """Adds up a stream, each of whose deltas holds only what is new."""
 
     def __init__(self) -> None:
-        self._tokens = 0
+        self._tokens: list[int] = []
+        self._content = self._reasoning = ""
 
     def add(self, delta: RequestOutput) -> dict[str, int] | None:
         """The whole stream's usage, if this is its last delta."""
-        self._tokens += len(delta.outputs[0].token_ids)
-        return usage(delta, self._tokens) if delta.finished else None
+        (new,) = delta.outputs
+        self._tokens += new.token_ids
+        self._content += new.content
+        self._reasoning += new.reasoning
+        if not delta.finished:
+            return None
+        warn_if_only_reasoning(replace(new, token_ids=self._tokens, content=self._content, reasoning=self._reasoning))
+        return usage(delta, len(self._tokens))
 
 
 def _logprob(entry: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from pagedllm.options import Options
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.prompts import Chat, Text
+from pagedllm.text.templates import Template
 
 __all__ = ["generate"]
 
@@ -25,6 +26,7 @@ _LOADING = ("tokenizer", "dtype", "trust_remote_code", "model_kwargs")
 _RESULT = pa.schema(
     [
         ("generated_text", pa.string()),
+        ("generated_reasoning", pa.string()),
         ("finish_reason", pa.string()),
         ("prompt_tokens", pa.int64()),
         ("generated_tokens", pa.int64()),
@@ -40,19 +42,23 @@ def generate(
     *,
     column: str = "prompt",
     apply_chat_template: bool = True,
+    enable_thinking: bool | None = None,
+    trust_control_tokens: bool = False,
     replicas: int = 1,
     resources: Mapping[str, Any] | None = None,
     **arguments: Any,
 ) -> Dataset:
     """`dataset`, with each row's answer in new columns. Like any stage, it runs when its result is used.
 
-    The columns are `generated_text`, `finish_reason`, `prompt_tokens`, `generated_tokens` and `error`. A row
-    that cannot be run has its reason in `error`, and nulls in the others.
+    The columns are `generated_text`, `generated_reasoning`, `finish_reason`, `prompt_tokens`, `generated_tokens`
+    and `error`. A row that cannot be run has its reason in `error`, and nulls in the others.
 
     Args:
         model: A hub id, or a folder that every node can read.
         column: It holds text, or lists of messages.
         apply_chat_template: Whether text is a user's turn, where the model has a template and it is not applied yet.
+        enable_thinking: Whether the model reasons before it answers, where its template has the choice.
+        trust_control_tokens: Whether a control token that is spelled in a row counts as one.
         replicas: How many copies of the model to run, each with an engine.
         resources: Ray's options for a replica. By default it takes a GPU for each rank, if the cluster has any.
         **arguments: Those of `LLM`.
@@ -67,6 +73,7 @@ def generate(
     if not ray.is_initialized():
         ray.init()
     needs = {"num_gpus": options.ranks} if ray.cluster_resources().get("GPU") else {}
+    chat = {"enable_thinking": enable_thinking, "trust_control_tokens": trust_control_tokens}
     # A reader's blocks can hold a million short rows, which would all go to one replica and be lost with it.
     return dataset.repartition(target_num_rows_per_block=options.max_num_seqs).map_batches(
         _Replica,
@@ -79,6 +86,7 @@ def generate(
             enable_true_multi_threading=True,
         ),
         fn_constructor_args=(os.fspath(model), arguments, replace(sampling_params), column, apply_chat_template),
+        fn_constructor_kwargs=chat,
         **{**needs, **(resources or {})},
     )
 
@@ -86,17 +94,18 @@ def generate(
 class _Replica:
     """A block's result depends on nothing but the block, so Ray can give a dead replica's blocks to another."""
 
-    def __init__(self, model: str, arguments: dict[str, Any], params: SamplingParams, column: str, chat: bool) -> None:
+    def __init__(
+        self, model: str, arguments: dict[str, Any], params: SamplingParams, column: str, as_turn: bool, **chat: Any
+    ) -> None:
         self._llm = LLM(model, **arguments)
-        self._params, self._column, self._chat = params, column, chat
+        self._params, self._column, self._as_turn, self._chat = params, column, as_turn, chat
 
     def __call__(self, block: pa.Table) -> pa.Table:
         if self._column not in block.column_names:
             raise InvalidRequestError(f"There is no column {self._column!r}, only {', '.join(block.column_names)}.")
         if taken := [name for name in _RESULT.names if name in block.column_names]:
             raise InvalidRequestError(f"The dataset already has a column {taken[0]}. Rename it.")
-        values = block[self._column].to_pylist()
-        prompts = [Chat(_given(value)) if isinstance(value, list) else Text(value, self._chat) for value in values]
+        prompts = [self._prompt(value) for value in block[self._column].to_pylist()]
         outputs = self._answers(prompts)
         # The engine starts afresh, with new workers if one has died. Another block's call may have replaced them.
         if failed := [index for index, output in enumerate(outputs) if isinstance(output, EngineError)]:
@@ -106,6 +115,15 @@ class _Replica:
                 outputs[index] = output
         results = pa.Table.from_pylist([_row(output) for output in outputs], _RESULT)
         return pa.Table.from_arrays([*block.columns, *results.columns], [*block.column_names, *_RESULT.names])
+
+    def _prompt(self, value: Any) -> Chat | Text:
+        if isinstance(value, list):
+            return Chat(_given(value), **self._chat)
+        tokenizer = self._llm.get_tokenizer()
+        templates = self._as_turn and isinstance(value, str) and tokenizer.chat_template is not None
+        if templates and not Template(tokenizer, {}).wrote(value):
+            return Chat([{"role": "user", "content": value}], **self._chat)
+        return Text(value, as_turn=False)
 
     def _answers(self, prompts: list[Chat | Text]) -> list[Any]:
         return self._llm.generate(prompts, self._params, use_tqdm=False, return_exceptions=True)
@@ -123,7 +141,8 @@ def _row(output: RequestOutput | PagedLLMError) -> dict[str, Any]:
         return {"error": str(output)}
     (answer,) = output.outputs
     return {
-        "generated_text": answer.text,
+        "generated_text": answer.content,
+        "generated_reasoning": answer.reasoning,
         "finish_reason": answer.finish_reason,
         "prompt_tokens": len(output.prompt_token_ids),
         "generated_tokens": len(answer.token_ids),

@@ -14,14 +14,15 @@ from tqdm import tqdm
 from pagedllm.cli import answering, result_file
 from pagedllm.cli.fingerprint import digest, model_identity
 from pagedllm.cli.prompt_file import Entry, Line, PromptFile
+from pagedllm.cli.reporting import printable
 from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError, UnsupportedError
 from pagedllm.llm import LLM
 from pagedllm.models.loading import load_model, parse_dtype
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
-from pagedllm.text.prompts import Chat, Prompt
+from pagedllm.text.prompts import Chat, Conversation, Prompt
 
-_LIKE_SETTINGS = {"system", "tools", *(field.name for field in fields(SamplingParams))}
+_LIKE_SETTINGS = {"system", "tools", "enable_thinking", *(field.name for field in fields(SamplingParams))}
 _REDRAW_SECONDS, _LOG_SECONDS = 0.2, 30.0
 
 
@@ -32,12 +33,19 @@ class Settings:
     trust_remote_code: bool
     params: SamplingParams
     raw: bool
+    thinking: bool | None = None
+    trust_control_tokens: bool = False
+
+    def chat(self, messages: Conversation) -> Chat:
+        return Chat(messages, enable_thinking=self.thinking, trust_control_tokens=self.trust_control_tokens)
 
     def digest(self) -> str:
         """A setting that is added later must count only where it is given, or no older file could be resumed."""
         params, dtype = self.params, str(parse_dtype(self.dtype))
         sampling = [params.max_tokens, params.temperature, params.top_p, params.seed]
-        return digest([model_identity(self.model), dtype, self.trust_remote_code, self.raw, *sampling])
+        later = {"thinking": self.thinking, "trust_control_tokens": self.trust_control_tokens or None}
+        given = [[name, value] for name, value in later.items() if value is not None]
+        return digest([model_identity(self.model), dtype, self.trust_remote_code, self.raw, *sampling, *given])
 
 
 class _Ended(NamedTuple):
@@ -62,7 +70,7 @@ class _FileRun:
     def __init__(self, prompts: PromptFile, settings: Settings) -> None:
         self._prompts, self._settings = prompts, settings
         self._digest = settings.digest()
-        self._failed = self._faults_in_a_row = 0
+        self._failed = self._unanswered = self._faults_in_a_row = 0
         self._unheeded = set(_LIKE_SETTINGS)
 
     def run(self, output: Path | None) -> int:
@@ -85,6 +93,7 @@ class _FileRun:
                 known = (line for line, _ in zip(prompts.lines(), range(prompts.count), strict=False))
                 with progress:
                     asyncio.run(self._pump(llm, (line for line in known if line.number not in done), sink, progress))
+        note_unanswered(self._unanswered)
         return self._failed
 
     def _load(self) -> LLM:
@@ -128,9 +137,9 @@ class _FileRun:
         if entry.kind == "messages":
             if not templated:
                 raise InvalidRequestError('The model has no chat template for "messages". Give a "prompt".')
-            return Chat(entry.prompt)
+            return self._settings.chat(entry.prompt)
         if entry.kind == "prompt" and templated and not self._settings.raw:
-            return Chat([{"role": "user", "content": entry.prompt}])
+            return self._settings.chat([{"role": "user", "content": entry.prompt}])
         return {entry.kind: entry.prompt}
 
     def _seed(self, line: Line) -> int | None:
@@ -149,7 +158,8 @@ class _FileRun:
         else:
             (answer,) = outcome.outputs
             result = {
-                "text": answer.text,
+                "text": answer.content,
+                **({"reasoning": answer.reasoning} if answer.reasoning else {}),
                 "finish_reason": answer.finish_reason,
                 "prompt_tokens": len(outcome.prompt_token_ids),
                 "generated_tokens": len(answer.token_ids),
@@ -167,6 +177,17 @@ class _FileRun:
             _say(f"line {line.number}: {_cause(outcome)}")
         else:
             self._faults_in_a_row = 0
+            self._unanswered += ends_in_reasoning(outcome)
+
+
+def ends_in_reasoning(output: RequestOutput) -> bool:
+    (answer,) = output.outputs
+    return answer.finish_reason == "length" and bool(answer.reasoning) and not answer.content
+
+
+def note_unanswered(count: int) -> None:
+    if count:
+        _say(f"{count:,} of the replies were cut while still reasoning. Raise --max-tokens, or pass --no-thinking.")
 
 
 def _cause(error: Exception) -> str:
@@ -177,4 +198,4 @@ def _cause(error: Exception) -> str:
 
 
 def _say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(printable(message), file=sys.stderr)

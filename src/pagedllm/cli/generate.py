@@ -9,8 +9,9 @@ import typer
 from pagedllm.adapter import DEFAULT_MODEL
 from pagedllm.bench.contenders import padded_batch
 from pagedllm.bench.timing import timed
-from pagedllm.cli.file_run import Settings, answer_file
+from pagedllm.cli.file_run import Settings, answer_file, ends_in_reasoning, note_unanswered
 from pagedllm.cli.prompt_file import Format, PromptFile
+from pagedllm.cli.reporting import printable
 from pagedllm.devices import is_gpu
 from pagedllm.engine import registry
 from pagedllm.engine.notices import describe_kernels
@@ -26,11 +27,17 @@ def generate(
     prompts: Annotated[list[str] | None, typer.Argument(help="One or more prompts, answered as a batch.")] = None,
     model: Annotated[str, typer.Option(help="A hub id or folder.")] = DEFAULT_MODEL,
     dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
-    max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 128,
+    max_tokens: Annotated[int, typer.Option(help="The longest answer, with its reasoning.")] = 128,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_p: Annotated[float, typer.Option(help="Keep the likeliest tokens up to this probability.")] = 1.0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    thinking: Annotated[
+        bool | None, typer.Option(help="Whether the model reasons first. By default, its chat template decides.")
+    ] = None,
+    trust_control_tokens: Annotated[
+        bool, typer.Option("--trust-control-tokens", help="Let a control token spelled in a prompt count as one.")
+    ] = False,
     compare: Annotated[bool, typer.Option("--compare", help="Time stock transformers on the same batch.")] = False,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
@@ -44,13 +51,15 @@ def generate(
 ) -> None:
     """Answer prompts. The answers go to standard output, and the speed to standard error."""
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
-    settings = Settings(model, dtype, trust_remote_code, params, raw)
+    settings = Settings(model, dtype, trust_remote_code, params, raw, thinking, trust_control_tokens)
     if input is not None:
         if prompts or compare:
             context.fail("--input goes with neither prompts as arguments nor --compare.")
         answer_file(PromptFile(input, format, encoding), None if output == Path("-") else output, settings)
     elif not prompts:
         context.fail("Give one or more prompts, or --input FILE.")
+    elif raw and thinking is not None:
+        context.fail("--thinking and --no-thinking need the chat template, which --raw leaves out.")
     elif output or format or encoding != "utf-8":
         context.fail("--output, --format and --encoding need --input.")
     else:
@@ -68,12 +77,16 @@ def _answer(prompts: list[str], settings: Settings, compare: bool) -> None:
         if settings.raw or llm.get_tokenizer().chat_template is None:
             seconds, outputs = timed(lambda: llm.generate(prompts, params))
         else:
-            seconds, outputs = timed(
-                lambda: llm.chat([[{"role": "user", "content": text}] for text in prompts], params)
-            )
+            chats = [settings.chat([{"role": "user", "content": text}]) for text in prompts]
+            seconds, outputs = timed(lambda: llm.generate(chats, params))
 
     for prompt, output in zip(prompts, outputs, strict=True):
-        typer.echo(f"> {prompt}\n{output.outputs[0].text}\n")
+        (answer,) = output.outputs
+        typer.echo(printable(f"> {prompt}"))
+        if answer.reasoning:
+            typer.echo(printable(f"reasoning: {answer.reasoning}"), err=True)
+        typer.echo(printable(f"{answer.content}\n"))
+    note_unanswered(sum(map(ends_in_reasoning, outputs)))
     typer.echo(f"{'kernels:':<20}{describe_kernels(paged)}", err=True)
     speed = _report("pagedllm", [output.outputs[0].token_ids for output in outputs], seconds)
     if compare:

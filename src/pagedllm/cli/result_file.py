@@ -17,8 +17,8 @@ from pagedllm.errors import InvalidRequestError
 _OWN_FIELDS = ("pagedllm", "line", "text", "finish_reason", "prompt_tokens", "generated_tokens", "error")
 _STAMP = re.compile(r"1:([0-9a-f]{12}):([0-9a-f]{12})")
 _OPENING = b'{"pagedllm": "1:'
-# JSON allows these in a string, but many readers end a line at them.
-_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+# JSON allows these in a string, but terminals obey the controls, and many readers end a line at the others.
+_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 
 def encode(settings: str, source: str, number: int, fields: dict[str, Any], result: dict[str, Any]) -> bytes:
@@ -29,7 +29,13 @@ def encode(settings: str, source: str, number: int, fields: dict[str, Any], resu
         while key in _OWN_FIELDS or key in record or (key != name and key in fields):
             key = f"input_{key}"
         record[key] = value
-    text = json.dumps(record | result, ensure_ascii=False).translate(_BREAKS)
+    for name, value in result.items():
+        key = name
+        # An input's "reasoning" keeps its name, as in the lines that a file may have from before there was this field.
+        while key in record:
+            key = f"generated_{key}"
+        record[key] = value
+    text = json.dumps(record, ensure_ascii=False).translate(_ESCAPES)
     return f"{text}\n".encode(errors="backslashreplace")  # half a surrogate pair becomes JSON's own escape
 
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import aclosing, closing, contextmanager
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from llama_index.core.base.llms.types import (
@@ -29,11 +30,13 @@ from llama_index.llms.pagedllm.prompts import CHAT_ARGUMENTS, PromptFormat
 from llama_index.llms.pagedllm.responses import Answer
 from llama_index.llms.pagedllm.salt import hiding_salt
 from llama_index.llms.pagedllm.streams import aeach, areported, each, reported
-from pagedllm import InvalidRequestError, SamplingParams, UnsupportedError
+from pagedllm import InvalidRequestError, PagedLLMError, SamplingParams, UnsupportedError
 from pagedllm.adapter import Chat, LazyModel, Text
 
 Model = TypeVar("Model", bound=BaseModel)
 CallSettings = dict[str, Any] | None
+
+_CHAT_FIELDS = ("enable_thinking", "trust_control_tokens")  # which a completion takes too, since it becomes a turn
 
 
 @hiding_salt
@@ -189,7 +192,7 @@ class PagedLLM(FunctionCallingLLM):
         form = self._format()
         if isinstance(prompt, ChatPromptTemplate) and form.templates_chats:
             return form.written(form.chat(self._get_messages(prompt, **prompt_args)))
-        return super()._get_prompt(prompt, **_as_counted(prompt_args))
+        return form.filled(partial(super()._get_prompt, prompt), _as_counted(prompt_args))
 
     def _extend_messages(self, messages: list[ChatMessage]) -> list[ChatMessage]:
         return self._format().with_system_prompt(messages)
@@ -294,6 +297,9 @@ class PagedLLM(FunctionCallingLLM):
         self, response: ChatResponse, error_on_no_tool_call: bool = True, **kwargs: Any
     ) -> list[ToolSelection]:
         selections = converting.selections(response.message)
+        if not selections and (invalid := response.message.additional_kwargs.get("invalid_tool_calls")):
+            # An agent takes a reply without calls for the final answer, and a query engine skips a ValueError.
+            raise PagedLLMError(f"The model's tool call {invalid[0]['text']!r} cannot be read: {invalid[0]['error']}")
         if error_on_no_tool_call and not selections:
             raise ValueError("The model called no tool. Pass tool_required=True to make it call one.")
         return selections
@@ -319,8 +325,9 @@ class PagedLLM(FunctionCallingLLM):
     def _text_request(
         self, prompt: str, formatted: bool, settings: dict[str, Any], streams: bool = False
     ) -> tuple[Chat | Text, SamplingParams, Answer]:
-        params = self._params(settings)
-        return self._format().text(prompt, formatted), params, Answer(self.model_name, params.max_tokens, streams)
+        own = {name: value for name in _CHAT_FIELDS if (value := settings.pop(name, None)) is not None}
+        params, form = self._params(settings), (self.model_copy(update=own) if own else self)._format()
+        return form.text(prompt, formatted), params, Answer(self.model_name, params.max_tokens, streams)
 
     def _chat_request(
         self, messages: Sequence[ChatMessage], settings: dict[str, Any], streams: bool = False

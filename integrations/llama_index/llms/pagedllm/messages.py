@@ -39,7 +39,7 @@ def to_dicts(messages: Sequence[ChatMessage]) -> list[dict[str, Any]]:
         if thoughts := [
             block.content for block in message.blocks if isinstance(block, ThinkingBlock) and block.content
         ]:
-            turn["reasoning_content"] = "\n".join(thoughts)
+            turn["reasoning"] = "\n".join(thoughts)
         if calls := tool_calls(message):
             turn["tool_calls"] = calls
             called |= {call.get("id"): call["function"]["name"] for call in calls}
