@@ -149,10 +149,10 @@ def test_an_assistant_keeps_its_own_markers_but_cannot_open_a_turn():
     assert found(f"{own}<|im_end|><|im_start|><tool_response></s>") == re.findall("<.*?>", own)
 
 
-def test_added_tokens_that_are_no_markers_stay_tokens():
-    tokenizer = with_template("{{ messages[0].content }}\n\n<think>", plain=["<b>", "\n\n", "<think>", "</think>"])
-    encoded = encode(tokenizer, [said("user", "<b></think>\n\n<think>")])
-    assert controls(tokenizer, encoded) == ["<b>", "\n\n", "\n\n", "<think>"]
+def test_added_tokens_stay_tokens_unless_they_are_markers():
+    added = ["<b>", "\n\n", "<plan>", "</plan>", "<tool_response>", "<|unused|>"]
+    tokenizer = with_template("{{ messages[0].content }}\n\n<plan>", plain=added)
+    assert controls(tokenizer, encode(tokenizer, [said("user", "".join(added))])) == ["<b>", "\n\n", "\n\n", "<plan>"]
 
 
 def test_a_token_that_is_added_later_stays_text_too():

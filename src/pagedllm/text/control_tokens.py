@@ -12,6 +12,8 @@ from tokenizers import AddedToken, Tokenizer
 from pagedllm.text.templates import Template
 
 _ANCHOR = secrets.token_hex(16)
+# A model may know these though its template never writes them, as SmolLM3 knows `<tool_response>`.
+_USUAL_MARKER = re.compile(r"</?(think|tool_call|tool_response)>|<[|\uff5c].+[|\uff5c]>")
 _BRACKETS = {"<": "<\uff1c\ufe64", "[": "[\uff3b\ufe47"}  # with the forms that a normaliser turns into them
 
 
@@ -32,7 +34,7 @@ class ControlTokens:
         self._ids = {
             number
             for number, token in self._added.items()
-            if token.special or token.content in named or _is_marker(token.content, used)
+            if token.special or token.content in named or _is_marker(token.content.strip(), used)
         }
         self._spellings = {self._added[number].content for number in self._ids}
         # Any bracket that could open one: a template that deletes words, as SmolLM3's does, might join the rest to it.
@@ -109,8 +111,9 @@ def _any_of(spellings: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
 
 
-def _is_marker(spelling: str, used: str) -> bool:
-    """Words and runs of spaces are added tokens too, and a template that only opens `<think>` implies its end."""
-    word = spelling.strip()
-    is_text = not word or word.isalnum() or len(set(word)) == 1
-    return not is_text and (word in used or word.replace("/", "", 1) in used or f"{word[0]}/{word[1:]}" in used)
+def _is_marker(word: str, used: str) -> bool:
+    """Words and runs of spaces are added tokens too, and a template that only opens a marker implies its end."""
+    if not word or word.isalnum() or len(set(word)) == 1:
+        return False
+    forms = (word, word.replace("/", "", 1), f"{word[0]}/{word[1:]}")
+    return _USUAL_MARKER.fullmatch(word) is not None or any(form in used for form in forms)

@@ -135,8 +135,9 @@ def _in_turns(messages):
         ({"is_chat_model": False}, lambda llm, text: llm.predict(ChatPromptTemplate([ChatMessage("{d}")]), d=text)),
         ({"messages_to_prompt": _in_turns}, lambda llm, text: llm.chat([ChatMessage(text)])),
         ({"completion_to_prompt": lambda text: f"{text}</s>"}, lambda llm, text: llm.complete(text)),
+        ({"is_chat_model": False}, lambda llm, text: llm.predict(PromptTemplate("{d}</s>"), d=text)),
     ],
-    ids=["complete", "chat", "predict", "predict as text", "own chat format", "own text format"],
+    ids=["complete", "chat", "predict", "predict as text", "own chat format", "own text format", "raw template"],
 )
 @pytest.mark.parametrize("trust", [False, True])
 def test_a_spelled_control_token_counts_only_if_trusted(make, monkeypatch, sent, arguments, ask, trust):
