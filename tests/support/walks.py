@@ -15,7 +15,7 @@ def starter(vocabulary=None, **structure):
     """A function that makes a fresh matcher."""
     vocabulary = vocabulary or tokenizer()
     grammars = Grammars(vocabulary, len(vocabulary), frozenset({tiny.EOS}))
-    return functools.partial(grammars.matcher, "it", structure_grammar("it", StructuredOutputsParams(**structure)))
+    return grammars.starter("it", structure_grammar("it", StructuredOutputsParams(**structure)))
 
 
 def allowed(matcher):
@@ -42,8 +42,11 @@ def answers(schema, count, seed=0, longest=400):
 
 
 def can_write(text, vocabulary=None, **structure):
+    return accepts(starter(vocabulary, **structure)(), text, vocabulary)
+
+
+def accepts(matcher, text, vocabulary=None):
     """Whether `text`, in the tokens that it encodes to, is a whole answer."""
-    matcher = starter(vocabulary, **structure)()
     for token in [*(vocabulary or tokenizer()).encode(text, add_special_tokens=False), tiny.EOS]:
         if token not in allowed(matcher):
             return False

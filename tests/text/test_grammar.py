@@ -161,7 +161,7 @@ def test_a_time_has_no_leap_second(kind, day):
     grammars = Grammars(tokenizer, len(tokenizer), frozenset({tiny.EOS}))
 
     def write(text):
-        matcher = grammars.matcher("it", grammar)
+        matcher = grammars.starter("it", grammar)()
         return [matcher.advance(token) for token in tokenizer.encode(text, add_special_tokens=False)][-1]
 
     assert write(f'"{day}23:59:59.5+01:00"')

@@ -2,12 +2,13 @@
 
 import dataclasses
 import enum
+import itertools
 import json
 import random
 import re
 import typing
 from collections import Counter, OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from ipaddress import IPv4Address, IPv6Address
@@ -88,7 +89,7 @@ LEAVES = [
     *(pydantic.NaiveDatetime, pydantic.AwareDatetime, pydantic.PastDatetime, pydantic.FutureDatetime),
     *(pydantic.PastDate, pydantic.FutureDate, pydantic.HttpUrl, pydantic.AnyUrl, pydantic.FileUrl),
     *(pydantic.PostgresDsn, pydantic.NegativeInt, pydantic.NegativeFloat, pydantic.PositiveFloat, pydantic.JsonValue),
-    *(set, set[Level], frozenset[int], tuple[()], Counter[str], OrderedDict[int, bool]),
+    *(Hashable, set, set[Level], frozenset[int], tuple[()], Counter[str], OrderedDict[int, bool]),
     limited(Cat | Dog, discriminator="kind"),
     limited(float, gt=-1, lt=1),
     limited(float, gt=0.25, le=0.3),
@@ -222,6 +223,7 @@ def test_values_that_chance_would_miss_cannot_be_written(kind, text):
         (limited(dict[str, int], min_length=2), "min_length"),
         (limited(int, validation_alias=AliasPath("a", 0)), "AliasPath"),
         (dict[tuple[int, int], int], "keys"),
+        (Literal[Colour.RED], "Literal"),
         (set[Cat], "hashed"),
     ],
 )
@@ -260,3 +262,18 @@ def test_a_range_of_integers(low, high):
     numbers, pattern = range(-1200, 1200), re.compile(integers(low, high))
     expected = [n for n in numbers if (low is None or low <= n) and (high is None or n <= high)]
     assert [n for n in numbers if pattern.fullmatch(str(n))] == expected
+
+
+@pytest.mark.parametrize("more", [{}, {"multipleOf": 0.01}])
+def test_open_bounds_allow_what_lies_between_them_and_nothing_else(more):
+    ends = [None, -2, -1, -0.5, 0, 0.5, 1, 1.5, 10]
+    texts = [
+        sign + text for sign in ("", "-") for text in ("0.01", "0.4", "0.5", "0.9", "1", "1.0", "1.4", "2", "9", "10")
+    ]
+    for low, high in itertools.combinations([*ends, None], 2):
+        bounds = {key: end for key, end in (("exclusiveMinimum", low), ("exclusiveMaximum", high)) if end is not None}
+        start = walks.starter(json={"type": "number", **bounds, **more})
+        for text in ["0", "0.0", *texts]:
+            inside = (low is None or low < float(text)) and (high is None or float(text) < high)
+            assert walks.accepts(start(), text) == inside, (low, high, text)
+        assert not (high == 0 and walks.accepts(start(), "-0.0"))

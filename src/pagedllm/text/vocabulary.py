@@ -68,7 +68,7 @@ class _Encoder:
         self.special_token_ids = sorted(marks)
 
     def __call__(self, text: bytes) -> list[int]:
-        encoded = []
+        encoded: list[int] = []
         for token in self._reader.tokenize_bytes(text):
             encoded += self._reader.greedy_tokenize(self.tokens[token].decode()) if token in self._marks else [token]
         return encoded

@@ -16,6 +16,7 @@ _OPAQUE = {
     "import_string": "an ImportString",
     "PaymentCardNumber.validate": "a PaymentCardNumber",
 }
+_SCALAR = {"type": ["string", "number", "boolean", "null"]}
 _UNHASHABLE = ("list", "set", "dict", "typed-dict")
 
 
@@ -39,6 +40,8 @@ class Generator(GenerateJsonSchema):
         validator = getattr(function["function"], "__qualname__", "") if isinstance(function, dict) else ""
         if name := _OPAQUE.get(schema["type"]) or _OPAQUE.get(validator):
             return written | {UNENFORCED: name}
+        if schema.get("custom_error_type") == "is_hashable":
+            return written | _SCALAR
         if validator == "ByteSize._validate":
             return written | {"anyOf": [{"type": "integer", "minimum": 0}]}
         if validator == "EmailStr._validate":
@@ -60,6 +63,12 @@ class Generator(GenerateJsonSchema):
         if (encoding := self._settings.get("val_json_bytes", "utf8")) != "utf8":
             return written | {UNENFORCED: f"bytes in {encoding}"}
         return written | {"format": "ascii" if "max_length" in schema else "binary"}  # its length is in bytes
+
+    def literal_schema(self, schema: Any) -> Schema:
+        written = super().literal_schema(schema)
+        if not all(isinstance(value, str | int | float | None) for value in schema["expected"]):
+            written[UNENFORCED] = "a Literal of bytes, or of an Enum that is not also a str or an int"
+        return written
 
     def float_schema(self, schema: Any) -> Schema:
         finite = not schema.get("allow_inf_nan", self._settings.get("allow_inf_nan", True))
@@ -94,7 +103,7 @@ class Generator(GenerateJsonSchema):
         if schema.get("min_length", 0) < 2:
             del written["uniqueItems"]  # validation drops the repeats
         if items["type"] == "any":
-            written["items"] = {"type": ["string", "number", "boolean", "null"]}
+            written["items"] = dict(_SCALAR)
         elif items["type"] in _UNHASHABLE or items.get("cls", object).__hash__ is None:
             written[UNENFORCED] = "a set of items that cannot be hashed"
         return written
@@ -103,7 +112,7 @@ class Generator(GenerateJsonSchema):
         return self.set_schema(schema)
 
     def dict_schema(self, schema: Any) -> Schema:
-        written = super().dict_schema({name: value for name, value in schema.items() if name != "keys_schema"})
+        written = super().dict_schema(schema | {"keys_schema": {"type": "any"}})
         if schema.get("min_length", 0) > 1:
             written[UNENFORCED] = "a dict with a min_length above 1, as keys may repeat"
         if keys := self._keys(schema.get("keys_schema", {"type": "any"})):

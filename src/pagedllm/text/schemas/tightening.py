@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from decimal import Context, Decimal
 from typing import Any
 
 from pagedllm.text.schema_limits import Links
 from pagedllm.text.schemas.formats import ANY_TEXT, PATTERNS, bounds_pattern
+from pagedllm.text.schemas.number_bounds import round_bounds
 from pagedllm.text.schemas.ranges import either, escape
 
 Schema = dict[str, Any]
@@ -14,7 +14,6 @@ Schema = dict[str, Any]
 # Says what no grammar can enforce. It is refused only here, since a tool that is merely offered may have it.
 UNENFORCED = "x-unenforced"
 
-_FLOAT = Context(prec=15)  # the digits that survive being read as a float
 _NOTES = {"title", "description", "default", "examples"}
 _ROOT_KEYWORDS = {"$defs", "definitions", "$schema", "$id", "$anchor", "x-guidance"}
 
@@ -33,7 +32,7 @@ def tightened(given: Mapping[str, Any]) -> Schema:
         _name_keys(part, links)
     for _, part in parts:
         _spell_format(part)
-        _round_bounds(part)
+        round_bounds(part)
         _allow_null(part)
     return root
 
@@ -124,24 +123,6 @@ def _spell_format(schema: Schema) -> None:
             else:
                 schema["pattern"] = f"^{pattern}$"
         del schema["format"]
-
-
-def _round_bounds(schema: Schema) -> None:
-    """A number is read as a float, so 0.99999999999999999 is not below 1. llguidance reads its bounds so too."""
-    inner = {}
-    for inclusive, exclusive, inward in (
-        ("minimum", "exclusiveMinimum", _FLOAT.next_plus),
-        ("maximum", "exclusiveMaximum", _FLOAT.next_minus),
-    ):
-        for keyword in schema.keys() & {inclusive, exclusive}:
-            if type(bound := schema[keyword]) in (int, float) and 0 < abs(bound) < 1e300:
-                if abs(bound) > 2**53:
-                    schema[keyword] = float(inward(Decimal(str(bound))))
-                elif keyword == exclusive:
-                    inner[inclusive] = float(inward(Decimal(str(bound))))
-    if inner and schema.get("type") != "integer" and "multipleOf" not in schema:
-        # llguidance leaves out the numbers with which a bound begins, such as 0.99, and the second choice has those.
-        schema["allOf"] = [*schema.get("allOf", ()), {"anyOf": [inner, {"multipleOf": 1e-6}]}]
 
 
 def _allow_null(schema: Schema) -> None:
