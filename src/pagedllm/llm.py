@@ -75,7 +75,7 @@ class LLM:
         if isinstance(model, str | os.PathLike):
             held.owned = held.private = True
         previous = held.options
-        held.configure(options)
+        held.configure(options, by=self)
         try:
             self._engine()
         except BaseException:
@@ -214,6 +214,7 @@ class LLM:
             for batch, engine in list(self._live.items()):
                 batch.abandon()
                 engine.cancel(batch.requests, EngineError(_CLOSED))
+            self._attachment.withdraw(self)
             self._attachment.release()
 
     def __enter__(self) -> Self:

@@ -99,19 +99,6 @@ class Template:
         call = self.render([_USER, _calling(_SHORT_ID)], tools=[_TOOL]).partition("QUESTION")[2]
         return {*find(between), *find(system)[-1:], *(set(find(result)) - set(find(call)))}
 
-    def written_call(self) -> str | None:
-        """How the template writes a call of a tool; `None` unless it shows both tools and calls."""
-        asked = self.render([_USER], tools=[_TOOL])
-        called = self.render([_USER, _calling(_SHORT_ID)], tools=[_TOOL])
-        return called.rpartition("QUESTION")[2] if "some_tool" in asked and "VALUE" in called else None
-
-    def shows_several_calls(self) -> bool:
-        """Llama 3's rejects a turn with two calls, and GPT-OSS's leaves out the second."""
-        other = {**_CALL, "id": "jklmnopqr", "function": {"name": "some_tool", "arguments": {"key": "OTHER"}}}
-        turn = _calling(_SHORT_ID)
-        called = self.render([_USER, {**turn, "tool_calls": [*turn["tool_calls"], other]}], tools=[_TOOL])
-        return "VALUE" in called and "OTHER" in called
-
     def wrote(self, text: str) -> bool:
         """Whether `text` opens as this template's output does, and ends a turn as it does."""
         start = text.lstrip().removeprefix(self.tokenizer.bos_token or "").lstrip()

@@ -67,7 +67,10 @@ class PromptFormat:
         """`arguments` are those of `CHAT_ARGUMENTS`."""
         check_text_only(messages)
         messages = self.with_system_prompt(messages)
-        fields = {"enable_thinking": self.llm.enable_thinking, "trust_control_tokens": self.llm.trust_control_tokens}
+        fields: dict[str, Any] = {
+            "enable_thinking": self.llm.enable_thinking,
+            "trust_control_tokens": self.llm.trust_control_tokens,
+        }
         if self.templates_chats:
             return Chat(to_dicts(messages), template_arguments=self.template_arguments, **fields | arguments)
         forced = arguments.get("tool_choice") not in (None, "auto", "none")
