@@ -55,7 +55,7 @@ def test_a_message_does_not_get_the_fields_of_other_rows(replica):
 def test_reasoning_has_a_column_of_its_own(tmp_path, prompt, enable_thinking, reasoning):
     stage = pytest.importorskip("pagedllm.ray")
     folder = reciter.saved(tmp_path, *reciter.THOUGHT, "Four.")
-    replica = stage._Replica(folder, {}, tiny.greedy(9), "prompt", True, enable_thinking=enable_thinking)
+    replica = stage._Replica(folder, {}, SamplingParams(temperature=0), "prompt", True, enable_thinking=enable_thinking)
     (row,) = replica(stage.pa.table({"prompt": [prompt]})).to_pylist()
     assert (row["generated_reasoning"], row["generated_text"]) == (reasoning, "Four.")
 

@@ -25,7 +25,7 @@ def parts(*pieces):
     spelled = [to_bytes.pre_tokenize_str(piece)[0][0] for piece in pieces]
     words = ["<pad>", "<s>", "</s>", *sorted(to_bytes.alphabet()), *(word for word in spelled if word not in _MARKERS)]
     # Without merges, no prompt holds a piece.
-    core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    core = Tokenizer(models.BPE({word: index for index, word in enumerate(dict.fromkeys(words))}, []))
     core.pre_tokenizer, core.decoder = to_bytes, decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="<pad>", eos_token="</s>", chat_template=_TEMPLATE

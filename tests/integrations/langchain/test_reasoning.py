@@ -1,9 +1,10 @@
 import asyncio
 import operator
 from functools import reduce
+from typing import Literal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 pytest.importorskip("langchain_core")
 
@@ -22,7 +23,10 @@ CALL = ('<tool_call>{"name": "add", "arguments": {"a": 2', ', "b": 2}}', "</tool
 
 
 class Sum(BaseModel):
-    total: int
+    """After "{", the grammar leaves no choice."""
+
+    model_config = ConfigDict(extra="forbid")
+    total: Literal[4]
 
 
 def add(a: int, b: int = 0) -> int:
@@ -154,7 +158,7 @@ def test_the_schema_stays_with_the_question_while_tools_are_called():
 def test_with_tools_a_structured_model_answers_or_calls():
     answer, call = (
         make(*reply).with_structured_output(Sum, tools=[add], include_raw=True).invoke("Sum?")
-        for reply in (('{"total":', " 4}"), CALL)
+        for reply in (["{"], CALL)
     )
     assert (answer["parsed"], answer["raw"].content_blocks[0]) == (Sum(total=4), BLOCKS[0])
     assert (call["parsed"], call["parsing_error"], call["raw"].tool_calls[0]["name"]) == (None, None, "add")
@@ -165,5 +169,5 @@ def test_with_tools_a_structured_model_answers_or_calls():
 def test_an_agent_may_have_tools_and_a_schema():
     agents = pytest.importorskip("langchain.agents")
     strategy = agents.structured_output.ProviderStrategy(Sum)
-    agent = agents.create_agent(make('{"total":', " 4}"), [add], response_format=strategy)
+    agent = agents.create_agent(make("{"), [add], response_format=strategy)
     assert agent.invoke({"messages": ["Sum?"]})["structured_response"] == Sum(total=4)

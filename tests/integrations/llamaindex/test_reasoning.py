@@ -1,7 +1,8 @@
 import asyncio
+from typing import Literal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 pytest.importorskip("llama_index.core")
 
@@ -20,7 +21,10 @@ BLOCKS = [ThinkingBlock(content="Two and two."), TextBlock(text="It is four.")]
 
 
 class Sum(BaseModel):
-    total: int
+    """After "{", the grammar leaves no choice."""
+
+    model_config = ConfigDict(extra="forbid")
+    total: Literal[4]
 
 
 def add(a: int, b: int = 0) -> int:
@@ -58,7 +62,7 @@ def test_a_query_engine_sees_only_the_answer(streaming):
 
 
 def test_a_structured_prediction_follows_the_reasoning():
-    llm, prompt = reciting('{"total":', " 4}"), PromptTemplate("Sum?")
+    llm, prompt = reciting("{"), PromptTemplate("Sum?")
     assert llm.structured_predict(Sum, prompt) == list(llm.stream_structured_predict(Sum, prompt))[-1] == Sum(total=4)
 
 
