@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import pagedllm
 import tiny
@@ -85,3 +86,51 @@ def test_an_interrupt_anywhere_leaves_the_engine_usable(install, arguments):
     other.shutdown()
     assert count > 300
     assert registry.attachment(model).engine(model) is engine
+
+
+def interrupted(work, *files):
+    """Runs `work` once for each call and return in `files`, with an interrupt there, and yields the place."""
+    interrupter = Interrupter(())
+
+    def only_there(frame, event, argument):
+        if frame.f_code.co_filename.endswith(files):
+            interrupter(frame, event, argument)
+
+    while True:
+        interrupter.raised = kept = None
+        try:
+            sys.setprofile(only_there)
+            work()
+        except KeyboardInterrupt as error:
+            kept = error  # as a REPL does, and with it the frames
+        finally:
+            sys.setprofile(None)
+        if interrupter.raised is None:
+            return
+        yield interrupter.raised
+        del kept
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_pipeline_leaves_no_answer_for_the_next_call():
+    model = pagedllm.enable(tiny.model(num_hidden_layers=1, hidden_size=32, num_attention_heads=2))
+    pipe = transformers.pipeline("text-generation", model=model, tokenizer=tiny.tokenizer(), device="cpu")
+    inputs = tiny.padded([ROW]) | {"max_new_tokens": 2}
+    expected = model.generate(**inputs, backend="transformers")
+    places = []
+    for place in interrupted(lambda: pipe(["ab", "c"], max_new_tokens=1, do_sample=False), "backend/pipelines.py"):
+        places.append(place)
+        assert torch.equal(model.generate(**inputs), expected), place
+    assert len(places) > 20
+
+
+@pytest.mark.slow
+def test_an_interrupt_while_the_engine_starts_leaves_gradients_on():
+    model = tiny.model(num_hidden_layers=1, hidden_size=32, num_attention_heads=2)
+    held = registry.attachment(model)
+    places = []
+    for place in interrupted(lambda: (held.release(), held.engine(model)), "models/modes.py"):
+        places.append(place)
+        assert torch.is_grad_enabled(), place
+        assert not torch.is_inference_mode_enabled(), place
+    assert len(places) > 20

@@ -1,9 +1,16 @@
 """Cached pages never outlive the weights that made them."""
 
 import asyncio
+import copy
+import functools
+import gc
+import pickle
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
+import accelerate
+import peft
 import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_hook
@@ -135,3 +142,67 @@ def test_gathered_calls_share_one_inspection_and_a_later_call_gets_its_own():
                 tuple(tiny.solo(model, [5], 6))
             }
             assert inspect.call_count == count
+
+
+def test_a_new_forward_is_seen_though_it_has_the_address_of_the_last():
+    model = pagedllm.enable(tiny.model(), per_token_hooks=True)
+    mlp = model.model.layers[0].mlp
+
+    def scaled(module, x, scale):
+        return type(module).forward(module, x) * scale
+
+    for scale in (1, -1, 2, -2):
+        mlp.forward = functools.partial(scaled, mlp, scale=scale)
+        tiny.assert_paged_is_stock(model, **CALL)
+        del mlp.forward
+
+
+def test_a_refusal_ends_when_the_weights_are_mended():
+    model = tiny.model()
+    weight = model.lm_head.weight.data
+    kept = weight.clone()
+    weight.fill_(torch.nan)
+    for _ in range(3):
+        with pytest.raises(pagedllm.UnsupportedError, match="NaN"):
+            model.generate(**CALL, backend="paged")
+    weight.copy_(kept)
+    tiny.assert_paged_is_stock(model, **CALL)
+
+
+def test_an_adapter_on_a_parameter_keeps_the_cache_until_an_edit():
+    config = peft.LoraConfig(target_modules=[], target_parameters=["v_proj.weight"])
+    model = peft.get_peft_model(tiny.model(), config).eval()
+    for _ in range(2):
+        before = tiny.assert_paged_is_stock(model, **CALL)
+    assert pagedllm.stats(model).cached_tokens == 64
+    model.get_decoder().layers[0].self_attn.v_proj.lora_B["default"].weight.data.normal_()
+    assert not torch.equal(tiny.assert_paged_is_stock(model, **CALL), before)
+
+
+class Steerer:
+    def __init__(self, model):
+        self.model = model
+        pagedllm.enable(model, per_token_hooks=True).model.layers[0].register_forward_hook(self.hook)
+
+    def hook(self, module, inputs, output):
+        return -output
+
+
+@pytest.mark.parametrize(
+    "prepare", [Steerer, lambda m: accelerate.dispatch_model(m, {"": "cpu"}, force_hooks=True)], ids=["hook", "placed"]
+)
+def test_a_model_whose_code_refers_to_it_is_still_freed(prepare):
+    prepare(model := tiny.model())
+    tiny.assert_paged_is_stock(model, **CALL)
+    alive = weakref.ref(model.lm_head.weight)
+    del model
+    tiny.eventually(lambda: (gc.collect(), alive() is None)[1])
+
+
+def test_a_model_with_the_users_code_can_be_copied_pickled_and_saved(tmp_path):
+    Steerer(model := tiny.model())
+    expected = tiny.assert_paged_is_stock(model, **CALL)
+    model.save_pretrained(tmp_path)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert pagedllm.stats(other).steps == 0
+        assert torch.equal(other.generate(**CALL), expected)

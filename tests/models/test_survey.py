@@ -3,14 +3,17 @@
 import contextvars
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
 import peft
 import pytest
 import torch
+import transformers
 from accelerate import hooks as placing
 from torch import nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
@@ -163,3 +166,133 @@ def test_a_refused_call_with_adapter_names_leaves_no_hook(more):
         model.generate(**CALL, adapter_names=["__base__"] * 3, backend="paged", **more)
     assert not any(module._forward_pre_hooks for module in model.modules())
     assert torch.equal(model.generate(**CALL), expected)
+
+
+def wrapping(owner, name, change):
+    real = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *arguments, **named: change(real(*arguments, **named)))
+
+
+class Watching(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+UNRUNNABLE = {
+    "a patched __call__ on model.layers.0": lambda: wrapping(modeling_llama.LlamaDecoderLayer, "__call__", abs),
+    "a patched _call_impl": lambda: wrapping(nn.Linear, "_call_impl", abs),
+    "DynamicCache.update": lambda: wrapping(transformers.DynamicCache, "update", tuple),
+    "DynamicLayer.update": lambda: wrapping(transformers.cache_utils.DynamicLayer, "update", tuple),
+    "sdpa mask function": lambda: mock.patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._global_mapping, sdpa=lambda **_: None),
+    "scaled_dot_product_attention": lambda: wrapping(nn.functional, "scaled_dot_product_attention", abs),
+    "_update_model_kwargs": lambda: wrapping(transformers.GenerationMixin, "_update_model_kwargs_for_generation", dict),
+    "torch mode Watching": Watching,
+}
+
+
+@pytest.mark.parametrize("cause", UNRUNNABLE)
+def test_code_around_the_model_that_the_engine_would_skip_is_refused_while_it_is_there(cause):
+    model = tiny.model()
+    model.generate(**CALL, backend="paged")
+    with UNRUNNABLE[cause](), pytest.raises(UnsupportedError, match=cause):
+        model.generate(**CALL, backend="paged")
+    with torch.device("cpu"):  # a mode of torch's own
+        tiny.assert_paged_is_stock(model, **CALL)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(nn.functional, "silu"), (nn.functional, "linear"), (transformers.RepetitionPenaltyLogitsProcessor, "__call__")],
+    ids=["silu", "linear", "processor"],
+)
+def test_a_later_patch_of_torch_or_of_a_processor_is_run(owner, name):
+    model, call = tiny.model(), CALL | {"repetition_penalty": 1.1}
+    before = tiny.assert_paged_is_stock(model, **call)
+    with wrapping(owner, name, torch.neg):
+        assert not torch.equal(tiny.assert_paged_is_stock(model, **call), before)
+
+
+def test_a_method_added_to_the_cache_needs_no_word(monkeypatch):
+    monkeypatch.setattr(transformers.DynamicCache, "get_usable_length", lambda *_: 0, raising=False)
+    tiny.assert_paged_is_stock(tiny.model(), **CALL)
+
+
+def test_masking_past_tokens_during_a_call_is_an_error():
+    model = tiny.model()
+
+    @functools.wraps(real := model.prepare_inputs_for_generation)
+    def forgetting(input_ids, **named):
+        mask = torch.ones_like(input_ids)
+        mask[:, : input_ids.shape[1] - 48] = 0
+        return real(input_ids, **named) | {"attention_mask": mask}
+
+    model.prepare_inputs_for_generation = forgetting
+    with pytest.raises(UnsupportedError, match="mask of past tokens"):
+        model.generate(**CALL, backend="paged")
+
+
+def test_a_callable_object_is_the_users_code():
+    class Activation:
+        decoding = 1
+
+        def __call__(self, x):
+            return x.relu() * (self.decoding if x.shape[1] == 1 else 1)
+
+    model = tiny.model()
+    del model.model.layers[0].mlp.act_fn
+    model.model.layers[0].mlp.act_fn = activation = Activation()
+    tiny.assert_paged_is_stock(model, **CALL)
+    activation.decoding = -3
+    assert_refused(model, "off stock's")
+
+
+@pytest.mark.parametrize("where", [(slice(None), slice(300, None)), slice(6, None)], ids=["position", "row"])
+def test_the_first_trial_of_a_module_reaches_further(where):
+    def steer(hidden, _):
+        hidden[where] += PUSH
+        return hidden
+
+    model = tiny.model()
+    model.model.layers[0] = Steered(model.model.layers[0], steer)
+    assert_refused(model, "off stock's")
+
+
+def test_a_vouched_hook_gets_the_users_own_module_and_shares_its_attributes_with_forward():
+    class Scaled(nn.Module):
+        def forward(self, x):
+            self.given = x
+            return x * self.scale
+
+    model = pagedllm.enable(tiny.model(), per_token_hooks=True)
+    model.model.layers[0].mlp = scaled = Scaled()
+    pushes = {model.model.layers[1]: PUSH}
+    model.model.layers[1].register_forward_hook(lambda module, _, output: output + pushes.get(module, 0))
+    scaled.register_forward_pre_hook(lambda module, inputs: setattr(module, "scale", inputs[0].sin()))
+    scaled.register_forward_hook(lambda module, _, output: output - module.given)
+    tiny.assert_paged_is_stock(model, **CALL)
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_an_llms_word_for_the_hooks_ends_with_it(enabled):
+    model = pagedllm.enable(tiny.model(), per_token_hooks=enabled)
+    model.lm_head.register_forward_hook(lambda *_: None)
+    first, second = LLM(model, per_token_hooks=True), LLM(model, per_token_hooks=True)
+    first.close()
+    tiny.assert_paged_is_stock(model, **CALL)
+    second.close()
+    if enabled:
+        tiny.assert_paged_is_stock(model, **CALL)
+    else:
+        assert_refused(model, "a hook on lm_head")
+
+
+def test_a_refusal_leaves_the_hooks_of_another_threads_call():
+    config = peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    model, call = peft.get_peft_model(tiny.model(), config).eval(), CALL | {"adapter_names": ["__base__"] * 3}
+
+    def beside(_, scores):
+        with ThreadPoolExecutor(1) as thread, pytest.raises(UnsupportedError):
+            thread.submit(model.generate, **CALL, backend="paged").result()
+        return scores
+
+    assert torch.equal(model.generate(**call, logits_processor=[beside]), model.generate(**call))

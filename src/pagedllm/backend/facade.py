@@ -17,12 +17,13 @@ from pagedllm.backend.session import Session
 from pagedllm.engine import registry
 from pagedllm.errors import LimitError, UnsupportedError
 from pagedllm.interrupts import then_surely
-from pagedllm.models import rope
+from pagedllm.models import modes, patches, rope
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.user_code import from_library
 from pagedllm.runner.capture_lock import without_recording
 
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
+_UPDATE = "_update_model_kwargs_for_generation"
 # With a model's own version of any of these, or with any of these arguments, the engine cannot run rows by itself.
 _LOOP_HELPERS = (
     "prepare_inputs_for_generation",
@@ -30,7 +31,7 @@ _LOOP_HELPERS = (
     "_get_stopping_criteria",
     "_prefill",
     "_prepare_position_ids_for_generation",
-    "_update_model_kwargs_for_generation",
+    _UPDATE,
 )
 # In these models, transformers overrides the two only for images and sound, or to drop the cache where the engine does.
 _INPUT_HELPERS = ("prepare_inputs_for_generation", "_prepare_position_ids_for_generation")
@@ -58,6 +59,11 @@ def start(
     `UnsupportedError` and `LimitError` come only before any work, so stock can still run the call.
     """
     arguments.check_settings(given)
+    for mode in modes.users_modes():
+        raise arguments.refuse(f"a call under the torch mode {mode}", "the engine's thread would not be under it")
+    # It could mask columns anew, and the engine would then compute the others again, where stock keeps their keys.
+    if not from_library(getattr(model, _UPDATE)):
+        raise arguments.refuse(f"a model with its own {_UPDATE}", "the engine keeps the mask and the cache itself")
     given = arguments.without_text_marks(model, given)
     session = Session(model, registry.attachment(model).engine(model), given, cache_salt)
     for name in _LOOPS:
@@ -87,6 +93,10 @@ def _is_plain(model: Any, given: dict[str, Any]) -> bool:
 def _overrides(model: Any, name: str) -> bool:
     function = getattr(getattr(model, name), "__func__", None)
     return function is not getattr(GenerationMixin, name) or not from_library(function)
+
+
+def _any_patched(processors: Any, criteria: Any) -> bool:
+    return any(patches.is_patched(type(item)) for item in (processors, criteria, *processors, *criteria))
 
 
 def _lockstep(loop: Callable[..., Any]) -> Callable[..., Any]:
@@ -161,7 +171,7 @@ def _facade_class(base: Any) -> type:
             if self._plain and not (config.return_dict_in_generate and (config.output_scores or config.output_logits)):
                 arguments.check_settings(more)
                 found = rules.translate(logits_processor, stopping_criteria, config.do_sample, input_ids.shape[1])
-                if found is not None:
+                if found is not None and not _any_patched(logits_processor, stopping_criteria):
                     return FreeRun(
                         self._session, input_ids, more.get("attention_mask"), found, config._pad_token_tensor, config
                     )

@@ -64,6 +64,9 @@ class LockstepCache(DynamicCache):
             raise arguments.refuse(
                 "this model's prepare_inputs_for_generation", "it adds embeddings or padding to an answer"
             )
+        elif not np.array_equal(kept[:, :past], self.history.mask):
+            # The engine would compute the other columns again, where stock keeps their keys.
+            raise arguments.refuse("this model's prepare_inputs_for_generation", "it changes the mask of past tokens")
 
         given = past + np.arange(ids.shape[1]) if positions is None else positions.cpu().numpy()
         if given.shape not in ((ids.shape[1],), (1, ids.shape[1]), ids.shape):

@@ -21,6 +21,7 @@ from pagedllm.backend.facade import NeedsLockstepError
 from pagedllm.backend.free_running import FreeRun
 from pagedllm.engine import registry
 from pagedllm.errors import InvalidRequestError, UnsupportedError
+from pagedllm.interrupts import then_surely
 from pagedllm.models import private_names
 from pagedllm.models.loading import unwrap
 from pagedllm.models.user_code import from_library
@@ -157,8 +158,9 @@ class _LookAhead:
         return ticket, True
 
     def _with(self, ticket: Ticket, batch: Any) -> Any:
-        token = _ticket.set(ticket)
-        try:
+        def forward() -> Any:
+            _ticket.set(ticket)
             return self._forward(batch)
-        finally:
-            _ticket.reset(token)
+
+        # A ticket that stayed would give its answer to the next call.
+        return then_surely(forward, lambda: _ticket.set(None))

@@ -8,6 +8,7 @@ from transformers import DynamicCache
 from pagedllm.backend.history import History
 from pagedllm.errors import UnsupportedError
 from pagedllm.models import changes, rope
+from pagedllm.models.modes import without_gradients
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.shadow import make_shadow
 from pagedllm.models.weights import Weights
@@ -29,7 +30,7 @@ class ReturnedCache(DynamicCache):
         self._fill()
         return self.__reduce_ex__(protocol)
 
-    @torch.no_grad()
+    @without_gradients
     def _fill(self) -> None:
         model, history, autocast, state, weights, checksums = self._pending
         precision = torch.autocast(model.device.type, autocast, enabled=autocast is not None)

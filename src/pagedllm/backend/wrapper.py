@@ -22,12 +22,9 @@ def install() -> None:
     def generate(
         self: Any, *args: Any, backend: str | None = None, cache_salt: str | None = None, **kwargs: Any
     ) -> Any:
-        try:
-            return dispatch(self, args, backend, cache_salt, kwargs)
-        except BaseException:
-            if getattr(self, "peft_config", None):
-                peft_hooks.remove(self)
-            raise
+        if getattr(self, "peft_config", None):
+            return peft_hooks.removing_on_error(self, lambda: dispatch(self, args, backend, cache_salt, kwargs))
+        return dispatch(self, args, backend, cache_salt, kwargs)
 
     def dispatch(
         self: Any, args: tuple[Any, ...], backend: str | None, cache_salt: str | None, kwargs: dict[str, Any]

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch import nn
 
@@ -19,9 +19,9 @@ from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.interrupts import holding
 from pagedllm.models import changes
 from pagedllm.models.paged_model import PagedModel
-from pagedllm.models.probe import Probe
+from pagedllm.models.probe import AGAIN, Probe
 from pagedllm.models.support import tensor_parallel_ranks
-from pagedllm.models.weights import Weights
+from pagedllm.models.weights import Weights, reassigned
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
 from pagedllm.runner.host import LocalHost
@@ -38,7 +38,7 @@ class _Look(NamedTuple):
 
 
 class Attachment:
-    """What pagedllm keeps for one model. It holds no reference to the model, and the model none to it."""
+    """What pagedllm keeps for one model. Only through the user's code can it refer to the model: see `_Anchor`."""
 
     def __init__(self) -> None:
         self.options = Options()
@@ -49,6 +49,7 @@ class Attachment:
         self.counters = Counters()
         self.peers: Peers | None = None  # the other ranks, where each runs the same program
         self.version: object = None  # which of its name's checkpoints the model is, where workers hold the weights
+        self._vouchers: WeakSet[Any] | None = None  # the open `LLM`s, if `per_token_hooks` rests on their word alone
         self.forget()
 
     def forget(self) -> None:
@@ -65,6 +66,7 @@ class Attachment:
 
         Looking for changes takes a while, so one look serves all the calls that were `asked` before it began.
         """
+        self._drop_lapsed_word()
         since = now() if asked is None else asked
         return holding(self._lock, lambda: self._just_inspected(model, since) or self._inspect(model))
 
@@ -79,14 +81,31 @@ class Attachment:
             self._checksums = checksums if self.private else None
         return changes.settings(model), checksums
 
-    def configure(self, options: dict[str, Any]) -> None:
+    def configure(self, options: dict[str, Any], by: object = None) -> None:
+        """With `by`, `per_token_hooks=True` lasts only until that object is withdrawn or collected."""
+        self._drop_lapsed_word()
         updated = self.options.updated(options)
         if updated.ranks != self.options.ranks:
             raise InvalidRequestError(
                 "tensor_parallel_size and pipeline_parallel_size split a model as it loads, but this one is already "
                 "loaded. Give LLM its hub id or folder."
             )
+        if "per_token_hooks" in options:
+            if by is None or not updated.per_token_hooks:
+                self._vouchers = None
+            elif not self.options.per_token_hooks:
+                self._vouchers = WeakSet([by])
+            elif self._vouchers is not None:
+                self._vouchers.add(by)
         self.options = updated
+
+    def withdraw(self, by: object) -> None:
+        if (vouchers := self._vouchers) is not None:
+            vouchers.discard(by)
+
+    def _drop_lapsed_word(self) -> None:
+        if (vouchers := self._vouchers) is not None and not vouchers:
+            self.options, self._vouchers = self.options.updated({"per_token_hooks": False}), None
 
     def release(self, reason: str | None = None) -> None:
         """Give the memory back. Live requests fail with `reason`, or without one run to their end."""
@@ -160,15 +179,18 @@ class Attachment:
             self._verdict = verdict = judge(model, state, self.options, self._verdict)
             if verdict.model is not None and self.peers is None and (ranks := tensor_parallel_ranks(model)):
                 self.peers = Peers(ranks)
+            if verdict.model is not None and verdict.model.runs_user_code:
+                vars(model)["_pagedllm"] = _Anchor(self)
+                _attachments[model] = ref(self)
         elif verdict.model is not None and verdict.model.needs_trials:
-            Probe(model, verdict.model, thorough=True).check(verdict.model)
+            Probe(model, verdict.model, AGAIN).check(verdict.model)
         if verdict.model is None:
             raise UnsupportedError(verdict.refusal)
         return verdict.model
 
     def _start(self, model: Any, paged: PagedModel, state: changes.State) -> Engine:
         host = LocalHost(paged) if self.peers is None else PeerHost(paged, self.peers)
-        weights = None if self.private else Weights(state.tensors, paged.kernels, paged.device)
+        weights = None if self.private else Weights(state.tensors, paged.kernels, paged.device, reassigned(model))
         return Engine(host, self._drafts.attach(model, self.options), self.options, self.counters, self.owned, weights)
 
     def _retire_engine(self) -> None:
@@ -181,24 +203,41 @@ class Attachment:
         return Stats(**self.counters.for_stats()) if engine is None else engine.stats()
 
 
-_attachments: WeakKeyDictionary[nn.Module, Attachment] = WeakKeyDictionary()
+class _Anchor:
+    """The shadow shares the user's code, which may refer to the model. The registry would then keep it for ever.
+
+    So such a model holds its attachment itself, and the two are collected together.
+    """
+
+    def __init__(self, held: Attachment) -> None:
+        self._held = held
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # a copy or a pickle of the model has nothing of ours
+
+
+_attachments: WeakKeyDictionary[nn.Module, Attachment | ref[Attachment]] = WeakKeyDictionary()
 
 
 def find(model: nn.Module) -> Attachment | None:
-    return _attachments.get(model)
+    held = _attachments.get(model)
+    return held() if isinstance(held, ref) else held
 
 
 def attachment(model: nn.Module) -> Attachment:
-    return find(model) or _attachments.setdefault(model, Attachment())
+    return find(model) or register(model, Attachment())
 
 
 def register(model: nn.Module, held: Attachment) -> Attachment:
-    return _attachments.setdefault(model, held)
+    _attachments.setdefault(model, held)
+    if (found := find(model)) is None:  # its anchor has been removed
+        _attachments[model] = found = held
+    return found
 
 
 def _after_fork() -> None:
     # The child has none of the parent's threads, so an engine's locks and requests mean nothing there.
-    for held in _attachments.values():
+    for held in filter(None, map(find, list(_attachments))):
         held.forget()
 
 

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import pagedllm_kernels
+from pagedllm.devices import is_gpu
 from pagedllm.errors import UnsupportedError
 from pagedllm.models import changes, weights
 from pagedllm.models.attach import attach
 from pagedllm.models.paged_model import PagedModel
+from pagedllm.models.probe import TrialError
 from pagedllm.models.survey import survey
 from pagedllm.options import Options
 
@@ -17,29 +20,41 @@ class Verdict:
     options: object
     model: PagedModel | None
     refusal: str = ""
-    versions: object = None  # of a refused model's weights, once the refusal has come twice
+    digest: object = None  # of a refused model's weights, once the refusal has come twice
+    tried: bool = False  # a trial refused it, so the weights' values may be the cause
 
     def holds_for(self, state: changes.State, options: Options) -> bool:
         if self.state is None or self.options != options.for_shadow:
             return False
         if self.model is None:
-            return self.state == state and self.versions == weights.versions(state.tensors)
+            return self.state == state and self.digest == _digest(state, self.tried)
         return self.state.has_shadow_of(state)
 
 
 def judge(model: Any, state: changes.State, options: Options, earlier: Verdict | None) -> Verdict:
     """`state` is the model's, just now. Another thread may change it at any moment. `earlier` is a refusal."""
-    paged, refusal, versions = None, "", None
+    paged, refusal, digest, tried = None, "", None, False
     with changes.comparing_shadows(state) as differing:
         try:
             paged = attach(model, options)
         except UnsupportedError as error:
-            refusal = str(error)
+            refusal, tried = str(error), isinstance(error, TrialError)
     # An edit of the weights between its two runs makes the trial fail, so one failure is not final.
     if paged is None and earlier is not None and earlier.state == state and not _tried_user_code(model, options):
-        versions = weights.versions(state.tensors)
+        digest = _digest(state, tried)
     steady = not differing and changes.inspect(model).has_shadow_of(state)
-    return Verdict(state if steady else None, options.for_shadow, paged, refusal, versions)
+    return Verdict(state if steady else None, options.for_shadow, paged, refusal, digest, tried)
+
+
+def _digest(state: changes.State, tried: bool) -> object:
+    """An edit through `.data` raises no version, but reading every byte is worth it only after a trial."""
+    if tried:
+        device = state.tensors[0].device
+        # Triton's kernels have not been checked on this card.
+        kernels = pagedllm_kernels.reference if is_gpu(device) else pagedllm_kernels.for_device(device)
+        if (found := weights.Weights(state.tensors, kernels, device)).readable:
+            return found.checksums()
+    return weights.versions(state.tensors)
 
 
 def _tried_user_code(model: Any, options: Options) -> bool:

@@ -9,8 +9,9 @@ import pagedllm_kernels
 from pagedllm.errors import UnsupportedError
 from pagedllm.models import attention, ladder, latent, placement, positions, rope, stages
 from pagedllm.models.changes import autocast_dtype
+from pagedllm.models.modes import without_gradients
 from pagedllm.models.paged_model import PagedModel
-from pagedllm.models.probe import Probe
+from pagedllm.models.probe import FIRST, Probe
 from pagedllm.models.shadow import make_shadow
 from pagedllm.models.support import check_model, refuse
 from pagedllm.models.survey import Survey, survey
@@ -18,6 +19,7 @@ from pagedllm.options import Options
 from pagedllm.paging import Paging
 
 
+@without_gradients
 def attach(model: Any, options: Options, keeps_all: bool = False) -> PagedModel:
     """Build and probe the shadow of `model`, for this thread's autocast setting.
 
@@ -62,7 +64,7 @@ def _probed(model: Any, options: Options) -> PagedModel:
     if kernels is not pagedllm_kernels.reference:
         paged = ladder.Ladder(model, paged, probe, functools.partial(_shadow, model), options).fastest(kernels)
     if paged.needs_trials or code.remote:
-        Probe(model, paged, thorough=True).check(paged)
+        Probe(model, paged, FIRST).check(paged)
     if options.batch_invariant and not paged.invariant:
         if faults := ladder.describe_faults(paged.choices):
             raise UnsupportedError(f"batch_invariant=True needs kernels that failed their check. {faults}")

@@ -1,5 +1,7 @@
 """Noticing, cheaply and on every call, that the user has changed the model. `weights.py` reads its tensors' bytes."""
 
+import functools
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -87,7 +89,7 @@ class _Describer:
     def module(self, module: nn.Module, attributes: Mapping[str, Any]) -> list[object]:
         children, names, buffers = attributes["_modules"], attributes.keys() - _SKIPPED, attributes["_buffers"]
         found: list[object] = [type(module), type(module).forward, *children, *map(id, children.values())]
-        found += user_code.hooks_in(attributes)
+        found += ((key, _identity(hook)) for key, hook in user_code.hooks_in(attributes).items())
         if "rope_type" in names and (scratch := rope.scratch(module)):
             names, buffers = names - scratch, {name: x for name, x in buffers.items() if name not in scratch}
             found += [buffer.tolist() for buffer in buffers.values()]  # the shadow has its own copy of these
@@ -118,4 +120,17 @@ class _Describer:
             return value
         if isinstance(value, PreTrainedConfig) and not any(value is known for known in self._configs):
             self._configs.append(value)
-        return id(value), *map(self._value, quantised.parts(value))
+        if isinstance(value, functools.partial):  # the shadow may have its own copy of the keywords
+            return _identity(value), self._value(value.keywords)
+        return _identity(value), *map(self._value, quantised.parts(value))
+
+
+def _identity(value: Any) -> object:
+    """Equal only for the very same object. An id alone would not do, since a freed object's is used again.
+
+    Python gives out one weak reference for each object, so a comparison never reaches the object's own `__eq__`.
+    """
+    try:
+        return id(value), weakref.ref(value)
+    except TypeError:
+        return id(value), value

@@ -96,10 +96,10 @@ class Ladder:
         plain, kernels, invariant = self._plain, selection.kernels, self._options.batch_invariant and fuse
         count, whole = fusion.install(shadow, kernels, plain.layers, invariant) if fuse else (0, False)
         whole = whole and selection.takes_head
-        if selection.takes_experts:
+        if selection.takes_experts and plain.fusable:
             experts.install(shadow, kernels)
         # On a GPU, a launch from Python costs more than our linear kernel gains.
-        if not (triton or is_gpu(plain.device)):
+        if plain.fusable and not (triton or is_gpu(plain.device)):
             linears.install(shadow, kernels, invariant)
         elif whole:
             linears.install(shadow.get_output_embeddings(), kernels, invariant)

@@ -5,13 +5,16 @@ import functools
 import torch
 from torch import Tensor, nn
 
+from pagedllm.models import peft_hooks
 from pagedllm.models.user_code import is_plain
 from pagedllm_kernels import DTYPES, Kernels, Linear
 
 
 def install(shadow: nn.Module, kernels: Kernels, invariant: bool) -> None:
+    # The kernel would keep the weight as it is now. No trial shows that while the adapter is still zero.
+    swapped = {wrapper.get_base_layer() for wrapper in peft_hooks.swappers(shadow)}
     for module in shadow.modules():
-        if isinstance(module, nn.Linear) and suits(module):
+        if isinstance(module, nn.Linear) and suits(module) and module not in swapped:
             vars(module)["forward"] = functools.partial(_linear, kernels, Linear(module.weight, module.bias), invariant)
 
 

@@ -49,7 +49,7 @@ class PagedModel(ModelFacts):
     hidden_size: int
     keeps_logits: bool  # its forward takes logits_to_keep
     needs_trials: bool = False  # it runs the user's code, for which nobody has vouched
-    fusable: bool = True  # no function has been patched that a fused layer would skip
+    fusable: bool = True  # no function has been patched that a kernel would skip
     has_head: bool = True  # an earlier stage of a pipeline gives no logits
     invariant: bool = False  # a request's logits have the same bits in any batch
 

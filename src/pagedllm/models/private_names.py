@@ -74,7 +74,7 @@ def is_output_recorder(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
-# What a call of stock `generate`, a trainer or PEFT sets on a model, with no bearing on its forward pass in eval mode.
+# What a call of stock `generate`, a trainer, PEFT or our registry sets on a model, with no bearing on an eval pass.
 INCIDENTAL_ATTRIBUTES = frozenset(
     {
         "_cache",
@@ -82,6 +82,7 @@ INCIDENTAL_ATTRIBUTES = frozenset(
         "_gradient_checkpointing_func",
         "_last_compile_config",
         "_output_capturing_hooks_installed",
+        "_pagedllm",
         "generate",
         "generation_config",
         "gradient_checkpointing",

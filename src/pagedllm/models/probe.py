@@ -15,6 +15,7 @@ from pagedllm.devices import is_gpu
 from pagedllm.errors import UnsupportedError
 from pagedllm.models import mixers, quantised, rope
 from pagedllm.models.attention import PackedRow, Past
+from pagedllm.models.modes import without_gradients
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.recorder import RecordingStep
@@ -24,8 +25,10 @@ from pagedllm_kernels import AttentionBatch, Kernels, Layout
 from pagedllm_kernels.causes import cause_of
 from pagedllm_kernels.selfcheck.needs import AttentionShape, Logits
 
-_PAGE_SIZE, _PAGES = 16, 3  # for each of two sequences
-_LENGTH, _THOROUGH_LENGTH = 8, 40
+_PAGE_SIZE, _PAGES = 16, 3  # for each sequence
+# The sequences of a trial, and their length. The last two are thorough: when the user's code is new, and at each call.
+# Code that goes by a place in the row shows only if the packed row reaches that place.
+_BRIEF, FIRST, AGAIN = (2, 8), (8, 48), (4, 40)
 _DECODED = 2  # the last tokens of a thorough trial come one at a time
 
 # The root mean square of the difference in logits, as a share of their spread.
@@ -34,28 +37,35 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 Spans = dict[int, tuple[int, int]]  # by sequence
 
 
+class TrialError(UnsupportedError):
+    """A refusal that came from running the model."""
+
+
 class Probe:
-    def __init__(self, model: Any, paged: PagedModel, thorough: bool = False) -> None:
+    @without_gradients
+    def __init__(self, model: Any, paged: PagedModel, size: tuple[int, int] = _BRIEF) -> None:
         """Takes stock's logits. `discover` and `check` raise `UnsupportedError` unless a shadow's are the same.
 
-        A `thorough` one is for code that may go by a step's shape, by the cache or by the caller's context.
+        A thorough one is for code that may go by a step's shape, by the cache or by the caller's context.
         """
-        self._model, self._thorough = model, thorough
+        (count, length), thorough = size, size != _BRIEF
+        self._model, self._thorough, self._count = model, thorough, count
         self.shapes: list[AttentionShape] = []  # of each call of attention, once they are discovered
         self.logits: Logits | None = None
-        threshold = _THOROUGH_LENGTH if paged.paging.rope is None else paged.paging.rope.threshold
-        if threshold < _LENGTH:
-            raise refuse(model, f"its RoPE changes at a length under {_LENGTH}")
-        length = min(_THOROUGH_LENGTH, threshold, paged.max_positions or threshold) if thorough else _LENGTH
+        threshold = length if paged.paging.rope is None else paged.paging.rope.threshold
+        if threshold < _BRIEF[1]:
+            raise refuse(model, f"its RoPE changes at a length under {_BRIEF[1]}")
+        length = min(length, threshold, paged.max_positions or threshold) if thorough else length
         generator = torch.Generator().manual_seed(0)
-        tokens = torch.randint(paged.vocab_size, (2, length), generator=generator, device="cpu").to(paged.device)
-        self._rows = [_row(tokens, spans) for spans in _spans(length, thorough)]
+        tokens = torch.randint(paged.vocab_size, (count, length), generator=generator, device="cpu").to(paged.device)
+        self._rows = [_row(tokens, spans) for spans in _spans(count, length, thorough)]
         # A shadow here too: the model itself may be in train mode, and must stay so.
         with self._trial(), paged.precision():
             stock = make_shadow(model)
             rope.detach(stock)
             self._expected = _stock_logits(stock, tokens, _DECODED if thorough else 0)
 
+    @without_gradients
     def discover(self, paged: PagedModel) -> PagedModel:
         """`paged`, with its layers filled in."""
         kernels, shapes = paged.kernels, list[AttentionShape]()
@@ -66,7 +76,9 @@ class Probe:
                 with paged.precision():
                     paged = dataclasses.replace(paged, mixers=mixers.discover(self._model))
                 mixers.install(paged.shadow, paged.mixers)
-            step = RecordingStep(self._model, row, paged.kernels, _blank(paged), 2 * _PAGES, _PAGE_SIZE)
+            step = RecordingStep(
+                self._model, row, paged.kernels, _blank(paged, self._count), self._count * _PAGES, _PAGE_SIZE
+            )
             early = paged.run(step)
             self.shapes, self.logits = shapes.copy(), Logits(early.device, early.dtype, early.shape[-1])
             check_layers(self._model, step.layers, paged.mixers)
@@ -82,16 +94,17 @@ class Probe:
                     raise refuse(self._model, "it ignores position_ids")
         return dataclasses.replace(paged, kernels=kernels)
 
+    @without_gradients
     def check(self, paged: PagedModel) -> None:
         """For a shadow whose layers are known."""
         with self._trial():
             self._refuse_if(_elsewhere(lambda: self._run(paged), paged) if self._thorough else self._run(paged))
 
+    @without_gradients
     def fault(self, paged: PagedModel) -> str:
         """What is wrong with a faster shadow of a model that has passed, if anything."""
         try:
-            with torch.no_grad():
-                return self._run(paged)
+            return self._run(paged)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -100,7 +113,7 @@ class Probe:
     def _run(self, paged: PagedModel) -> str:
         layers = [dataclasses.replace(layer, table=0, cache_dtype=None) for layer in paged.layers]
         paged = dataclasses.replace(paged, layers=layers)
-        past = _blank(paged)
+        past = _blank(paged, self._count)
         return self._distance(paged, paged.forward(self._rows[0], past), past)
 
     def _refuse_if(self, distance: str) -> None:
@@ -114,12 +127,14 @@ class Probe:
     @contextmanager
     def _trial(self) -> Iterator[None]:
         try:
-            with torch.no_grad():
-                yield
-        except (UnsupportedError, torch.OutOfMemoryError):
+            yield
+        except torch.OutOfMemoryError:
             raise
+        except UnsupportedError as error:
+            raise TrialError(*error.args) from error.__cause__
         except Exception as error:
-            raise refuse(self._model, f"a trial run failed with {type(error).__name__}: {error}") from error
+            refusal = refuse(self._model, f"a trial run failed with {type(error).__name__}: {error}")
+            raise TrialError(*refusal.args) from error
 
     def _precision(self, paged: PagedModel) -> torch.dtype:
         return torch.bfloat16 if quantised.rounds_activations(self._model) else paged.layers[0].dtype
@@ -127,25 +142,21 @@ class Probe:
     def _check_states(self, paged: PagedModel, early: Tensor) -> None:
         """In half precision, a state that is dropped between chunks can hide within the tolerance."""
         for kind in {spec.kind for mixer in paged.mixers for spec in mixer.states}:
-            if torch.equal(paged.forward(self._rows[0], _blank(paged, kind)), early):
+            if torch.equal(paged.forward(self._rows[0], _blank(paged, self._count, kind)), early):
                 raise refuse(self._model, "its recurrent layers cannot go on from a state with several tokens")
 
     def _distance(self, paged: PagedModel, early: Tensor, past: Past) -> str:
         """How far the logits are from stock's, if that is too far."""
         order = torch.cat([row.layouts[0].slots for row in self._rows]).argsort()
         later = [paged.forward(row, past) for row in self._rows[1:]]
-        actual = torch.cat((early, *later))[order].unflatten(0, (2, -1)).float()
-        expected = self._expected.to(actual)
+        actual = torch.cat((early, *later))[order].unflatten(0, (self._count, -1))
         dtype = self._precision(paged)
         if dtype == torch.float32 and is_gpu(paged.device) and torch.backends.cuda.matmul.fp32_precision == "tf32":
             dtype = torch.float16  # as many digits as TF32
-        # Some models mask tokens out with the lowest number that the dtype has.
-        compared = expected.abs() < 6e4
-        if not compared.any():
+        # A sequence at a time, since each step of the sum takes as much memory as the logits.
+        counts, errors, spreads = map(torch.stack, zip(*map(_compare, actual, self._expected), strict=True))
+        if not counts.any():
             raise refuse(self._model, "its logits are NaN or infinite on stock transformers")
-        counts = compared.sum(-1, keepdim=True)
-        means = expected.where(compared, 0).sum(-1, keepdim=True) / counts.clamp(min=1)
-        errors, spreads = ((other - expected).where(compared, 0).norm(dim=-1) for other in (actual, means))
         routes = any("expert" in name or "router" in name for name, _ in self._model.named_parameters())
         # The last tokens also count by themselves, or a fault in decode would be lost among the others.
         for first in (0, -_DECODED) if self._thorough else (0,):
@@ -159,25 +170,36 @@ class Probe:
         return ""
 
 
-def _spans(length: int, thorough: bool) -> list[Spans]:
-    """The tokens of the two sequences in each step: prompts together, then a decode beside a prompt."""
+def _compare(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token: how many logits count, the norm of their errors, and that of their spread."""
+    expected = expected.to(actual := actual.float())
+    # Some models mask tokens out with the lowest number that the dtype has.
+    compared = expected.abs() < 6e4
+    counts = compared.sum(-1, keepdim=True)
+    means = expected.where(compared, 0).sum(-1, keepdim=True) / counts.clamp(min=1)
+    errors, spreads = ((other - expected).where(compared, 0).norm(dim=-1) for other in (actual, means))
+    return counts, errors, spreads
+
+
+def _spans(count: int, length: int, thorough: bool) -> list[Spans]:
+    """The tokens of the sequences in each step: prompts together, then a decode beside a prompt."""
     half, last = length // 2, length - 1
     if not thorough:
         return [{0: (0, last), 1: (0, half)}, {0: (last, length), 1: (half, length)}]
-    # And then two decodes together, and one alone.
-    early = last - 1
+    # And then decodes together, and one alone. The last sequence is a step behind the others.
+    early, late = last - 1, count - 1
     return [
-        {0: (0, early), 1: (0, half)},
-        {0: (early, last), 1: (half, early)},
-        {0: (last, length), 1: (early, last)},
-        {1: (last, length)},
+        dict.fromkeys(range(late), (0, early)) | {late: (0, half)},
+        dict.fromkeys(range(late), (early, last)) | {late: (half, early)},
+        dict.fromkeys(range(late), (last, length)) | {late: (early, last)},
+        {late: (last, length)},
     ]
 
 
 def _stock_logits(stock: Any, tokens: Tensor, decoded: int) -> Tensor:
     """The last `decoded` tokens get a pass each, with a mask and a cache, as in `generate`."""
     length = tokens.shape[1]
-    positions = torch.arange(length, device=tokens.device).repeat(2, 1)
+    positions = torch.arange(length, device=tokens.device).repeat(len(tokens), 1)
     logits, more = [], {}
     for start, end in itertools.pairwise([0, *range(length - decoded, length + 1)]):
         if decoded:
@@ -212,13 +234,14 @@ def _noting(kernels: Kernels, shapes: list[AttentionShape]) -> Kernels:
     return SimpleNamespace(**vars(kernels) | {"paged_attention": paged_attention})
 
 
-def _blank(paged: PagedModel, ones: str = "") -> Past:
+def _blank(paged: PagedModel, count: int, ones: str = "") -> Past:
     """The states of the kind `ones` hold ones."""
-    past = Past([], {each.name: [spec.zeros(2) + (spec.kind == ones) for spec in each.states] for each in paged.mixers})
+    states = {each.name: [spec.zeros(count) + (spec.kind == ones) for spec in each.states] for each in paged.mixers}
+    past = Past([], states)
     for layer in paged.layers:
         source = layer.source
         past.caches.append(
-            layer.new_cache(paged.kernels, 2 * _PAGES, _PAGE_SIZE) if source is None else past.caches[source]
+            layer.new_cache(paged.kernels, count * _PAGES, _PAGE_SIZE) if source is None else past.caches[source]
         )
     return past
 
@@ -232,6 +255,7 @@ def _row(tokens: Tensor, spans: Spans) -> PackedRow:
     counts = [end - start for start, end in spans.values()]
     starts, lengths = tensor([0, *itertools.accumulate(counts)]), tensor([end for _, end in spans.values()])
     everywhere = torch.arange(sum(counts), device=tokens.device)
-    batch = AttentionBatch(starts, lengths, tensor(list(spans)), tensor(range(2 * _PAGES)).view(2, -1), max(counts))
+    tables = tensor(range(len(tokens) * _PAGES)).view(-1, _PAGES)
+    batch = AttentionBatch(starts, lengths, tensor(list(spans)), tables, max(counts))
     layouts, runs = [Layout(owners * _PAGES * _PAGE_SIZE + positions, batch)], [(1, count) for count in counts]
     return PackedRow(tokens[owners, positions], positions.long(), everywhere, layouts, runs=runs, stretch=0 * owners)

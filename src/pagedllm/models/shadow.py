@@ -11,7 +11,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from pagedllm.models import private_names, quantised
+from pagedllm.models import private_names, quantised, users_hooks
+from pagedllm.models.user_code import from_library
 
 # It is shown each module, with the very attributes that its twin is made from.
 on_copy: ContextVar[Callable[[nn.Module, dict[str, Any]], None] | None] = ContextVar("pagedllm_copy", default=None)
@@ -40,7 +41,9 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
                 if attention is not None:
                     private_names.set_attention_implementation(config, attention)
             elif name not in private_names.INCIDENTAL_ATTRIBUTES:
-                state[name] = _rebind(value, twins, closures=name.endswith("forward"))
+                # accelerate also wraps `to`, whose closure would keep the model alive.
+                wrapper = name.endswith("forward") or (isinstance(value, FunctionType) and from_library(value))
+                state[name] = _rebind(value, twins, closures=wrapper)
         state.update(training=False, gradient_checkpointing=False, _compiled_call_impl=None)
         state.update(quantised.settings_in_eval_mode(module))
         if isinstance(module, PreTrainedModel):
@@ -49,6 +52,7 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
         for key, hook in attributes["_forward_hooks"].items():
             if private_names.is_output_recorder(hook):
                 del state["_forward_hooks"][key]
+        users_hooks.hand_over(module, attributes, state)
     return twins[id(model)]
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from pagedllm.models import patches
-from pagedllm.models.user_code import from_library, hooks, is_library
+from pagedllm.models.user_code import from_library, hooks, is_library, users_calls
 
 _FUNCTIONS = (FunctionType, MethodType, functools.partial)
 _FORWARDS = ("forward", "_old_forward", "_original_forward")  # accelerate keeps what it wraps under the last two
@@ -43,18 +43,30 @@ def survey(model: Any) -> Survey:
         for hook in (*hooks(module).values(), *_placements(vars(module).get("_hf_hook"))):
             if _is_users(hook, module):
                 found.hooks.append(f"a hook on {name}")
-        owner = next(base for base in kind.__mro__ if "forward" in vars(base))
-        wrapped = any(_is_users(vars(module)[slot], module) for slot in _FORWARDS if slot in vars(module))
-        if wrapped or (is_library(owner.__module__) and not from_library(kind.forward)):
-            found.hooks.append(f"a patched forward on {name}")
+        calls = users_calls(kind)
+        patched = [call for call in calls if is_library(_owner(kind, call).__module__)]
+        if any(_is_users(vars(module)[slot], module) for slot in _FORWARDS if slot in vars(module)):
+            patched.append("forward")
+        if patched:
+            found.hooks.append(f"a patched {patched[0]} on {name}")
         # The model's own class and attributes often differ only in how they generate or save.
-        elif not from_library(kind.forward) or (module is not model and not is_library(kind.__module__)):
+        elif calls or (module is not model and not is_library(kind.__module__)):
             found.classes.append(kind.__name__)
         for key, value in vars(module).items() if module is not model else ():
-            if isinstance(value, _FUNCTIONS) and not key.endswith("forward") and not from_library(value):
+            if _is_code(value) and not key.endswith("forward") and not from_library(value):
                 found.functions.append(f"{name}.{key}")
         found.remote |= kind.__module__.startswith("transformers_modules.")
     return found
+
+
+def _owner(kind: type, name: str) -> type:
+    return next(base for base in kind.__mro__ if name in vars(base))
+
+
+def _is_code(value: Any) -> bool:
+    """A function, or an object that stands in for one. Python's own built-ins have no state."""
+    is_object = callable(value) and not isinstance(value, type) and type(value).__module__ != "builtins"
+    return is_object or isinstance(value, _FUNCTIONS)
 
 
 def _for_text(model: Any) -> dict[str, nn.Module]:

@@ -23,6 +23,7 @@ _LIBRARIES = {
     "transformers_modules",
     "trl",
 }
+CALLS = ("__call__", "_call_impl", "forward")  # the methods that a call of a module goes through
 
 
 def hooks(module: nn.Module) -> dict[int, Any]:
@@ -42,7 +43,7 @@ def hooks_in(attributes: Mapping[str, Any]) -> dict[int, Any]:
 
 def is_plain(module: nn.Module) -> bool:
     """Whether calling this one module runs a library's `forward` and nothing else."""
-    return "forward" not in vars(module) and not hooks(module) and from_library(type(module).forward)
+    return "forward" not in vars(module) and not hooks(module) and not users_calls(type(module))
 
 
 def is_plain_or_placed(module: Any) -> bool:
@@ -51,7 +52,13 @@ def is_plain_or_placed(module: Any) -> bool:
         return is_plain(module)
     placed = type(hook).__name__ == "AlignDevicesHook" and not hook.offload
     own = getattr(module._old_forward, "__func__", None) is type(module).forward
-    return placed and own and not hooks(module) and all(map(from_library, (hook, module.forward, type(module).forward)))
+    wrapped = placed and own and from_library(hook) and from_library(module.forward)
+    return wrapped and not hooks(module) and not users_calls(type(module))
+
+
+def users_calls(kind: type) -> list[str]:
+    """Those of its `CALLS` that are no library's."""
+    return [name for name in CALLS if not from_library(getattr(kind, name))]
 
 
 def forward_slot(module: nn.Module) -> str:

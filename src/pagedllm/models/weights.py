@@ -1,20 +1,26 @@
 """A digest of every byte of a model's tensors. An edit through `.data` leaves no other trace."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pagedllm.devices import is_gpu
-from pagedllm.models import quantised
+from pagedllm.models import peft_hooks, quantised
 from pagedllm_kernels import Kernels, reference
 
 
 class Weights:
-    def __init__(self, tensors: Sequence[Tensor], kernels: Kernels, device: torch.device) -> None:
-        """`kernels` are for `device`. The `tensors` are the user's own objects, whose memory may be replaced."""
+    def __init__(
+        self, tensors: Sequence[Tensor], kernels: Kernels, device: torch.device, unversioned: Collection[int] = ()
+    ) -> None:
+        """`kernels` are for `device`. The `tensors` are the user's own objects, whose memory may be replaced.
+
+        `unversioned` has the ids of those whose versions rise without an edit.
+        """
+        self._versioned = [tensor for tensor in tensors if id(tensor) not in unversioned]
         self._tensors, self._kernels, self._device = tensors, kernels, device
 
     @property
@@ -23,7 +29,7 @@ class Weights:
 
     def digest(self) -> object:
         """It also differs after many an edit that was undone."""
-        return versions(self._tensors), self.checksums()
+        return versions(self._versioned), self.checksums()
 
     def checksums(self) -> list[int]:
         """The same in any process. It takes as long as reading the tensors once, on their own devices."""
@@ -36,6 +42,11 @@ class Weights:
             kernels: Any = self._kernels if fast else reference
             sums.append(kernels.checksums(parts))
         return [value for found in sums for value in found.tolist()]
+
+
+def reassigned(model: Any) -> set[int]:
+    """The ids of the parameters that each forward pass sets to themselves."""
+    return {id(module.get_param()) for module in peft_hooks.swappers(model)}
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int | None]:

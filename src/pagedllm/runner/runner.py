@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from pagedllm.devices import is_gpu
+from pagedllm.interrupts import Result
+from pagedllm.models.modes import in_inference_mode
 from pagedllm.models.paged_model import ModelFacts, PagedModel
 from pagedllm.options import Options
 from pagedllm.runner import memory
@@ -52,9 +54,9 @@ class Runner:
         self.pool = Pool(model, options.block_size)
         self._finder = None if model.invariant or model.paging.windows[0] else GroupFinder(options.block_size)
         ample = max(_AMPLE_SEATS, options.max_num_seqs), -(-self._longest // options.block_size)
-        with self._on_callers_thread():
-            self._seats = Seats(model.device, model.placement.parts, ample if self._gpus else (1, 1))
-            self._tables = SamplerTables(model.vocab_size, model.device)
+        room = ample if self._gpus else (1, 1)
+        self._seats = self._on_callers_thread(lambda: Seats(model.device, model.placement.parts, room))
+        self._tables = self._on_callers_thread(lambda: SamplerTables(model.vocab_size, model.device))
         # Of the parts, since a cycle would keep the pool alive after the model is deleted.
         self._sample = functools.partial(_sample, model, self._tables, self._seats, self.depth > model.stages)
         self._work = functools.partial(
@@ -80,9 +82,8 @@ class Runner:
         if self._footprint is None:
             footprint = memory.Footprint(self.model)
             if self._gpus and self._options.kv_cache_memory_bytes is None:
-                with self._on_callers_thread():
-                    footprint.graphs = memory.growth(self._gpus, self._record_and_tidy)
-                    footprint.step = self._measure_step()
+                footprint.graphs = self._on_callers_thread(lambda: memory.growth(self._gpus, self._record_and_tidy))
+                footprint.step = self._on_callers_thread(self._measure_step)
                 # The marks grow only when a request needs them, but must then find room.
                 footprint.step[self.model.device] += self._options.max_num_seqs * 4 * self.model.vocab_size
             self._footprint = footprint
@@ -93,10 +94,9 @@ class Runner:
         self.pool.limit = pages
         if self._gpus:
             self._most_slots = slots if self.model.mixers else 0
-            with self._on_callers_thread():
-                first = self._most_slots if preallocate else min(self._most_slots, _AMPLE_STATES)
-                self._grow(Changes(pages if preallocate else 1), first)
-                self._graphs.record()
+            first = self._most_slots if preallocate else min(self._most_slots, _AMPLE_STATES)
+            self._on_callers_thread(lambda: self._grow(Changes(pages if preallocate else 1), first))
+            self._on_callers_thread(self._graphs.record)
 
     def fence(self) -> Callable[[], None]:
         """Call this on a caller's thread, and its result on the engine's: steps then follow the caller's work."""
@@ -136,8 +136,7 @@ class Runner:
         self.pool.free()
         self._most_slots = 0
         self._graphs.drop()
-        with self._on_callers_thread():
-            self._tables.empty()
+        self._on_callers_thread(self._tables.empty)
 
     def _on_device(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
@@ -146,14 +145,15 @@ class Runner:
             stack.enter_context(torch.cuda.device(self.model.device))
         return stack
 
-    def _on_callers_thread(self) -> contextlib.ExitStack:
+    def _on_callers_thread(self, work: Callable[[], Result]) -> Result:
         """The caller may have streams of its own, and all our work belongs on the engine's."""
-        if self._gpus:
-            self.fence()()
-        stack = self._on_device()
-        for device in reversed(self._gpus):
-            stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(device)))
-        return stack
+        with contextlib.ExitStack() as stack:
+            if self._gpus:
+                self.fence()()
+                stack.enter_context(torch.cuda.device(self.model.device))
+            for device in reversed(self._gpus):
+                stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(device)))
+            return in_inference_mode(work)
 
     def _record_and_tidy(self) -> None:
         self._grow(Changes(1), 1 if self.model.mixers else 0)
