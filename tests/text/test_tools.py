@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import dictation
 import tiny
 from pagedllm import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
 
@@ -75,38 +76,11 @@ def make_llm(form):
     return LLM(tiny.model(vocab_size=len(tokenizer), eos_token_id=tiny.EOS), tokenizer)
 
 
-class Script:
-    """Makes a model write the given tokens and stop."""
-
-    def __init__(self, tokens):
-        self.tokens = list(tokens)
-
-    def allowed(self):
-        return (1 << self.tokens[0]).to_bytes(64, "little")
-
-    def advance(self, token):
-        self.tokens.pop(0)
-        return False
-
-
-def reply(monkeypatch, form, text, max_tokens=999):
-    """The result of a chat in which the model writes `text`, which a stream must agree with."""
-    llm = make_llm(form)
-    tokens = [*llm.get_tokenizer().encode(text, add_special_tokens=False), tiny.EOS]
-    monkeypatch.setattr("pagedllm.text.job.Job._grammar", lambda *_: "")
-    monkeypatch.setattr("pagedllm.text.grammar.Grammars.matcher", lambda *_: Script(tokens))
-    params = SamplingParams(max_tokens=max_tokens)
-
-    (whole,) = llm.chat(ASK, params, tools=[WEATHER, clock])[0].outputs
-    deltas = [delta.outputs[0] for delta in llm.stream(ASK, params, tools=[WEATHER, clock])]
-
-    calls = [(call.name, call.arguments) for call in whole.tool_calls]
-    assert "".join(delta.text for delta in deltas) == whole.text
-    assert [(call.name, call.arguments) for delta in deltas for call in delta.tool_calls] == calls
-    assert deltas[-1].finish_reason == whole.finish_reason
-    if not calls and text.startswith("Plain"):
+def reply(form, text, max_tokens=999):
+    result, deltas = dictation.chat(make_llm(form), ASK, text, max_tokens, tools=[WEATHER, clock])
+    if text.startswith("Plain"):
         assert deltas[0].text == "P"
-    return whole.text, calls, whole.finish_reason
+    return result.outputs[0]
 
 
 OSLO, OSLO_JSON = ("weather", {"city": "Oslo", "days": 2}), '{"city": "Oslo", "days": 2}'
@@ -146,8 +120,9 @@ HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {OSLO_JSON}}}\n</tool_
         ("xml", "<think>Hm.</think>\nI will look.\n<call=weather><city>Oslo;<days>2;</call>", "I will look.", [OSLO]),
     ],
 )
-def test_calls_are_parsed_out_of_the_text(monkeypatch, form, written, text, calls):
-    assert reply(monkeypatch, form, written) == (text, calls, "tool_calls")
+def test_calls_are_parsed_out_of_the_text(form, written, text, calls):
+    answer = reply(form, written)
+    assert (answer.text, dictation.calls(answer), answer.finish_reason) == (text, calls, "tool_calls")
 
 
 @pytest.mark.parametrize(
@@ -157,18 +132,50 @@ def test_calls_are_parsed_out_of_the_text(monkeypatch, form, written, text, call
         ("xml", "Plain  text, with a < and a <call in it."),
         ("llama", '{"name": "Ada", "parameters": {}}'),
         ("llama", '{"name": "weather", "city": "Oslo"}'),
-        ("hermes", '<tool_call>\n{"name": broken}\n</tool_call>'),
     ],
 )
-def test_what_is_not_a_call_stays_text(monkeypatch, form, written):
-    assert reply(monkeypatch, form, written) == (written, [], "stop")
+def test_what_is_not_a_call_stays_text(form, written):
+    answer = reply(form, written)
+    assert (answer.text, answer.tool_calls, answer.invalid_tool_calls) == (written, [], [])
+
+
+@pytest.mark.parametrize(
+    ("form", "written"),
+    [
+        ("hermes", '<tool_call>\n{"name": "weather", "arguments": {"city": Oslo}}\n</tool_call>'),
+        ("hermes", '<tool_call>\n{"name": "weather", "city": "Oslo"}\n</tool_call>'),
+        ("llama", '{"name": "weather", "parameters": {"city": Oslo}}'),
+        ("mistral_new", '[TOOL_CALLS]weather[ARGS]["Oslo"]'),
+    ],
+)
+def test_a_malformed_call_is_reported(form, written):
+    answer = reply(form, written)
+    (call,) = answer.invalid_tool_calls
+    assert (answer.text, answer.tool_calls, call.name, call.text) == ("", [], "weather", written)
+    assert "malformed" in call.error
+
+
+def test_a_malformed_call_does_not_take_the_next_with_it():
+    answer = reply("hermes", f'<tool_call>\n{{"name": broken}}\n</tool_call>\n{HERMES}')
+    assert (dictation.calls(answer), len(answer.invalid_tool_calls), answer.content) == ([OSLO], 1, "")
+
+
+def test_arguments_in_a_string_are_decoded():
+    written = f'<tool_call>{{"name": "weather", "arguments": {json.dumps(OSLO_JSON)}}}</tool_call>'
+    assert dictation.calls(reply("hermes", written)) == [OSLO]
 
 
 @pytest.mark.parametrize(("form", "written"), [("hermes", HERMES), ("xml", "<call=weather><city>Oslo;<days>2;</call>")])
-def test_half_a_call_is_not_made(monkeypatch, form, written):
-    text, calls, reason = reply(monkeypatch, form, written, max_tokens=28)
-    assert (calls, reason) == ([], "length")
-    assert "weather" in text or "Oslo" in text
+def test_half_a_call_is_not_made(form, written):
+    answer = reply(form, written, max_tokens=28)
+    assert (answer.tool_calls, answer.finish_reason) == ([], "length")
+    assert [call.error for call in answer.invalid_tool_calls] == ["It was cut off."]
+
+
+def test_tools_and_a_schema_allow_a_call_or_an_answer():
+    params = SamplingParams(n=24, max_tokens=200, seed=0, structured_outputs=StructuredOutputsParams(choice=["<ok>"]))
+    answers = make_llm("hermes").chat(ASK, params, tools=[clock], parallel_tool_calls=False)[0].outputs
+    assert {(answer.content, *(call.name for call in answer.tool_calls)) for answer in answers} == {("<ok>",), ("", "clock")}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -243,13 +250,6 @@ def test_tool_choice_none_hides_the_tools():
         ({"tools": [{"description": "Nameless."}]}, "A tool must be"),
         ({"tools": [lambda city: city]}, "cannot be described"),
         ({"tools": WEATHER}, "a list"),
-        (
-            {
-                "tools": [clock],
-                "sampling_params": SamplingParams(structured_outputs=StructuredOutputsParams(regex="a")),
-            },
-            "both",
-        ),
     ],
 )
 def test_bad_tools_are_refused(arguments, cause):
@@ -258,11 +258,11 @@ def test_bad_tools_are_refused(arguments, cause):
 
 
 def test_a_form_that_cannot_be_read_gives_way_to_hermes():
-    llm = make_llm("xml")
-    assert "<tool_call>" not in llm.chat(ASK, tiny.greedy(1), tools=[WEATHER])[0].prompt
+    llm = make_llm("none")
+    llm.get_tokenizer().chat_template = TOOLS_IN_PROMPT + TURNS.replace("CALL", f"<call={NAME}>{{{{ c.function.arguments.values() | join }}}}")
 
-    llm.get_tokenizer().response_template = None
-    (output,) = llm.chat(history(OSLO_JSON), tiny.greedy(1), tools=[WEATHER])
+    with pytest.warns(UserWarning, match="could not learn"):
+        (output,) = llm.chat(history(OSLO_JSON), tiny.greedy(1), tools=[WEATHER])
 
     assert HERMES in output.prompt
     assert "<call=" not in output.prompt

@@ -1,12 +1,13 @@
 """Turning an answer into text as it grows, and finding its stop strings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 8
+_CHARACTER_BYTES = 4
 
 
 class Detokenizer:
@@ -18,21 +19,38 @@ class Detokenizer:
         prompt: Sequence[int],
         stop: Sequence[str],
         min_tokens: int,
-        shown: Mapping[int, str] | None = None,
+        special: Mapping[int, str] | None = None,
+        shown: Collection[int] = (),
+        is_reply: bool = False,
     ) -> None:
-        """Special tokens are left out of the text, but for those that are `shown`."""
-        self._shown = shown or {}
+        """`special` tokens are left out of the text, but for those that are `shown`. A stop string may hold any.
+
+        If it `is_reply`, the text starts a turn of a chat, and does not go on from the prompt's last word.
+        """
+        special = special or {}
+        stopping = (
+            {token: text for token, text in special.items() if any(text in each for each in stop)} if stop else {}
+        )
+        self._shown = {token: special[token] for token in shown} | stopping
+        self._hidden = [text for token, text in stopping.items() if token not in shown]
         self._tokenizer = tokenizer.backend_tokenizer
         self._stop = stop
         self._unchecked = min_tokens
-        # Whether a token starts with a space can depend on there being one before it.
-        context = list(prompt[-_CONTEXT_TOKENS:])
-        whole = not self._tokenizer.decode(context).endswith(_BROKEN)
-        self._stream = DecodeStream(context if whole else [], skip_special_tokens=True)
-        self._undecoded: list[int] = []
         self._ready: list[str] = []
         self._held = ""
+        self._trims = is_reply
         self.stop_string: str | None = None
+
+        # Whether a token starts with a space can depend on there being one before it.
+        context = list(prompt[-_CONTEXT_TOKENS:])
+        # The bytes of a character that the prompt leaves unfinished are decoded with the answer's.
+        ends = range(len(context), max(len(context) - _CHARACTER_BYTES, -1), -1)
+        whole = next((end for end in ends if not self._tokenizer.decode(context[:end]).endswith(_BROKEN)), len(context))
+        self._stream = DecodeStream(context[:whole], skip_special_tokens=True)
+        self._undecoded = context[whole:]
+        self._prompts_own = len(self._tokenizer.decode(self._undecoded).rstrip(_BROKEN))
+        for token in self._undecoded:
+            self._stream.step(self._tokenizer, token)
 
     def add(self, token: int) -> bool:
         """Returns whether the text has reached a stop string."""
@@ -61,9 +79,14 @@ class Detokenizer:
     def take(self) -> str:
         text = "".join(self._ready)
         self._ready.clear()
+        for hidden in self._hidden:
+            text = text.replace(hidden, "")
         return text
 
     def _extend(self, new: str) -> None:
+        if self._prompts_own or (self._trims and new):
+            new = new[self._prompts_own :].removeprefix(" " * self._trims)
+            self._prompts_own, self._trims = 0, False
         text = self._held + new
         found = [(text.index(stop), stop) for stop in self._stop if self._unchecked < 0 and stop in text]
         if found:
@@ -78,3 +101,15 @@ class Detokenizer:
 def overlap(text: str, stop: str) -> int:
     """The length of the longest end of `text` that could still grow into `stop`."""
     return next((size for size in range(min(len(text), len(stop) - 1), 0, -1) if text.endswith(stop[:size])), 0)
+
+
+class Spellings:
+    """Each token's text, as it is in the middle of a sentence. Some tokenizers drop a space at the start."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._decode = tokenizer.backend_tokenizer.decode
+        self._before = tokenizer.encode("a", add_special_tokens=False)[-1:]
+        self._start = self._decode(self._before, skip_special_tokens=False)
+
+    def of(self, token: int) -> str:
+        return str(self._decode([*self._before, token], skip_special_tokens=False)).removeprefix(self._start)

@@ -1,23 +1,29 @@
 """One prompt of `LLM`: its `n` requests, and the outputs made from them."""
 
+import functools
 import itertools
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from pagedllm.engine.call import salted
 from pagedllm.engine.limits import Limits
-from pagedllm.engine.request import Request, Update
-from pagedllm.errors import InvalidRequestError
+from pagedllm.engine.request import Constraint, Request, Update
 from pagedllm.outputs import CompletionOutput, Logprob, RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import TokenLogprobs
-from pagedllm.text.detokenizer import Detokenizer
+from pagedllm.text.answer import AnswerText, NewReader
+from pagedllm.text.constraints import Replies
+from pagedllm.text.detokenizer import Detokenizer, Spellings
+from pagedllm.text.forms.form import Form, form_of
 from pagedllm.text.grammar import Grammars, reading, structure_grammar
 from pagedllm.text.prompts import Encoded, require_tokenizer
+from pagedllm.text.reply import Reader
 from pagedllm.text.requests import check_settings, make_request
-from pagedllm.text.tool_calls import CallReader, call_reader
+from pagedllm.text.template_reply import TemplateReader
 from pagedllm.text.tool_grammar import call_grammar
 
+_HEADER_TOKENS = 32  # enough of a prompt's end to show how it begins the reply
 _numbers = itertools.count()
 
 
@@ -32,14 +38,21 @@ class Setting:
     streams: bool
     grammars: Grammars
 
+    @functools.cached_property
+    def form(self) -> Form:
+        return form_of(self.tokenizer)
+
+    @functools.cached_property
+    def spellings(self) -> Spellings:
+        return Spellings(self.tokenizer)
+
 
 @dataclass(slots=True)
 class _Answer:
     """How far a request has been read."""
 
     index: int
-    reader: CallReader | None
-    detokenizer: Detokenizer | None = None  # only while it is being read
+    text: AnswerText | None = None  # only while it is being read
     read: int = 0
     logprob: float = 0.0
 
@@ -63,13 +76,17 @@ class Job:
             frozenset() if params.ignore_eos else setting.end_tokens
         )
         seed = seed if params.seed is None else int(params.seed)
-        grammar = self._grammar(name)
+        self._new_reader: NewReader | None = None
+        self._shown: Collection[int] = ()
+        self._begun = ""
+        if setting.tokenizer is not None:
+            self._prepare_reading()
+        constrain = self._constraints(name, max_tokens)
         self._answers: dict[Request, _Answer] = {}
         for index in range(params.n):
-            reader = None if prompt.offer is None else call_reader(setting.tokenizer, prompt.offer, prompt.text or "")
-            request = self._request(index, max_tokens, seed, reader)
-            request.constraint = None if grammar is None else setting.grammars.matcher(name, grammar)
-            self._answers[request] = _Answer(index, reader)
+            request = self._request(index, max_tokens, seed)
+            request.constraint = None if constrain is None else constrain()
+            self._answers[request] = _Answer(index)
         self.requests = list(self._answers)
 
     def output(self) -> RequestOutput:
@@ -80,37 +97,77 @@ class Job:
         first = update.request is self.requests[0] and not self._answers[update.request].read
         return self._wrap([self._read(update)], first)
 
-    def _grammar(self, name: str) -> str | None:
-        offer, structure = self._prompt.offer, self._params.structured_outputs
-        if structure is not None:
-            if offer is not None:
-                raise InvalidRequestError(
-                    f"{name} has both tools and structured_outputs, which would forbid every call. "
-                    'Drop one, or set tool_choice="none".'
-                )
-            require_tokenizer(self._setting.tokenizer, "structured_outputs")
-            return structure_grammar(name, structure)
-        if offer is None or not offer.forced:
-            return None
-        with reading(name):
-            return call_grammar(self._setting.tokenizer, offer, self._prompt.form)
+    @property
+    def _form(self) -> Form:
+        return self._prompt.form or self._setting.form
 
-    def _request(self, index: int, max_tokens: int, seed: int, reader: CallReader | None) -> Request:
+    @property
+    def _is_constrained(self) -> bool:
+        return self._params.structured_outputs is not None or bool(self._prompt.offer and self._prompt.offer.forced)
+
+    @functools.cached_property
+    def _prompt_text(self) -> str:
+        return self._prompt.text or str(self._setting.tokenizer.decode(self._prompt.tokens[-_HEADER_TOKENS:]))
+
+    def _prepare_reading(self) -> None:
+        form, offer, is_chat = self._form, self._prompt.offer, self._prompt.form is not None
+        # A reply that a grammar holds is in the form of that grammar.
+        if is_chat and not self._is_constrained and form.needs_response_template(offer is not None):
+            self._new_reader = functools.partial(
+                TemplateReader, self._setting.tokenizer, form, offer, self._prompt_text
+            )
+        elif offer is not None or form.turn.opens:
+            self._new_reader = functools.partial(Reader, form, offer, self._prompt_text, self._is_constrained)
+        if self._new_reader is not None:
+            self._shown = self._new_reader().special
+        if is_chat:
+            self._begun = form.turn.begun(self._prompt_text)
+
+    def _constraints(self, name: str, max_tokens: int) -> Callable[[], Constraint] | None:
+        if not self._is_constrained:
+            return None
+        setting, offer, structure = self._setting, self._prompt.offer, self._params.structured_outputs
+        require_tokenizer(setting.tokenizer, "structured_outputs")
+        turn, answer, calls = self._form.turn, "", ""
+        if structure is not None and not (offer and offer.forced):
+            answer = structure_grammar(name, structure)
+        if offer is not None:
+            with reading(name):
+                functions = offer.forced or [schema["function"] for schema in offer.schemas]
+                calls = call_grammar(self._form, functions, offer.several)
+        starts = [setting.grammars.starter(name, grammar) if grammar else None for grammar in (answer, calls)]
+        replies = Replies(setting.tokenizer, turn, *starts)
+        # A grammar that spells the markers lays out the reasoning itself.
+        if not turn.opens or any(marker in answer.replace("\\", "") for marker in (turn.opens, turn.closes)):
+            return functools.partial(replies.at_once, self._prompt.form is not None and not (self._begun or turn.opens))
+        reader = Reader(self._form, None, self._prompt_text)
+        if reader.is_thinking or turn.awaits_reply(self._prompt_text, self._prompt.form is not None):
+            vocab = min(setting.limits.vocab_size, len(setting.tokenizer))
+            return functools.partial(replies.after_thinking, reader.is_thinking, max_tokens, vocab, self._stop_tokens)
+        return functools.partial(replies.at_once, False)
+
+    def _request(self, index: int, max_tokens: int, seed: int) -> Request:
         params, setting = self._params, self._setting
         request = make_request(self._prompt.tokens, params, setting.tokenizer, max_tokens, self._stop_tokens)
         request.seed = seed + (index << 48)  # far from the seeds of neighbouring prompts
         request.prompt_alternatives = None if index else params.prompt_logprobs
         request.salt, request.streams = salted(setting.salt, params.cache_salt), setting.streams
         # The engine gets a detokenizer of its own, so that it stops at once and shares nothing with the reader.
-        if params.stop and (watcher := self._detokenizer(reader)) is not None:
-            request.stop_check = watcher.add
+        if params.stop and setting.tokenizer is not None:
+            request.stop_check = self._detokenizer().add
         return request
 
-    def _detokenizer(self, reader: CallReader | None) -> Detokenizer | None:
-        if self._setting.tokenizer is None:
-            return None
-        params, shown = self._params, None if reader is None else reader.special
-        return Detokenizer(self._setting.tokenizer, self._prompt.tokens, params.stop or (), params.min_tokens, shown)
+    def _detokenizer(self) -> Detokenizer:
+        params, prompt = self._params, self._prompt
+        return Detokenizer(
+            self._setting.tokenizer,
+            prompt.tokens,
+            params.stop or (),
+            params.min_tokens,
+            self._form.special,
+            self._shown,
+            is_reply=prompt.form is not None and not self._begun,
+        )
 
     def _read(self, update: Update) -> CompletionOutput:
         request = update.request
@@ -125,24 +182,10 @@ class Job:
             answer.index, "", tokens, request.finish_reason if update.ended else None, None, None, None
         )
 
-        answer.detokenizer = answer.detokenizer or self._detokenizer(answer.reader)
-        if answer.detokenizer is not None:
-            for token in tokens[:-1] if stopped else tokens:
-                answer.detokenizer.add(token)
-            if update.ended:
-                answer.detokenizer.finish()
-            output.text, output.stop_reason = answer.detokenizer.take(), answer.detokenizer.stop_string
-        if update.ended:
-            answer.detokenizer = None
-        output.content = output.text
-        if answer.reader is not None:
-            output.text = answer.reader.read(output.text)
-            if update.ended:
-                output.text += answer.reader.finish(truncated=not stopped)
-                output.tool_calls = answer.reader.calls
-                if output.tool_calls and output.finish_reason == "stop":
-                    output.finish_reason = "tool_calls"
-            output.content = output.text
+        if self._setting.tokenizer is not None:
+            text = answer.text or AnswerText(self._detokenizer(), self._new_reader, self._prompt.offer is not None)
+            text.fill(output, tokens[:-1] if stopped else tokens)
+            answer.text = None if update.ended else text
         if stopped and tokens[-1] in (self._params.stop_token_ids or ()):
             output.stop_reason = tokens[-1]
         if self._params.logprobs is not None:
@@ -162,8 +205,8 @@ class Job:
         )
 
     def _describe(self, found: TokenLogprobs) -> dict[int, Logprob]:
-        tokenizer = self._setting.tokenizer
+        setting = self._setting
         return {
-            token: Logprob(logprob, rank, None if tokenizer is None else tokenizer.decode([token]))
+            token: Logprob(logprob, rank, None if setting.tokenizer is None else setting.spellings.of(token))
             for token, (logprob, rank) in found.items()
         }

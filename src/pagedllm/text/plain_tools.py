@@ -8,14 +8,23 @@ from typing import Any
 from pagedllm.text.tools import Offer
 
 _ORDERS = (
-    "You can use these tools:\n{tools}\n"
-    "To use one, reply in this form, and its result will be sent to you:\n"
-    '<tool_call>\n{{"name": "tool name", "arguments": {{"argument name": "value"}}}}\n</tool_call>'
+    "You can use these tools:\n{tools}\nTo use one, reply in this form, and its result will be sent to you:\n{form}"
 )
+_EXAMPLE = '<tool_call>\n{"name": "tool name", "arguments": {"argument name": "value"}}\n</tool_call>'
 _QUESTION_CHARACTERS = 400  # a long turn is mostly context, and ends in its question
 
 
-def spell_out(messages: Sequence[Mapping[str, Any]], offer: Offer | None, has_system: bool) -> list[Mapping[str, Any]]:
+def with_tools(messages: Sequence[Mapping[str, Any]], offer: Offer, example: str | None) -> list[Mapping[str, Any]]:
+    """`example` is a call in the model's own form, if it has one."""
+    tools = "\n".join(_json(schema["function"]) for schema in offer.schemas)
+    orders = _ORDERS.format(tools=tools, form=example or _EXAMPLE)
+    first, *rest = messages
+    if first["role"] == "system":
+        return [{**first, "content": f"{first.get('content')}\n\n{orders}"}, *rest]
+    return [{"role": "system", "content": orders}, *messages]
+
+
+def with_plain_results(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     plain: list[Mapping[str, Any]] = []
     question = ""
     for role, run in itertools.groupby(messages, lambda message: message["role"]):
@@ -26,21 +35,12 @@ def spell_out(messages: Sequence[Mapping[str, Any]], offer: Offer | None, has_sy
             ending = f"If that is enough, answer in plain words: {question[-_QUESTION_CHARACTERS:]}"
             plain.append({"role": "user", "content": "\n".join([*results, ending])})
         else:
-            plain += map(_with_written_calls, run)
+            plain += run
             question = str(plain[-1].get("content")) if role == "user" else question
-    if offer is None:
-        return plain
-
-    orders = _ORDERS.format(tools="\n".join(_json(schema["function"]) for schema in offer.schemas))
-    first, *rest = plain
-    if first["role"] == "system":
-        return [{**first, "content": f"{first.get('content')}\n\n{orders}"}, *rest]
-    if has_system:
-        return [{"role": "system", "content": orders}, *plain]
-    return [{**first, "content": f"{orders}\n\n{first.get('content')}"}, *rest]
+    return plain
 
 
-def _with_written_calls(message: Mapping[str, Any]) -> Mapping[str, Any]:
+def with_written_calls(message: Mapping[str, Any]) -> Mapping[str, Any]:
     if "tool_calls" not in message:
         return message
     calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]

@@ -1,44 +1,125 @@
-"""The grammar of an answer that has to call a tool, in the form that the model was trained on."""
+"""The grammar of a reply that has to call a tool, in the form that the model was trained on."""
 
 import json
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pagedllm.text.forms.calls import BARE, Bracketed, CallForm, Named, Objects, Tagged
+from pagedllm.text.forms.form import Form
+from pagedllm.text.forms.markers import CALL_ID, NAME
+from pagedllm.text.forms.values import target
 from pagedllm.text.grammar import literal, schema_text
-from pagedllm.text.tools import Offer
+
+_NOTES = {"title", "description", "default", "examples"}
+_OF_AN_OBJECT = _NOTES | {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
 
 
-def call_grammar(tokenizer: Any, offer: Offer, written_call: str | None) -> str:
-    """`written_call` is the chat template's own call, or `None` where the prompt asks for Hermes' form.
+def call_grammar(form: Form, functions: Sequence[Mapping[str, Any]], several: bool | None) -> str:
+    """Arguments that can be held to their schema only as one JSON object make it a bare call in JSON."""
+    schemas = [{"type": "object", **(function.get("parameters") or {"properties": {}})} for function in functions]
+    calls = form.calls if form.own_calls or not form.keeps_calls else BARE
+    if not isinstance(calls, Objects | Named) and not all(map(_lists_its_properties, schemas)):
+        calls = BARE
+    writer = _Writer(form, calls)
+    bodies = [writer.body(function["name"], schema) for function, schema in zip(functions, schemas, strict=True)]
 
-    A model whose form is not JSON is held to a bare JSON call, since a schema can only be enforced in JSON.
-    """
-    written = '<tool_call>"name"' if written_call is None else written_call
+    def choice(glue: str) -> str:
+        options = (
+            f"{writer.text(glue.replace(NAME, function['name']))} {body}"
+            for function, body in zip(functions, bodies, strict=True)
+        )
+        return f"({' | '.join(options)})"
+
     # A model that was not trained on tools repeats its call until max_tokens.
-    several = written_call is not None if offer.several is None else offer.several
-    added = tokenizer.get_added_vocab()
+    several = form.takes_tools if several is None else several
+    more = f"{choice(calls.between)}*" if several and calls.between is not None else ""
+    return "\n".join([f"start: {choice(calls.head)} {more} {writer.text(calls.tail.rstrip())}", *writer.rules])
 
-    def marker(text: str) -> str:
-        return f"<[{added[text]}]>" if text in added else literal(text)
 
-    def repeated(call: str, gap: str) -> str:
-        return f"{call} ({gap} {call})*" if several else call
+def is_written_as_json(schema: Any, root: Mapping[str, Any]) -> bool:
+    """Otherwise it is a string, or one of a list of them, which a tagged call writes with no quotation marks."""
+    return _plain_strings(schema, root) is None
 
-    def body(name: str, arguments: str) -> str:
-        if "[ARGS]" in written:
-            return f"{literal(name)} {marker('[ARGS]')} {arguments}"
-        key = "parameters" if '"parameters"' in written else "arguments"
-        head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
-        return f'{literal(head)} {arguments} "}}"'
 
-    if "[ARGS]" in written:
-        start = repeated(f"{marker('[TOOL_CALLS]')} call", "")
-    elif "[TOOL_CALLS]" in written:
-        start = f'{marker("[TOOL_CALLS]")} " "? "[" {repeated("call", literal(", "))} "]"'
-    elif "<tool_call>" in written and '"name"' in written:
-        start = repeated(f'{marker("<tool_call>")} "\\n" call "\\n" {marker("</tool_call>")}', '"\\n"')
-    else:
-        start = "call"
-    calls = " | ".join(body(function["name"], f"arguments{n}") for n, function in enumerate(offer.forced))
-    schemas = [{"type": "object", **(function.get("parameters") or {"properties": {}})} for function in offer.forced]
-    rules = [f"arguments{n}: %json {schema_text(schema)}" for n, schema in enumerate(schemas)]
-    return "\n".join([f"start: {start}", f"call: {calls}", *rules])
+def _plain_strings(schema: Any, root: Mapping[str, Any]) -> list[str] | None:
+    """The strings that it allows, or an empty list for any string."""
+    if isinstance(schema, Mapping) and schema.keys() - _NOTES == {"$ref"}:
+        schema = target(schema, root)
+    if not isinstance(schema, Mapping) or schema.keys() - _NOTES - {"type", "enum", "const"}:
+        return None
+    values = [schema["const"]] if "const" in schema else schema.get("enum") or []
+    strings = all(isinstance(value, str) for value in values) and schema.get("type", values and "string") == "string"
+    return list(values) if strings else None
+
+
+def _lists_its_properties(schema: Mapping[str, Any]) -> bool:
+    named = schema.get("properties")
+    whole = re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', json.dumps(schema))
+    plain = isinstance(named, Mapping) and schema.keys() <= _OF_AN_OBJECT and not whole
+    return (
+        plain
+        and set(schema.get("required", ())) <= set(named or ())
+        and all(re.fullmatch(r"[\w.-]+", key) for key in named or ())
+    )
+
+
+class _Writer:
+    def __init__(self, form: Form, calls: CallForm) -> None:
+        self._added, self._calls = form.added, calls
+        self.rules: list[str] = []
+
+    def text(self, text: str) -> str:
+        """With the tokenizer's own tokens for its markers, and any id."""
+        markers = sorted((marker for marker in self._added if marker.strip() and marker in text), key=len, reverse=True)
+        parts = filter(None, re.split(f"({'|'.join(map(re.escape, [*markers, CALL_ID]))})", text))
+        known = {marker: f"<[{self._added[marker]}]>" for marker in markers} | {CALL_ID: "/[a-zA-Z0-9]{9}/"}
+        return " ".join(known.get(part) or literal(part) for part in parts)
+
+    def body(self, name: str, schema: Mapping[str, Any]) -> str:
+        calls = self._calls
+        if isinstance(calls, Objects):
+            opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{calls.key}": '
+            return f'{literal(opening)} {self._json(schema)} "}}"'
+        if not isinstance(calls, Bracketed | Tagged):
+            return self._json(schema)
+        separator = self.text(calls.separator) if isinstance(calls, Bracketed) else ""
+        # From the last argument back: the rules for those that are left, if none came before and if one did.
+        first = later = '""'
+        for key in reversed(schema["properties"]):
+            pair, skip = self._rule(self._pair(calls, key, schema)), key not in schema.get("required", ())
+            first = self._rule(f"{pair} {later}" + f" | {first}" * skip)
+            later = self._rule(f"{separator} {pair} {later}" + f" | {later}" * skip)
+        return f"{first} {self.text(calls.closing) if isinstance(calls, Bracketed) else ''}"
+
+    def _pair(self, calls: Bracketed | Tagged, key: str, root: Mapping[str, Any]) -> str:
+        schema = root["properties"][key]
+        strings = _plain_strings(schema, root)
+        if isinstance(calls, Tagged):
+            if strings is None:
+                value = self._json(schema, root)
+                return (
+                    f"{self.text(calls.before_key + key + calls.before_other)} {value} {self.text(calls.after_value)}"
+                )
+            return f"{self.text(calls.before_key + key + calls.before_string)} {self._raw(strings, calls.after_value)}"
+        if strings is not None and len(calls.quote) > 1:
+            return f"{self.text(key + calls.assigns + calls.quote)} {self._raw(strings, calls.quote)}"
+        return f"{self.text(key + calls.assigns)} {self._json(schema, root)}"
+
+    def _raw(self, strings: list[str], closing: str) -> str:
+        """A string as it is, and what closes it."""
+        if strings:
+            return f"({' | '.join(map(literal, strings))}) {self.text(closing)}"
+        if (marker := closing.strip()) in self._added:
+            rest = re.escape(marker).replace("/", r"\/")
+            self.rules.append(f"TEXT{len(self.rules)}: /(?s:.*)/ & ~/(?s:.*){rest}(?s:.*)/")
+            return f"TEXT{len(self.rules) - 1} <[{self._added[marker]}]>"
+        return self._rule(f"/(?s:.*)/ {literal(marker)}", "[lazy]")
+
+    def _json(self, schema: Any, root: Mapping[str, Any] | None = None) -> str:
+        shared = {key: value for key, value in (root or {}).items() if key in ("$defs", "definitions")}
+        return self._rule(f"%json {schema_text(shared | dict(schema if isinstance(schema, Mapping) else {}))}")
+
+    def _rule(self, body: str, options: str = "") -> str:
+        self.rules.append(f"rule{len(self.rules)}{options}: {body}")
+        return f"rule{len(self.rules) - 1}"

@@ -1,0 +1,1 @@
+"""How a model writes its replies, learned from its chat template."""

@@ -1,0 +1,94 @@
+"""How a template lays out an assistant's turn: where reasoning and the answer begin and end."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pagedllm.text.forms.markers import CONTENT, MARKER, NAME, REASONING, pieces, shared_start
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_THOUGHT = re.compile("think|thought|reason", re.IGNORECASE)
+
+# What the template writes after the question, for this reply. For `None`, it is the generation prompt.
+Write = Callable[[Mapping[str, Any] | None], str]
+
+
+@dataclass(frozen=True)
+class Turn:
+    header: str = ""  # all that comes before any reply
+    opens: str = ""  # reasoning; empty if the model has none
+    closes: str = ""
+    resumes: str = ""  # what follows `closes`, before an answer or a call
+    answers: str = ""  # what comes before an answer, and not before a call
+    ends: tuple[str, ...] = ()  # the markers that follow an answer
+    keys: tuple[str, ...] = ()  # under which the template takes a message's reasoning
+
+    @property
+    def fillers(self) -> list[str]:
+        """What may stand between the parts of a reply, and means nothing."""
+        return [text.strip() for text in (self.resumes, self.answers, self.closes, *self.ends) if text.strip()]
+
+    def begun(self, prompt: str) -> str:
+        """The start of the reply that `prompt` already holds."""
+        header = self.header.strip()
+        if header and header in prompt:
+            return prompt.rpartition(header)[2].lstrip()
+        return self.opens if self.opens and prompt.rstrip().endswith(self.opens) else ""
+
+    def awaits_reply(self, prompt: str, is_chat: bool) -> bool:
+        """Whether `prompt` ends where a turn of the model's begins."""
+        header = self.header.strip()
+        return not self.begun(prompt) if is_chat else bool(header) and prompt.rstrip().endswith(header)
+
+    def without_preamble(self, written: str) -> str:
+        """`written` is a whole turn with no reasoning and no answer."""
+        rest = written.removeprefix(self.header)
+        while found := next(
+            (each for each in (self.opens, *self.fillers) if each and rest.lstrip().startswith(each)), ""
+        ):
+            rest = rest.lstrip().removeprefix(found)
+        return rest
+
+
+def learn_turn(write: Write, call: Mapping[str, Any], known: tuple[str, str] | None, markers: Iterable[str]) -> Turn:
+    """`known` markers of reasoning are the tokenizer's word. `markers` are all that it and the template have."""
+    prompt, plain = write(None), write({"content": CONTENT})
+    before, _, after = plain.partition(CONTENT)
+    ends = tuple(MARKER.findall(after.removesuffix(prompt) if after != prompt else after))
+    # Some templates show reasoning only beside a call.
+    for reply in ({"content": CONTENT}, {"content": "", "tool_calls": [call]}):
+        written = {key: write({**reply, key: REASONING}) for key in REASONING_KEYS}
+        if keys := tuple(key for key, text in written.items() if REASONING in text):
+            start, _, rest = written[keys[0]].partition(REASONING)
+            if (close := MARKER.search(gap := re.split(f"{CONTENT}|{NAME}", rest)[0])) is None:
+                break
+            twin = close[0].replace("/", "", 1)
+            header = (
+                start.rpartition(twin)[0] if twin != close[0] and twin in start else shared_start(prompt, before, start)
+            )
+            answers = "" if close[0] in before[len(header) :] else before[len(header) :]
+            resumes = gap[close.end() :].removesuffix(answers) if reply["content"] else ""
+            return Turn(header, start[len(header) :].strip(), close[0], resumes, answers, ends, keys)
+    opens, closes = known or _pair(write, set(markers))
+    header = shared_start(prompt, before) if plain else prompt
+    for marker in filter(None, (opens, closes)):
+        header = header.partition(marker)[0]
+    # The generation prompt may hold an empty thought, which shows all of its opening.
+    empty = opens and re.search(f"({re.escape(opens)}.*?){re.escape(closes)}", prompt, re.DOTALL)
+    answers = "" if closes and closes in before[len(header) :] else before[len(header) :]
+    return Turn(header, empty[1].strip() if empty else opens, closes, "", answers if pieces(answers) else "", ends)
+
+
+def _pair(write: Write, markers: set[str]) -> tuple[str, str]:
+    """Two markers of one name that speak of thought, or whose contents the template takes out of an answer."""
+    for opens in sorted(markers):
+        twins = (f"{opens[0]}/{opens[1:]}", f"<{opens[2:-1]}|>" if opens.startswith("<|") else "")
+        for closes in markers.intersection(twins) - {opens}:
+            if _THOUGHT.search(opens):
+                return opens, closes
+            if closes == twins[1]:
+                written = write({"content": f"{opens}{REASONING}{closes}{CONTENT}"})
+                if CONTENT in written and REASONING not in written:
+                    return opens, closes
+    return "", ""
