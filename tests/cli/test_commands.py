@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 import tiny
 from pagedllm import LLM
 from pagedllm.cli import app
+from pagedllm.cli.reporting import printable
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def test_generate_answers_and_compares(folder, raw):
         (expected,) = llm.generate("你好", params) if raw else llm.chat([{"role": "user", "content": "你好"}], params)
 
     assert result.stdout.startswith("> [b]Hi[/b]\n")
-    assert result.stdout_bytes.decode().endswith(f"> 你好\n{expected.outputs[0].text}\n\n")
+    assert result.stdout_bytes.decode().endswith(f"> 你好\n{printable(expected.outputs[0].text)}\n\n")
     assert re.search(
         r"pagedllm: .*tokens/s\nstock transformers: .*tokens/s\n.*2 of 2 answers are the same", result.stderr
     )
