@@ -197,7 +197,7 @@ llm = pagedllm.LLM(sys.argv[1], dtype="float32", **{sys.argv[2]: 2})
 rows = tiny.prompts(5)
 (output,) = llm.generate(tiny.as_prompts(rows), tiny.greedy(2))
 assert output.outputs[0].token_ids == tiny.solo(tiny.model(), rows[0], 2)
-(paged,) = [held._model for held in registry._attachments.values() if held._model]
+(paged,) = [held._verdict.model for held in registry._attachments.values() if held._verdict]
 assert (paged.fused, paged.kernels.WAITING) == (False, {"write_kv"}), paged.choices
 """
 

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 import tiny
-from pagedllm.text.detokenizer import Detokenizer
+from pagedllm.text.detokenizer import Detokenizer, Spellings
 
 TOKENIZER = tiny.tokenizer()
 
@@ -74,3 +74,21 @@ def test_stray_bytes_lose_no_word():
     for _ in range(200):
         tokens = rng.choices([2, 3 + 0x41, 3 + 0xC3, 3 + 0xA9, 3 + 0xFF], k=12)
         assert "".join(deltas(tokens, prompt=[1], tokenizer=tokenizer)).count(" world") == tokens.count(2)
+
+
+def test_a_character_that_the_prompt_begins_comes_out_whole():
+    tokens = TOKENIZER.encode("a分页", add_special_tokens=False)
+    assert deltas(tokens[2:], prompt=tokens[:2]) == ["分", "页"]
+
+
+def test_a_stop_string_may_be_a_special_token():
+    detokenizer = Detokenizer(TOKENIZER, [5], ["<s>"], 0, {tiny.BOS: "<s>"})
+    assert [detokenizer.add(token) for token in TOKENIZER.encode("a<s>", add_special_tokens=False)] == [False, True]
+    assert detokenizer.take() == "a"
+
+
+def test_a_reply_starts_without_a_space_and_a_spelling_keeps_its_own():
+    tokenizer = sentencepiece_like()
+    detokenizer = Detokenizer(tokenizer, [0, 1], (), 0, is_reply=True)
+    detokenizer.add(2)
+    assert (detokenizer.take(), Spellings(tokenizer).of(2)) == ("world", " world")

@@ -147,7 +147,7 @@ CHATS = {
     "shown tool": (HELLO, {"tools": [tool(containing_itself())]}, DEEP),
     "forced tool": (
         HELLO,
-        {"tools": [tool(chain(600))], "tool_choice": "f", "chat_template_kwargs": {"chat_template": "a"}},
+        {"tools": [tool(chain(600))], "tool_choice": "f", "chat_template_kwargs": {"chat_template": "{{ messages }}"}},
         CHAIN,
     ),
 }

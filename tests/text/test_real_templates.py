@@ -1,4 +1,4 @@
-"""A model writes the very turn that its template renders, and gets it back. The templates are those that TRL installs."""
+"""A model writes the very turn that its template renders, and gets it back. TRL installs the templates."""
 
 import importlib.util
 import json
@@ -80,7 +80,11 @@ def as_written(tokenizer, reasoning, content, calls):
             reply = whole.removeprefix(prompt).rstrip()
             wanted = [reasoning[:9], content[:9], *(name for name, _ in calls), "Tromsø" * bool(calls)]
             if prompt and whole.startswith(prompt) and all(each in reply for each in wanted) and "{'city" not in reply:
-                return thinks, prompt, reply.removesuffix(prompt.rpartition("What now?")[2].strip()).partition("</s>")[0]
+                return (
+                    thinks,
+                    prompt,
+                    reply.removesuffix(prompt.rpartition("What now?")[2].strip()).partition("</s>")[0],
+                )
     return None
 
 
@@ -88,7 +92,9 @@ def read(tokenizer, thinks, reply, with_tools):
     """As `LLM` does, but with no model, since there are hundreds of turns. Whole, and then a token at a time."""
     prompt = encode_prompt(tokenizer, "it", Chat(ASK, TOOLS if with_tools else None, template_arguments=thinks))
     tokens = [*tokenizer.encode(reply, add_special_tokens=False), tiny.EOS]
-    setting = Setting(tokenizer, Limits(len(tokenizer), 99_999, False, 99_999, ""), frozenset([tiny.EOS]), b"", True, None)
+    setting = Setting(
+        tokenizer, Limits(len(tokenizer), 99_999, False, 99_999, ""), frozenset([tiny.EOS]), b"", True, None
+    )
     found = []
     for counts in ([len(tokens)], range(1, len(tokens) + 1)):
         job = Job(setting, "it", prompt, SamplingParams(), 0)
@@ -103,8 +109,8 @@ def read(tokenizer, thinks, reply, with_tools):
 
 def without_end(tokenizer, reply):
     """A real model's last marker is its end token."""
-    after = render(tokenizer, [*ASK, {"role": "assistant", "content": "Over"}]).partition("Over")[2].strip()
-    return reply.removesuffix(after)
+    after = render(tokenizer, [*ASK, {"role": "assistant", "content": "Over"}]).partition("Over")[2]
+    return reply.rstrip().removesuffix(after.partition("</s>")[0].rstrip())
 
 
 @pytest.mark.slow
@@ -125,7 +131,7 @@ def test_turns_come_back_as_they_were_written():
                 if found != [turn, turn] and not warned:
                     misread.append((name, kind, reply, found))
     print(f"{turns - len(lost)} of {turns} turns of {len(TEMPLATES)} templates came back. Not: {lost}")
-    assert misread == []
+    assert not misread, "\n".join(map(str, misread))
     assert turns > 200
     assert len(lost) <= 0.1 * turns
 
@@ -138,9 +144,10 @@ def test_a_random_model_is_forced_to_call_in_its_own_form(name):
     parameters = {"type": "object", "properties": properties, "required": ["city", "days"]}
     tool = {"name": "weather", "description": "Looks.", "parameters": parameters}
 
-    (result,) = llm.chat(ASK, SamplingParams(n=4, max_tokens=360, seed=0), tools=[tool], tool_choice="weather")
+    (result,) = llm.chat(ASK, SamplingParams(n=4, max_tokens=500, seed=0), tools=[tool], tool_choice="weather")
 
     for answer in result.outputs:
+        assert answer.tool_calls, tokenizer.decode(answer.token_ids)
         ((called, arguments),) = dictation.calls(answer)
         assert (answer.finish_reason, answer.content, called) == ("tool_calls", "", "weather")
         assert arguments["city"] in ("Oslo", "北京")

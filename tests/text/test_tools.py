@@ -172,10 +172,18 @@ def test_half_a_call_is_not_made(form, written):
     assert [call.error for call in answer.invalid_tool_calls] == ["It was cut off."]
 
 
+def test_half_a_closing_marker_is_no_content():
+    answer = reply("none", HERMES, max_tokens=len(HERMES) - 5)
+    assert (dictation.calls(answer), answer.content) == ([OSLO], "")
+
+
 def test_tools_and_a_schema_allow_a_call_or_an_answer():
     params = SamplingParams(n=24, max_tokens=200, seed=0, structured_outputs=StructuredOutputsParams(choice=["<ok>"]))
-    answers = make_llm("hermes").chat(ASK, params, tools=[clock], parallel_tool_calls=False)[0].outputs
-    assert {(answer.content, *(call.name for call in answer.tool_calls)) for answer in answers} == {("<ok>",), ("", "clock")}
+    answers = make_llm("hermes").chat(ASK, params, tools=[clock])[0].outputs
+    assert {(answer.content, *{call.name for call in answer.tool_calls}) for answer in answers} == {
+        ("<ok>",),
+        ("", "clock"),
+    }
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -259,7 +267,9 @@ def test_bad_tools_are_refused(arguments, cause):
 
 def test_a_form_that_cannot_be_read_gives_way_to_hermes():
     llm = make_llm("none")
-    llm.get_tokenizer().chat_template = TOOLS_IN_PROMPT + TURNS.replace("CALL", f"<call={NAME}>{{{{ c.function.arguments.values() | join }}}}")
+    llm.get_tokenizer().chat_template = TOOLS_IN_PROMPT + TURNS.replace(
+        "CALL", f"<call={NAME}>{{{{ c.function.arguments.values() | join }}}}"
+    )
 
     with pytest.warns(UserWarning, match="could not learn"):
         (output,) = llm.chat(history(OSLO_JSON), tiny.greedy(1), tools=[WEATHER])

@@ -1,6 +1,7 @@
 """Turning an answer into text as it grows, and finding its stop strings."""
 
 from collections.abc import Collection, Mapping, Sequence
+from os.path import commonprefix
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -46,9 +47,10 @@ class Detokenizer:
         # The bytes of a character that the prompt leaves unfinished are decoded with the answer's.
         ends = range(len(context), max(len(context) - _CHARACTER_BYTES, -1), -1)
         whole = next((end for end in ends if not self._tokenizer.decode(context[:end]).endswith(_BROKEN)), len(context))
-        self._stream = DecodeStream(context[:whole], skip_special_tokens=True)
+        self._context = context[:whole]
+        self._stream = DecodeStream(self._context, skip_special_tokens=True)
         self._undecoded = context[whole:]
-        self._prompts_own = len(self._tokenizer.decode(self._undecoded).rstrip(_BROKEN))
+        self._prompts_own = self._tokenizer.decode(self._undecoded)
         for token in self._undecoded:
             self._stream.step(self._tokenizer, token)
 
@@ -63,7 +65,10 @@ class Detokenizer:
             text = self._tokenizer.decode(self._undecoded)
         self._unchecked -= 1
         if token in self._shown:
-            text = (text or "") + self._shown[token]
+            if text is None and (text := self._tokenizer.decode(self._undecoded)):
+                # Stray bytes come out before the marker, not after it.
+                self._stream = DecodeStream(self._context, skip_special_tokens=True)
+            text += self._shown[token]
         if text is not None:
             self._undecoded.clear()
             self._extend(text)
@@ -85,8 +90,8 @@ class Detokenizer:
 
     def _extend(self, new: str) -> None:
         if self._prompts_own or (self._trims and new):
-            new = new[self._prompts_own :].removeprefix(" " * self._trims)
-            self._prompts_own, self._trims = 0, False
+            new = new[len(commonprefix([self._prompts_own, new])) :].removeprefix(" " * self._trims)  # noqa: RUF071
+            self._prompts_own, self._trims = "", False
         text = self._held + new
         found = [(text.index(stop), stop) for stop in self._stop if self._unchecked < 0 and stop in text]
         if found:

@@ -10,6 +10,7 @@ from pagedllm.outputs import InvalidToolCall, ToolCall
 from pagedllm.text.detokenizer import overlap
 from pagedllm.text.forms.calls import BARE, Call, CallForm
 from pagedllm.text.forms.form import Form
+from pagedllm.text.forms.markers import pieces
 from pagedllm.text.forms.values import JSON, kinds_of, typed
 from pagedllm.text.tool_grammar import is_written_as_json
 from pagedllm.text.tools import Offer
@@ -155,6 +156,8 @@ class Reader:
                 names,
             )
             end = stop
+        elif truncated and any(piece.startswith(text[end:].strip()) for piece in pieces(form.tail)):
+            end = len(text)  # half of a closing marker
         self._state, self._held, self._passed_marker = _BETWEEN, text[end:], True
 
     def _typed(self, name: str, key: str, text: str) -> Any:

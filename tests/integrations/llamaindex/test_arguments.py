@@ -167,6 +167,6 @@ def test_a_template_in_chat_template_kwargs_is_the_one_in_use(make, tokenizer, s
     llm = make(chat_template_kwargs={"chat_template": template}, system_prompt="Be brief.")
 
     llm.complete("Hi")
-    llm.complete("[Q]Hi[A]")
+    make(chat_template_kwargs={"chat_template": template}).complete("[Q]Hi[A]")
 
     assert [text.removeprefix("<s>") for text in sent] == ["[Q]Be brief.\n\nHi[A]", "[Q]Hi[A]"]

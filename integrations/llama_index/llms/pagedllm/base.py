@@ -192,7 +192,7 @@ class PagedLLM(FunctionCallingLLM):
         form = self._format()
         if isinstance(prompt, ChatPromptTemplate) and form.templates_chats:
             return form.written(form.chat(self._get_messages(prompt, **prompt_args)))
-        return form.filled(partial(super()._get_prompt, prompt), _as_counted(prompt_args))
+        return form.filled(partial(super()._get_prompt, prompt), {**prompt.kwargs, **_as_counted(prompt_args)})
 
     def _extend_messages(self, messages: list[ChatMessage]) -> list[ChatMessage]:
         return self._format().with_system_prompt(messages)

@@ -10,6 +10,7 @@ from llama_index.core.tools import BaseTool
 from pydantic import BaseModel
 
 from pagedllm import InvalidRequestError
+from pagedllm.adapter import class_schema
 
 _ROLES = {"developer": "system", "chatbot": "assistant", "model": "assistant", "function": "tool"}
 
@@ -81,6 +82,11 @@ def tool_schema(tool: BaseTool) -> dict[str, Any]:
     schema = tool.metadata.to_openai_tool(skip_length_check=True)
     # The agent looks a call up by the tool's own name, not by the one that was altered to suit OpenAI.
     schema["function"]["name"] = tool.metadata.get_name()
+    if (arguments := tool.metadata.fn_schema) is not None:  # in the form whose forced calls always validate
+        parameters = class_schema(arguments)
+        schema["function"]["parameters"] = {
+            key: parameters[key] for key in parameters if key not in ("title", "description")
+        }
     return schema
 
 

@@ -47,9 +47,8 @@ class CallForm:
             except (RecursionError, ValueError) as error:
                 return calls, place, str(error)
             calls, place = [*calls, found], end
-            again = f"{any_of(self.tail)}[\\s;]*{self._first()}"
             between = pattern(self.between or "")
-            glue = between if between and re.compile(between).match(text, place) else again
+            glue = between if between and re.compile(between).match(text, place) else self._again()
             if not self._continues(text, place, glue):
                 break
         tail = re.compile(any_of(self.tail)).match(text, place)
@@ -57,6 +56,9 @@ class CallForm:
 
     def _first(self) -> str:
         return pattern(self.head)
+
+    def _again(self) -> str:
+        return f"{any_of(self.tail)}[\\s;]*{self._first()}"
 
     def _continues(self, text: str, place: int, glue: str) -> bool:
         return True
@@ -78,6 +80,9 @@ class Objects(CallForm):
 
     def _first(self) -> str:
         return pattern(self.head.rstrip().removesuffix("[")) + r"\s*\[?"
+
+    def _again(self) -> str:
+        return rf"(?:\s*,|{super()._again()})"
 
     def _continues(self, text: str, place: int, glue: str) -> bool:
         return re.compile(glue + r"\s*\{").match(text, place) is not None
