@@ -16,7 +16,6 @@ from langchain_pagedllm.messages import Turns, to_dicts
 from langchain_pagedllm.together import Request
 from pagedllm import CompletionOutput, RequestOutput
 from pagedllm.adapter import Chat, Text, hide_salt, usage
-from pagedllm.adapter.rendering import is_templated
 
 
 class PagedLLM(PagedModel[str], BaseLLM):
@@ -153,11 +152,7 @@ class PagedLLM(PagedModel[str], BaseLLM):
         return [Request(self._templated(text, fields) if templated else Text(text, False), params) for text in prompts]
 
     def _templated(self, text: str, fields: dict[str, Any]) -> Chat | Text:
-        if isinstance(text, Turns):
-            return Chat(text.messages, **fields)
-        if fields and not is_templated(self._model().llm().get_tokenizer(), text, {}):
-            return Chat([{"role": "user", "content": text}], **fields)
-        return Text(text)
+        return Chat(text.messages, **fields) if isinstance(text, Turns) else Text(text, chat=fields)
 
     def _result(self, requests: list[Request], outputs: list[RequestOutput]) -> LLMResult:
         generations: list[Any] = [

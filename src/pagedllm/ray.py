@@ -16,7 +16,6 @@ from pagedllm.options import Options
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.prompts import Chat, Text
-from pagedllm.text.templates import Template
 
 __all__ = ["generate"]
 
@@ -119,11 +118,7 @@ class _Replica:
     def _prompt(self, value: Any) -> Chat | Text:
         if isinstance(value, list):
             return Chat(_given(value), **self._chat)
-        tokenizer = self._llm.get_tokenizer()
-        templates = self._as_turn and isinstance(value, str) and tokenizer.chat_template is not None
-        if templates and not Template(tokenizer, {}).wrote(value):
-            return Chat([{"role": "user", "content": value}], **self._chat)
-        return Text(value, as_turn=False)
+        return Text(value, self._as_turn, chat=self._chat)
 
     def _answers(self, prompts: list[Chat | Text]) -> list[Any]:
         return self._llm.generate(prompts, self._params, use_tqdm=False, return_exceptions=True)

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from transformers.models.cohere import modeling_cohere
 from typer.testing import CliRunner
 
 import tiny
@@ -67,9 +68,14 @@ def test_check_describes_a_supported_model(folder):
 
 
 @pytest.mark.filterwarnings("ignore:pagedllm has replaced")
-def test_check_says_why_a_kernel_was_replaced(folder, monkeypatch):
-    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", lambda x: x.flip(-1))
-    assert re.search(r"fused layers: +the model's own code, as .*% off stock's", run("check", folder).stdout)
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [(modeling_cohere.rotate_half, "% off stock's"), (lambda x: x.flip(-1), "has been patched")],
+    ids=["a library's", "the user's"],
+)
+def test_check_says_why_a_kernel_was_replaced(folder, monkeypatch, function, reason):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", function)
+    assert re.search(f"fused layers: +the model's own code, as .*{reason}", run("check", folder).stdout)
 
 
 def test_check_says_why_a_model_is_not_supported(tmp_path):

@@ -50,6 +50,8 @@ class Ladder:
                 choices = {choice.job: choice for choice in selection.choices or _unchecked(name)}
                 if paged.fused:
                     choices["fused layers"] = Choice("fused layers", name, "they give stock's logits")
+                elif fusable and not self._plain.fusable:
+                    choices["fused layers"] = Choice("fused layers", _OWN_CODE, "a library's function has been patched")
                 choices |= failed
                 attends = choices["attention" if "attention" in choices else "unsplit attention"].kernel != _PLAIN
                 return replace(paged, kernels_name=name if attends else _PLAIN, choices=tuple(choices.values()))

@@ -68,7 +68,7 @@ class Detokenizer:
             if text is None and (text := self._tokenizer.decode(self._undecoded)):
                 # Stray bytes come out before the marker, not after it.
                 self._stream = DecodeStream(self._context, skip_special_tokens=True)
-            text += self._shown[token]
+            text = f"{text}{self._shown[token]}"
         if text is not None:
             self._undecoded.clear()
             self._extend(text)

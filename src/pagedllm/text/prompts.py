@@ -1,7 +1,7 @@
 """From what the user passes to token ids."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pagedllm.checks import is_integer, require
@@ -40,6 +40,7 @@ class Text:
     text: str
     as_turn: bool = True
     plain: Sequence[int] = ()  # in text that is sent as it is, the sorted places that no control token may cover
+    chat: Mapping[str, Any] = field(default_factory=dict)  # the other fields of its `Chat`, if it becomes a turn
 
 
 Prompt = str | Mapping[str, Any] | Chat | Text
@@ -99,7 +100,7 @@ def _write_text(tokenizer: Any, name: str, prompt: Text) -> _Written:
     if not isinstance(text, str):
         raise InvalidRequestError(f"{name} must be a string, but is a {type(text).__name__}.")
     if prompt.as_turn and tokenizer.chat_template is not None and not Template(tokenizer, {}).wrote(text):
-        return _write_chat(tokenizer, name, Chat([{"role": "user", "content": text}]))
+        return _write_chat(tokenizer, name, Chat([{"role": "user", "content": text}], **prompt.chat))
     start = len(text) - len(text.lstrip())
     has_bos = (
         tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token, start) and start not in prompt.plain

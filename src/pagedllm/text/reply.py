@@ -162,7 +162,7 @@ class Reader:
 
     def _typed(self, name: str, key: str, text: str) -> Any:
         assert self._offer is not None
-        function = next((each["function"] for each in self._offer.schemas if each["function"]["name"] == name), {})
+        function: Any = next((each["function"] for each in self._offer.schemas if each["function"]["name"] == name), {})
         root = function.get("parameters") or {}
         schema = (root.get("properties") or {}).get(key)
         if self._constrained and is_written_as_json(schema, root):

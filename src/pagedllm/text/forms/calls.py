@@ -97,7 +97,7 @@ class Objects(CallForm):
             raise ValueError("it names no tool")
         if extra := function.keys() - {"name", "id", "type", self.key, *_ARGUMENT_KEYS}:
             raise ValueError(f"{', '.join(sorted(extra))} stands beside its arguments")
-        given = next((function[key] for key in (self.key, *_ARGUMENT_KEYS) if key in function), {})
+        given: Any = next((function[key] for key in (self.key, *_ARGUMENT_KEYS) if key in function), {})
         return function["name"], _arguments(given)
 
 

@@ -16,7 +16,7 @@ _USER = {"role": "user", "content": QUESTION}
 _PARAMETERS = {"type": "object", "properties": {"key_a": {"type": "string", "description": "A key."}}}
 _TOOL = {"type": "function", "function": {"name": NAME, "description": "Does something.", "parameters": _PARAMETERS}}
 # The variables that templates have for thinking, each with its value for on and for off.
-_SWITCHES = {
+_SWITCHES: dict[str, tuple[Any, Any]] = {
     "enable_thinking": (True, False),
     "thinking": (True, False),
     "thinking_mode": ("thinking", "chat"),
@@ -63,7 +63,7 @@ class Form:
 
     @cached_property
     def turn(self) -> Turn:
-        stated = next((self.fields[key] for key in REASONING_KEYS if key in self.fields), {})
+        stated: Any = next((self.fields[key] for key in REASONING_KEYS if key in self.fields), {})
         opens, closes = stated.get("open"), stated.get("close")
         known = (opens.strip(), closes.strip()) if isinstance(opens, str) and isinstance(closes, str) else None
         (call,) = as_message([(NAME, {"key_a": "A"})])["tool_calls"]
