@@ -6,11 +6,11 @@ from pagedllm import SamplingParams
 from pagedllm.text.constraints import Forced
 
 
-def chat(llm, messages, text, max_tokens=999, **arguments):
+def chat(llm, messages, text, max_tokens=999, stop=None, **arguments):
     """The result of a chat in which the model writes `text` and stops, and its deltas, which must add up to it."""
     tokenizer = llm.get_tokenizer()
     tokens = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
-    params = SamplingParams(max_tokens=max_tokens)
+    params = SamplingParams(max_tokens=max_tokens, stop=stop)
     with mock.patch("pagedllm.text.job.Job._constraints", return_value=lambda: Forced(tokens, None)):
         (result,) = llm.chat(messages, params, **arguments)
         deltas = [delta.outputs[0] for delta in llm.stream(messages, params, **arguments)]

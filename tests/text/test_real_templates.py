@@ -10,7 +10,7 @@ import pytest
 
 import dictation
 import tiny
-from pagedllm import LLM, SamplingParams
+from pagedllm import LLM, InvalidRequestError, SamplingParams
 from pagedllm.engine.limits import Limits
 from pagedllm.engine.request import Update
 from pagedllm.text.job import Job, Setting
@@ -138,8 +138,8 @@ def test_turns_come_back_as_they_were_written():
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_random_model_is_forced_to_call_in_its_own_form(name):
-    tokenizer = tokenizer_for(name)
-    llm = LLM(tiny.model(vocab_size=len(tokenizer), eos_token_id=tiny.EOS, max_position_embeddings=4096), tokenizer)
+    llm = llm_for(name)
+    tokenizer = llm.get_tokenizer()
     properties = {"city": {"enum": ["Oslo", "北京"]}, "days": {"type": "integer", "minimum": 1, "maximum": 7}}
     parameters = {"type": "object", "properties": properties, "required": ["city", "days"]}
     tool = {"name": "weather", "description": "Looks.", "parameters": parameters}
@@ -155,3 +155,80 @@ def test_a_random_model_is_forced_to_call_in_its_own_form(name):
         own = as_written(tokenizer, "", "", [("weather", {**arguments, "city": "Tromsø"})])
         written = tokenizer.decode(answer.token_ids).replace(arguments["city"], "Tromsø")
         assert own is None or re.search(r"weather\S*", own[2])[0][:12] in written
+
+
+def llm_for(name):
+    tokenizer = tokenizer_for(name)
+    return LLM(tiny.model(vocab_size=len(tokenizer), eos_token_id=tiny.EOS, max_position_embeddings=4096), tokenizer)
+
+
+def hermes(arguments):
+    return f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>'
+
+
+def lfm(arguments):
+    return f"<|tool_call_start|>[weather({arguments})]<|tool_call_end|>"
+
+
+A, B = hermes('{"city": "A"}'), hermes('{"city": "B"}')
+NEXT, TO_A = "<|end|><|start|>assistant<|channel|>", ' to=functions.weather <|constrain|>json<|message|>{"city": "A"}'
+# What models write beyond their template: the reply, and its reasoning, content and cities.
+REPLIES = [
+    ("olmo3_think", f"Hm {A}\n</think>\n\n42", f"Hm {A}", "42", []),
+    ("qwen3", f"{A}\n{hermes('bad')}\n{B}\nBye", "", "Bye", ["A", "B"]),
+    ("qwen3", (A + B).replace("</tool_call><tool_call>", ""), "", "", ["A", "B"]),
+    ("qwen3", '<tool_call>[{"name": "weather", "arguments": {"city": "A"}}]</tool_call>', "", "", ["A"]),
+    ("qwen3", "Use `<tool_call>` and <think> tags.", "", "Use `<tool_call>` and <think> tags.", []),
+    ("qwen3", f"Sure.\n<think>Maybe {A}</think>{B}", f"Maybe {A}", "Sure.", ["B"]),
+    ("qwen3", "<think>Hm</think>\n\n  indented", "Hm", "  indented", []),
+    ("llama3_1", '{\n  "name": "weather",\n  "parameters": {"city": "A"}\n}', "", "", ["A"]),
+    (
+        "gptoss",
+        f"<|channel|>analysis<|message|>Hm{NEXT}commentary<|message|>Wait.{NEXT}commentary{TO_A}",
+        "Hm",
+        "Wait.",
+        ["A"],
+    ),
+    ("gptoss", f"<|channel|>analysis{TO_A}", "", "", ["A"]),
+    ("gptoss", f"<|channel|>commentary<|message|>So.{NEXT}final json<|message|>[1]", "", "So.\n\n[1]", []),
+    ("lfm2_2_5", lfm(r"city='print(\'hi\')'"), "", "", ["print('hi')"]),
+    ("lfm2_2_5", lfm("city='f('a', x='b')', days=2"), "", "", ["f('a', x='b')"]),
+    ("lfm2_2_5", lfm(r"city='C:\new'"), "", "", [r"C:\new"]),
+    ("gemma4", '<|tool_call>call:weather{days:2,city:"A"}<tool_call|>', "", "", ["A"]),
+    (
+        "qwen3_coder",
+        "<tool_call>\n<function=weather>\n<parameter=city>\nA\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
+        *("", "", []),
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "reply", "reasoning", "content", "cities"), REPLIES)
+def test_a_reply_that_the_template_would_not_write(name, reply, reasoning, content, cities):
+    whole, streamed = read(tokenizer_for(name), {}, reply, with_tools=True)[1]
+    assert whole == streamed
+    assert (*whole[:2], [arguments["city"] for _, arguments in whole[2]]) == (reasoning, content, cities)
+
+
+@pytest.mark.parametrize("name", ["lfm2_2_5", "gemma4", "qwen3_coder", "deepseekv4_1_flash"])
+def test_a_forced_call_keeps_awkward_and_optional_strings(name):
+    values = ['print("hi")', "a\nb\\n", "12"]
+    properties = {"code": {"anyOf": [{"enum": values}, {"type": "null"}]}}
+    tool = {"name": "run", "description": "Runs.", "parameters": {"properties": properties, "required": ["code"]}}
+    params = SamplingParams(n=64, max_tokens=400, seed=0, temperature=9)
+    (result,) = llm_for(name).chat(ASK, params, tools=[tool], tool_choice="run", enable_thinking=False)
+    assert {answer.tool_calls[0].arguments["code"] for answer in result.outputs} == {*values, None}
+
+
+def test_an_answer_that_names_a_tool_is_no_call():
+    schema = {"properties": {"name": {"const": "clock"}}, "required": ["name"], "description": "With no <think>."}
+    params = SamplingParams(n=16, max_tokens=60, seed=0, structured_outputs={"json": {"type": "object", **schema}})
+    for name in "qwen3_5_think", "llama3_1":
+        answers = llm_for(name).chat(ASK, params, tools=TOOLS[1:])[0].outputs
+        assert {answer.content for answer in answers} - {""} == {'{"name": "clock"}'}
+
+
+@pytest.mark.parametrize("name", ["olmo3_think", "glm5_3", "gptoss"])
+def test_thinking_that_cannot_be_turned_off_is_refused(name):
+    with pytest.raises(InvalidRequestError, match="cannot turn thinking off"):
+        encode_prompt(tokenizer_for(name), "it", Chat(ASK, enable_thinking=False))

@@ -77,3 +77,16 @@ def test_one_argument_switches_thinking():
 def test_reasoning_goes_into_the_history_under_the_templates_key():
     messages = [*ASK, {"role": "assistant", "content": "Yes.", "reasoning": "Hm."}, *ASK]
     assert "<think>Hm.</think>Yes." in make_llm("chooses").chat(messages, tiny.greedy(1))[0].prompt
+
+
+@pytest.mark.parametrize(("kind", "opening"), [("chooses", "<think>"), ("always", "")])
+def test_a_stop_string_waits_for_the_answer_unless_it_closes_the_reasoning(kind, opening):
+    llm, written = make_llm(kind), f"{opening}Hm.\n\nSo.</think>\n\nYes.\n\nMore"
+    for stop, content in ("\n\n", "Yes."), ("</think>", ""):
+        (answer,) = dictation.chat(llm, ASK, written, stop=[stop])[0].outputs
+        assert (answer.reasoning, answer.content, answer.stop_reason) == ("Hm.\n\nSo.", content, stop)
+
+
+def test_the_space_that_a_grammar_asks_for_is_kept():
+    params = SamplingParams(n=8, seed=0, max_tokens=20, structured_outputs={"choice": [" yes"]})
+    assert {answer.content for answer in make_llm("always").chat(ASK, params)[0].outputs} == {" yes"}

@@ -11,6 +11,36 @@ _CONTEXT_TOKENS = 8
 _CHARACTER_BYTES = 4
 
 
+class Thought:
+    """Finds the reasoning that a growing reply starts with."""
+
+    def __init__(self, opens: str, closes: str, is_open: bool) -> None:
+        self._opens, self._closes = opens, closes
+        self._recent = ""
+        self._state = "open" if is_open else "undecided"
+
+    def length_in(self, new: str) -> int:
+        """How much of this new text is reasoning, or the whitespace after it."""
+        rest = self._recent + new
+        if self._state == "undecided":
+            self._recent = rest = rest.lstrip()
+            if rest.startswith(self._opens):
+                self._state = "open"
+            elif not self._opens.startswith(rest):
+                self._state, self._recent = "over", ""
+        if self._state == "open":
+            self._recent = rest[-len(self._closes) :]
+            _, found, rest = rest.partition(self._closes)
+            if not found:
+                return len(new)
+            self._state, self._recent = "closed", ""
+        if self._state != "closed":
+            return 0
+        if rest := rest.lstrip():
+            self._state = "over"
+        return len(new) - len(rest)
+
+
 class Detokenizer:
     """What `take` gives out is final: never half a character, nor the start of a stop string."""
 
@@ -23,10 +53,12 @@ class Detokenizer:
         special: Mapping[int, str] | None = None,
         shown: Collection[int] = (),
         is_reply: bool = False,
+        thought: Thought | None = None,
     ) -> None:
         """`special` tokens are left out of the text, but for those that are `shown`. A stop string may hold any.
 
-        If it `is_reply`, the text starts a turn of a chat, and does not go on from the prompt's last word.
+        If it `is_reply`, the text starts a turn of a chat, and does not go on from the prompt's last word. Stop
+        strings do not count within its `thought`.
         """
         special = special or {}
         stopping = (
@@ -35,7 +67,7 @@ class Detokenizer:
         self._shown = {token: special[token] for token in shown} | stopping
         self._hidden = [text for token, text in stopping.items() if token not in shown]
         self._tokenizer = tokenizer.backend_tokenizer
-        self._stop = stop
+        self._stop, self._thought = stop, thought
         self._unchecked = min_tokens
         self._ready: list[str] = []
         self._held = ""
@@ -92,6 +124,9 @@ class Detokenizer:
         if self._prompts_own or (self._trims and new):
             new = new[len(commonprefix([self._prompts_own, new])) :].removeprefix(" " * self._trims)  # noqa: RUF071
             self._prompts_own, self._trims = "", False
+        if self._thought is not None and (length := self._thought.length_in(new)):
+            self._ready.append(self._held + new[:length])
+            self._held, new = "", new[length:]
         text = self._held + new
         found = [(text.index(stop), stop) for stop in self._stop if self._unchecked < 0 and stop in text]
         if found:

@@ -14,7 +14,7 @@ from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import TokenLogprobs
 from pagedllm.text.answer import AnswerText, NewReader
 from pagedllm.text.constraints import Replies
-from pagedllm.text.detokenizer import Detokenizer, Spellings
+from pagedllm.text.detokenizer import Detokenizer, Spellings, Thought
 from pagedllm.text.forms.form import Form, form_of
 from pagedllm.text.grammar import Grammars, reading, structure_grammar
 from pagedllm.text.prompts import Encoded, require_tokenizer
@@ -109,6 +109,10 @@ class Job:
     def _prompt_text(self) -> str:
         return self._prompt.text or str(self._setting.tokenizer.decode(self._prompt.tokens[-_HEADER_TOKENS:]))
 
+    @functools.cached_property
+    def _is_thinking(self) -> bool:
+        return Reader(self._form, None, self._prompt_text).is_thinking
+
     def _prepare_reading(self) -> None:
         form, offer, is_chat = self._form, self._prompt.offer, self._prompt.form is not None
         # A reply that a grammar holds is in the form of that grammar.
@@ -133,17 +137,18 @@ class Job:
             answer = structure_grammar(name, structure)
         if offer is not None:
             with reading(name):
-                functions = offer.forced or [schema["function"] for schema in offer.schemas]
-                calls = call_grammar(self._form, functions, offer.several)
+                calls = call_grammar(self._form, offer)
         starts = [setting.grammars.starter(name, grammar) if grammar else None for grammar in (answer, calls)]
         replies = Replies(setting.tokenizer, turn, *starts)
         # A grammar that spells the markers lays out the reasoning itself.
-        if not turn.opens or any(marker in answer.replace("\\", "") for marker in (turn.opens, turn.closes)):
+        spelled = (
+            answer.replace("\\", "") if structure and (structure.regex or structure.choice or structure.grammar) else ""
+        )
+        if not turn.opens or turn.opens in spelled or turn.closes in spelled:
             return functools.partial(replies.at_once, self._prompt.form is not None and not (self._begun or turn.opens))
-        reader = Reader(self._form, None, self._prompt_text)
-        if reader.is_thinking or turn.awaits_reply(self._prompt_text, self._prompt.form is not None):
+        if self._is_thinking or turn.awaits_reply(self._prompt_text, self._prompt.form is not None):
             vocab = min(setting.limits.vocab_size, len(setting.tokenizer))
-            return functools.partial(replies.after_thinking, reader.is_thinking, max_tokens, vocab, self._stop_tokens)
+            return functools.partial(replies.after_thinking, self._is_thinking, max_tokens, vocab, self._stop_tokens)
         return functools.partial(replies.at_once, False)
 
     def _request(self, index: int, max_tokens: int, seed: int) -> Request:
@@ -158,7 +163,15 @@ class Job:
         return request
 
     def _detokenizer(self) -> Detokenizer:
-        params, prompt = self._params, self._prompt
+        params, prompt, turn, thought = self._params, self._prompt, self._form.turn, None
+        # A stop string is for the answer, unless it holds a marker of the reasoning.
+        if (
+            params.stop
+            and prompt.form
+            and turn.opens
+            and not any(turn.closes in s or turn.opens in s for s in params.stop)
+        ):
+            thought = Thought(turn.opens, turn.closes, self._is_thinking)
         return Detokenizer(
             self._setting.tokenizer,
             prompt.tokens,
@@ -167,6 +180,7 @@ class Job:
             self._form.special,
             self._shown,
             is_reply=prompt.form is not None and not self._begun,
+            thought=thought,
         )
 
     def _read(self, update: Update) -> CompletionOutput:

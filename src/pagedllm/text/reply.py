@@ -1,40 +1,13 @@
 """Parting a reply, as it grows, into reasoning, content and calls of tools."""
 
-import re
-import uuid
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
-
-from pagedllm.outputs import InvalidToolCall, ToolCall
+from pagedllm.text.call_reader import CallReader
 from pagedllm.text.detokenizer import overlap
-from pagedllm.text.forms.calls import BARE, Call, CallForm
 from pagedllm.text.forms.form import Form
-from pagedllm.text.forms.markers import pieces
-from pagedllm.text.forms.values import JSON, kinds_of, typed
-from pagedllm.text.tool_grammar import is_written_as_json
+from pagedllm.text.forms.markers import NAME
+from pagedllm.text.parts import Parts
 from pagedllm.text.tools import Offer
 
 _BETWEEN, _REASONING, _CONTENT, _CALLS = range(4)
-
-
-@dataclass
-class Parts:
-    """What is new. Calls come only at the end."""
-
-    content: str = ""
-    reasoning: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
-    invalid: list[InvalidToolCall] = field(default_factory=list)
-
-    def add_calls(self, calls: Iterable[Call]) -> None:
-        self.calls += [ToolCall(_new_id(), name, arguments) for name, arguments in calls]
-
-    def add_invalid(self, text: str, error: str, names: Sequence[str]) -> None:
-        named = [
-            (found.start(), name) for name in names if (found := re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text))
-        ]
-        self.invalid.append(InvalidToolCall(_new_id(), min(named)[1] if named else None, text.strip(), error))
 
 
 class Reader:
@@ -42,16 +15,20 @@ class Reader:
 
     def __init__(self, form: Form, offer: Offer | None, prompt: str, constrained: bool = False) -> None:
         """If it is `constrained`, a grammar holds the reply."""
-        self._turn, self._offer, self._constrained = form.turn, offer, constrained
-        self._forms: list[CallForm] = [] if offer is None else [form.calls, *[BARE] * constrained]
-        self._starts = {
-            start: each for each in self._forms[::-1] for start in each.starts(offer.names if offer else ())
-        }
-        self._marked = [start for start, each in self._starts.items() if each.is_marked]
-        turn = form.turn
+        turn = self._turn = form.turn
+        self._constrained, self._channel = constrained, turn.channel
+        calls = self._calls = None if offer is None else CallReader(form, offer, constrained)
+        self._starts, self._marked = (calls.starts, calls.marked) if calls else ([], [])
         reasons = [turn.opens, turn.closes, turn.resumes, turn.answers] if turn.opens else []
-        written = "\0".join([*reasons, *(str(part) for each in self._forms for part in vars(each).values())])
+        written = "\0".join([*reasons, *map(str, vars(calls.form).values() if calls else ())])
         self.special = {token: text for token, text in form.special.items() if text in written}
+        # An answer may speak of the markers of reasoning. What a grammar allows is the answer, whatever it looks like.
+        self._unseen = [
+            text for text in self.special.values() if text not in (turn.opens, turn.closes) and not constrained
+        ]
+        self._breaks = [] if constrained else [*self._marked, *turn.ends, *[turn.closes] * bool(self._channel)]
+        if calls and turn.opens and not constrained:
+            self._breaks.append(f"\n{turn.opens}")  # late reasoning, whose calls must not be made either
         self._state, self._held, self._gap = _BETWEEN, "", ""
         self._answered = self._passed_marker = self._reasoned = False
         self.read(turn.begun(prompt))
@@ -66,7 +43,13 @@ class Reader:
         self._held += text
         parts = self._advance(Parts(), ended=True)
         while self._state == _CALLS:
-            self._read_calls(parts, truncated)
+            assert self._calls is not None
+            if end := self._calls.read(self._held, parts, truncated, self._answered):
+                self._state, self._held, self._passed_marker = _BETWEEN, self._held[end:], True
+            else:
+                self._state, length = _CONTENT, len(self._marked[0]) if self._marked else 0
+                parts.content += self._spaced(self._held[:length])
+                self._held = self._held[length:]
             self._advance(parts, ended=True)
         if self._state == _CONTENT and not (parts.calls or parts.invalid):
             parts.content += self._gap
@@ -81,23 +64,42 @@ class Reader:
     def _begin(self, parts: Parts, ended: bool) -> bool:
         """Each of the three steps returns whether it has left its state."""
         turn, rest = self._turn, self._held.lstrip()
-        opens = [turn.opens] if turn.opens and not self._answered else []
-        if not ended and any(each != rest and each.startswith(rest) for each in (*opens, *turn.fillers, *self._starts)):
+        if self._channel and rest.startswith(self._channel[0]):
+            return self._begin_channel(rest, *self._channel)
+        known = [*filter(None, [turn.opens]), *turn.fillers, *self._starts]
+        if not ended and any(each != rest and each.startswith(rest) for each in known):
             return False
         if not (rest or (self._held and ended and not self._passed_marker)):
             return False
         # The longest, since one may begin with another.
-        found = max(
-            (each for each in (*opens, *turn.fillers, *self._starts) if rest.startswith(each)), key=len, default=""
-        )
+        found = max((each for each in known if rest.startswith(each)), key=len, default="")
         if not found:
-            self._state, self._held = _CONTENT, rest if self._passed_marker and not self._answered else self._held
-        elif found in opens or found in turn.fillers:
-            self._state, self._held = _REASONING if found in opens else _BETWEEN, rest[len(found) :]
+            self._state = _CONTENT
+            if self._passed_marker and not self._answered:
+                self._held = self._without_layout(self._held.removesuffix(rest)) + rest
+        elif found == turn.opens or found in turn.fillers:
+            self._state, self._held = _REASONING if found == turn.opens else _BETWEEN, rest[len(found) :]
             self._passed_marker = True
         else:
             self._state, self._held = _CALLS, rest
         return True
+
+    def _begin_channel(self, rest: str, start: str, thought: str, end: str) -> bool:
+        """Models write more headers than their template does, so each is read by what it says."""
+        header, found, body = rest.partition(end)
+        address = self._calls.form.head.partition(NAME)[0].strip() if self._calls else ""
+        if address and address in header:
+            self._state, self._held = _CALLS, rest
+        elif found:
+            self._state, self._held = _REASONING if header.startswith(start + thought) else _CONTENT, body
+            self._gap = "\n\n" * (self._answered if self._state == _CONTENT else self._reasoned)
+        return self._state != _BETWEEN
+
+    def _without_layout(self, space: str) -> str:
+        """Of the whitespace between a marker and the answer, what belongs to the answer."""
+        if self._constrained:
+            return space.removeprefix(self._turn.resumes)
+        return space.rpartition("\n")[2] if "\n" in space else ""
 
     def _reason(self, parts: Parts, ended: bool) -> bool:
         text, marker = self._take_until([self._turn.closes], ended)
@@ -109,11 +111,12 @@ class Reader:
         return bool(marker)
 
     def _answer(self, parts: Parts, ended: bool) -> bool:
-        # What a grammar allows is the answer, whatever it looks like.
-        text, marker = self._take_until([] if self._constrained else [*self._marked, *self._turn.ends], ended)
-        for special in self.special.values():
+        text, marker = self._take_until(self._breaks, ended)
+        for special in self._unseen:
             text = text.replace(special, "")
-        parts.content += self._spaced(text) if self._offer is not None else text
+        if text and self._calls is None:
+            text, self._gap = self._gap + text, ""
+        parts.content += text if self._calls is None else self._spaced(text)
         self._answered |= bool(text.strip())
         if marker:
             self._state = _CALLS if marker in self._marked else _BETWEEN
@@ -134,41 +137,3 @@ class Reader:
         ready = text.rstrip()
         self._gap = text[len(ready) :]
         return ready
-
-    def _read_calls(self, parts: Parts, truncated: bool) -> None:
-        assert self._offer is not None
-        text, names = self._held, self._offer.names
-        form = next(each for start, each in self._starts.items() if text.startswith(start))
-        calls, end, error = form.read(text, self._typed)
-        # Without a marker, only a known name tells a call from an answer in JSON.
-        if not form.is_marked and text.startswith(("{", "[")) and not (calls and calls[0][0] in names):
-            named = re.match(r'\[?\{"name":\s*"([^"]*)",\s*"(?:arguments|parameters)"', text)
-            if calls or not named or named[1] not in names:
-                self._state = _CONTENT
-                return
-        parts.add_calls(calls)
-        if error:
-            later = [text.find(start, end + len(start) + 1) for start in self._marked] if not calls else []
-            stop = min((place for place in later if place >= 0), default=len(text))
-            parts.add_invalid(
-                text[end:stop],
-                "It was cut off." if truncated and stop == len(text) else f"It is malformed: {error}.",
-                names,
-            )
-            end = stop
-        elif truncated and any(piece.startswith(text[end:].strip()) for piece in pieces(form.tail)):
-            end = len(text)  # half of a closing marker
-        self._state, self._held, self._passed_marker = _BETWEEN, text[end:], True
-
-    def _typed(self, name: str, key: str, text: str) -> Any:
-        assert self._offer is not None
-        function: Any = next((each["function"] for each in self._offer.schemas if each["function"]["name"] == name), {})
-        root = function.get("parameters") or {}
-        schema = (root.get("properties") or {}).get(key)
-        if self._constrained and is_written_as_json(schema, root):
-            return JSON.decode(text)
-        return typed(text, kinds_of(schema, root))
-
-
-def _new_id() -> str:
-    return uuid.uuid4().hex[:9]  # Mistral insists on nine

@@ -5,7 +5,7 @@ from typing import Any
 from pagedllm.text.forms.calls import BARE
 from pagedllm.text.forms.form import Form
 from pagedllm.text.forms.turn import REASONING_KEYS
-from pagedllm.text.reply import Parts
+from pagedllm.text.parts import Parts
 from pagedllm.text.tools import Offer
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from pagedllm.text.forms.calls import BARE, Bracketed, CallForm, Named, Objects, Tagged
@@ -10,36 +10,51 @@ from pagedllm.text.forms.form import Form
 from pagedllm.text.forms.markers import CALL_ID, NAME
 from pagedllm.text.forms.values import target
 from pagedllm.text.grammar import literal, schema_text
+from pagedllm.text.tools import Offer
 
 _NOTES = {"title", "description", "default", "examples"}
+_NULL = {"type": "null"}
 _OF_AN_OBJECT = _NOTES | {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
 
 
-def call_grammar(form: Form, functions: Sequence[Mapping[str, Any]], several: bool | None) -> str:
+def forced_form(form: Form, offer: Offer) -> CallForm:
     """Arguments that can be held to their schema only as one JSON object make it a bare call in JSON."""
-    schemas = [{"type": "object", **(function.get("parameters") or {"properties": {}})} for function in functions]
     calls = form.calls if form.own_calls or not form.keeps_calls else BARE
-    if not isinstance(calls, Objects | Named) and not all(map(_lists_its_properties, schemas)):
-        calls = BARE
+    fits = isinstance(calls, Objects | Named) or all(map(_lists_its_properties, _parameters(offer).values()))
+    return calls if fits else BARE
+
+
+def call_grammar(form: Form, offer: Offer) -> str:
+    calls, schemas = forced_form(form, offer), _parameters(offer)
     writer = _Writer(form, calls)
-    bodies = [writer.body(function["name"], schema) for function, schema in zip(functions, schemas, strict=True)]
+    bodies = {name: writer.body(name, schema) for name, schema in schemas.items()}
 
     def choice(glue: str) -> str:
-        options = (
-            f"{writer.text(glue.replace(NAME, function['name']))} {body}"
-            for function, body in zip(functions, bodies, strict=True)
-        )
+        options = (f"{writer.text(glue.replace(NAME, name))} {body}" for name, body in bodies.items())
         return f"({' | '.join(options)})"
 
     # A model that was not trained on tools repeats its call until max_tokens.
-    several = form.takes_tools if several is None else several
+    several = form.takes_tools if offer.several is None else offer.several
     more = f"{choice(calls.between)}*" if several and calls.between is not None else ""
     return "\n".join([f"start: {choice(calls.head)} {more} {writer.text(calls.tail.rstrip())}", *writer.rules])
 
 
 def is_written_as_json(schema: Any, root: Mapping[str, Any]) -> bool:
     """Otherwise it is a string, or one of a list of them, which a tagged call writes with no quotation marks."""
-    return _plain_strings(schema, root) is None
+    return _plain_strings(_without_null(schema), root) is None
+
+
+def _parameters(offer: Offer) -> dict[str, dict[str, Any]]:
+    functions = offer.forced or [schema["function"] for schema in offer.schemas]
+    return {each["name"]: {"type": "object", **(each.get("parameters") or {"properties": {}})} for each in functions}
+
+
+def _without_null(schema: Any) -> Any:
+    """`X`, for a schema that says no more than `X | None`."""
+    options = schema.get("anyOf") if isinstance(schema, Mapping) and schema.keys() - _NOTES == {"anyOf"} else None
+    if isinstance(options, list) and len(options) == 2 and _NULL in options:
+        return options[options[0] == _NULL]
+    return schema
 
 
 def _plain_strings(schema: Any, root: Mapping[str, Any]) -> list[str] | None:
@@ -94,6 +109,11 @@ class _Writer:
 
     def _pair(self, calls: Bracketed | Tagged, key: str, root: Mapping[str, Any]) -> str:
         schema = root["properties"][key]
+        if (inner := _without_null(schema)) is not schema and _plain_strings(inner, root) is not None:
+            return f"{self._keyed(calls, key, inner, root)} | {self._keyed(calls, key, _NULL, root)}"
+        return self._keyed(calls, key, schema, root)
+
+    def _keyed(self, calls: Bracketed | Tagged, key: str, schema: Any, root: Mapping[str, Any]) -> str:
         strings = _plain_strings(schema, root)
         if isinstance(calls, Tagged):
             if strings is None:

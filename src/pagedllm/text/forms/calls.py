@@ -38,7 +38,7 @@ class CallForm:
         return [first.partition(NAME)[0]]
 
     def read(self, text: str, typing: Typing) -> tuple[list[Call], int, str]:
-        """The calls that `text` starts with, where they end, and what is wrong with one that follows, if anything."""
+        """The calls that `text` starts with, where the last body ends, and any fault of the call after it."""
         calls: list[Call] = []
         place, glue = 0, self._first()
         while head := re.compile(glue).match(text, place):
@@ -51,14 +51,21 @@ class CallForm:
             glue = between if between and re.compile(between).match(text, place) else self._again()
             if not self._continues(text, place, glue):
                 break
-        tail = re.compile(any_of(self.tail)).match(text, place)
-        return calls, tail.end() if tail and calls else place, "" if calls else "it does not begin as a call does"
+        return calls, place, "" if calls else "it does not begin as a call does"
+
+    def closed_at(self, text: str, place: int) -> int:
+        """Where the tail ends that follows a body, as far as it has been written."""
+        tail = re.compile(self._last()).match(text, place)
+        return tail.end() if tail else place
+
+    def _last(self) -> str:
+        return any_of(self.tail)
 
     def _first(self) -> str:
         return pattern(self.head)
 
     def _again(self) -> str:
-        return f"{any_of(self.tail)}[\\s;]*{self._first()}"
+        return f"{self._last()}[\\s;]*{self._first()}"
 
     def _continues(self, text: str, place: int, glue: str) -> bool:
         return True
@@ -76,13 +83,16 @@ class Objects(CallForm):
     def starts(self, names: Sequence[str]) -> list[str]:
         if self.head.strip(" \n["):
             return super().starts(names)
-        return [f'{bracket}{{"{key}"' for key in ("name", "type") for bracket in ("", "[")]
+        return [f'{start}"{key}"' for key in ("name", "type") for start in ("{", "[{", "{ ", "{\n  ", "{\n    ")]
 
     def _first(self) -> str:
         return pattern(self.head.rstrip().removesuffix("[")) + r"\s*\[?"
 
     def _again(self) -> str:
-        return rf"(?:\s*,|{super()._again()})"
+        return rf"(?:{super()._again()}|\s*,?)(?=\s*\{{)"
+
+    def _last(self) -> str:
+        return rf"(?:\s*\])?{super()._last()}"
 
     def _continues(self, text: str, place: int, glue: str) -> bool:
         return re.compile(glue + r"\s*\{").match(text, place) is not None
@@ -110,14 +120,15 @@ class Named(CallForm):
 
     @property
     def _label(self) -> str:
-        """A marker and a word after the name. Models put such a label before the name as readily."""
+        """The marker of a label after the name. Models put a label before the name as readily."""
         label = re.match(rf"({MARKER.pattern})\w+", self.head.partition(NAME)[2])
-        return "" if self.is_marked or label is None or CALL_ID in label[0] else label[0]
+        return "" if self.is_marked or label is None or CALL_ID in label[0] else label[1]
 
     def _first(self) -> str:
         before, _, after = self.head.partition(NAME)
+        label = rf"(?:{pattern(self._label)}\w+)?" if self._label else ""
         # Only the last marker before the arguments is sure to be there.
-        return f'(?:{pattern(self._label)})?{pattern(before + NAME)}[^{{"]{{0,99}}?{pattern(pieces(after)[-1])}'
+        return f'{label}{pattern(before + NAME)}[^{{"]{{0,99}}?{pattern(pieces(after)[-1])}'
 
     def _body(self, text: str, head: re.Match[str], typing: Typing) -> tuple[Call, int]:
         value, end = _json_at(text, head.end())
@@ -159,6 +170,8 @@ class Tagged(CallForm):
         while not re.compile(last).match(text, place):
             if not (key := opening.match(text, place)) or not (found := value.match(text, key.end())):
                 raise ValueError(f"its arguments cannot be read from {text[place : place + 20]!r} on")
+            if len(self.before_key.strip()) > 1 and opening.search(found[1]):
+                raise ValueError(f"the value of {key[1]} is not closed")
             is_string = self.before_string != self.before_other and key[2] is not None
             arguments[key[1]], place = found[1] if is_string else typing(head[1], key[1], found[1]), found.end()
         return (head[1], arguments), place

@@ -1,5 +1,6 @@
 """All that is known of how one tokenizer's model replies. It is learned once for each chat template."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,7 +10,7 @@ from weakref import WeakKeyDictionary, ref
 from pagedllm.text.forms.call_learning import as_message, learn_calls, writes_calls
 from pagedllm.text.forms.calls import HERMES, CallForm
 from pagedllm.text.forms.markers import CALL_ID, MARKER, NAME, QUESTION
-from pagedllm.text.forms.turn import REASONING_KEYS, Turn, learn_turn
+from pagedllm.text.forms.turn import REASONING_KEYS, Turn, learn_turn, opened
 from pagedllm.text.templates import Template
 
 _USER = {"role": "user", "content": QUESTION}
@@ -55,9 +56,11 @@ class Form:
         """The template's variable for thinking, and its values for on and off."""
         for name, values in _SWITCHES.items():
             # An effort that the template does not know would only be printed.
-            if name in self._source and (name != "reasoning_effort" or values[1] in self._source.replace(" none", "")):
+            if name in self._source and (
+                name != "reasoning_effort" or re.search(f"['\"]{values[1]}['\"]", self._source)
+            ):
                 on, off = (self._render([_USER], add_generation_prompt=True, **{name: value}) for value in values)
-                if on and off and on != off:
+                if on and off and on != off and not opened(off):
                     return name, *values
         return None
 
@@ -113,7 +116,7 @@ class Form:
 
     def needs_response_template(self, has_tools: bool) -> bool:
         """Whether the tokenizer's own description of a reply says more than has been learned."""
-        return (has_tools and "tool_calls" in self.fields) or (
+        return (has_tools and "tool_calls" in self.fields and self.own_calls is None) or (
             any(key in self.fields for key in REASONING_KEYS) and not self.turn.opens
         )
 
@@ -121,7 +124,7 @@ class Form:
         """A call as the model should write it."""
         calls = [("tool_name", {"argument_name": "value"})]
         written = self.turn.without_preamble(self._write(as_message(calls, self.calls.as_text)))
-        return written[: self.calls.read(written, lambda _, __, text: text)[1]].strip()
+        return written[: self.calls.closed_at(written, self.calls.read(written, lambda _, __, text: text)[1])].strip()
 
     def _write(self, reply: Mapping[str, Any] | None) -> str:
         more = {self.switch[0]: self.switch[1]} if self.switch else {}

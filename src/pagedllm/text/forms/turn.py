@@ -29,6 +29,16 @@ class Turn:
         """What may stand between the parts of a reply, and means nothing."""
         return [text.strip() for text in (self.resumes, self.answers, self.closes, *self.ends) if text.strip()]
 
+    @property
+    def channel(self) -> tuple[str, str, str] | None:
+        """Where each part of a reply has a header: its first marker, its word for reasoning, and its last marker."""
+        thinks, answers = pieces(self.opens), pieces(self.answers)
+        return (
+            (thinks[0], thinks[1], thinks[2])
+            if len(thinks) == len(answers) == 3 and thinks[::2] == answers[::2]
+            else None
+        )
+
     def begun(self, prompt: str) -> str:
         """The start of the reply that `prompt` already holds."""
         header = self.header.strip()
@@ -70,7 +80,7 @@ def learn_turn(write: Write, call: Mapping[str, Any], known: tuple[str, str] | N
             answers = "" if close[0] in before[len(header) :] else before[len(header) :]
             resumes = gap[close.end() :].removesuffix(answers) if reply["content"] else ""
             return Turn(header, start[len(header) :].strip(), close[0], resumes, answers, ends, keys)
-    opens, closes = known or _pair(write, set(markers))
+    opens, closes = known or _pair(write, {*markers, opened(prompt).replace("<", "</", 1)} - {""})
     header = shared_start(prompt, before) if plain else prompt
     for marker in filter(None, (opens, closes)):
         header = header.partition(marker)[0]
@@ -78,6 +88,12 @@ def learn_turn(write: Write, call: Mapping[str, Any], known: tuple[str, str] | N
     empty = opens and re.search(f"({re.escape(opens)}.*?){re.escape(closes)}", prompt, re.DOTALL)
     answers = "" if closes and closes in before[len(header) :] else before[len(header) :]
     return Turn(header, empty[1].strip() if empty else opens, closes, "", answers if pieces(answers) else "", ends)
+
+
+def opened(prompt: str) -> str:
+    """The marker of thought that it ends in, if that does not close one."""
+    last = "".join(pieces(prompt[-50:])[-1:])
+    return last if MARKER.fullmatch(last) and _THOUGHT.search(last) and "/" not in last else ""
 
 
 def _pair(write: Write, markers: set[str]) -> tuple[str, str]:

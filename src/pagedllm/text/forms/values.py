@@ -12,6 +12,7 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _ATOM = re.compile(r"[^\s,:=()\[\]{}]+")
 _KEY = re.compile(r"[^,:=()\[\]{}]+")
 _SPACE = re.compile(r"\s*")
+_AFTER_RAW = r"(?=\s*(?:,\s*\w+\s*=|\)\s*(?:,?\s*[\w.-]+\(|[\]<]|\Z)))"  # the next argument or call, or the end
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
@@ -56,12 +57,24 @@ class Literals:
             return self._text[start:end]
         for quote in "\"'":
             if self._takes(quote):
-                # Some templates do not escape a quotation mark, so only one that a delimiter follows is the last.
-                inner = r".*?" if raw else r"(?:\\.|[^\\])*?"
-                follows = r"\s*(?:,\s*\w+\s*=|\))" if raw else r"\s*(?:[,:)\]}]|\Z)"
-                body = self._match(re.compile(f"{inner}{quote}(?={follows})", re.DOTALL), skip=False)[:-1]
-                return body if raw else _unescaped(body, quote)
+                if raw and len(self._quote) == 1 and (body := self._raw(quote)) is not None:
+                    return body
+                # Only a quotation mark that a delimiter follows is the last.
+                escaped = re.compile(rf"(?:\\.|[^\\])*?{quote}(?=\s*(?:[,:)\]}}]|\Z))", re.DOTALL)
+                return _unescaped(self._match(escaped, skip=False)[:-1], quote)
         return None
+
+    def _raw(self, quote: str) -> str | None:
+        """A string of a template that escapes nothing; `None` if the model has escaped a quote all the same."""
+        ends = re.compile(quote + _AFTER_RAW).finditer(self._text, self.place)
+        bodies = [self._text[self.place : end.start()] for end in ends]
+        if not bodies or f"\\{quote}" in bodies[0] + quote:
+            return None
+        # Code that is cut in the middle of a call of its own goes on.
+        whole = (body for body in bodies if body.count(quote) % 2 == 0 or body.count("(") <= body.count(")"))
+        body = next(whole, bodies[0])
+        self.place += len(body) + 1
+        return body
 
     def _takes(self, text: str) -> bool:
         self._match(_SPACE, skip=False)
