@@ -90,3 +90,19 @@ def test_a_stop_string_waits_for_the_answer_unless_it_closes_the_reasoning(kind,
 def test_the_space_that_a_grammar_asks_for_is_kept():
     params = SamplingParams(n=8, seed=0, max_tokens=20, structured_outputs={"choice": [" yes"]})
     assert {answer.content for answer in make_llm("always").chat(ASK, params)[0].outputs} == {" yes"}
+
+
+@pytest.mark.parametrize(
+    ("template", "opening"),
+    [
+        ("{% for m in messages %}{{ m.content }}</s>{% endfor %}Bot:", "<think>"),
+        ("{{ messages[0].content }} Bot:<think>", ""),
+    ],
+)
+def test_a_generation_prompt_need_not_be_how_the_history_starts_a_turn(template, opening):
+    llm = make_llm("chooses")
+    llm.get_tokenizer().chat_template = template
+    (answer,) = dictation.chat(llm, ASK, f"{opening}Hm.</think>Yes.")[0].outputs
+    assert (answer.reasoning, answer.content) == ("Hm.", "Yes.")
+    params = SamplingParams(n=8, seed=0, max_tokens=20, structured_outputs={"choice": ["Yes."]})
+    assert {answer.content for answer in llm.chat(ASK, params)[0].outputs} == {"Yes."}

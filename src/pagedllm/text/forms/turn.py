@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pagedllm.text.forms.markers import CONTENT, MARKER, NAME, REASONING, pieces, shared_start
@@ -23,6 +23,7 @@ class Turn:
     answers: str = ""  # what comes before an answer, and not before a call
     ends: tuple[str, ...] = ()  # the markers that follow an answer
     keys: tuple[str, ...] = ()  # under which the template takes a message's reasoning
+    cue: str = ""  # what only a generation prompt has after `header`, and is no part of the reply
 
     @property
     def fillers(self) -> list[str]:
@@ -43,13 +44,17 @@ class Turn:
         """The start of the reply that `prompt` already holds."""
         header = self.header.strip()
         if header and header in prompt:
-            return prompt.rpartition(header)[2].lstrip()
+            return prompt.rpartition(header)[2].lstrip().removeprefix(self.cue).lstrip()
         return self.opens if self.opens and prompt.rstrip().endswith(self.opens) else ""
 
     def awaits_reply(self, prompt: str, is_chat: bool) -> bool:
         """Whether `prompt` ends where a turn of the model's begins."""
         header = self.header.strip()
-        return not self.begun(prompt) if is_chat else bool(header) and prompt.rstrip().endswith(header)
+        return (
+            not self.begun(prompt)
+            if is_chat
+            else bool(header) and prompt.rstrip().removesuffix(self.cue).rstrip().endswith(header)
+        )
 
     def without_preamble(self, written: str) -> str:
         """`written` is a whole turn with no reasoning and no answer."""
@@ -63,7 +68,18 @@ class Turn:
 
 def learn_turn(write: Write, call: Mapping[str, Any], known: tuple[str, str] | None, markers: Iterable[str]) -> Turn:
     """`known` markers of reasoning are the tokenizer's word. `markers` are all that it and the template have."""
+    turn = _learn_markers(write, call, known, markers)
+    cue = write(None).removeprefix(turn.header)
+    for marker in filter(None, (turn.opens, turn.closes, turn.answers.strip())):
+        cue = cue.partition(marker)[0]
+    return replace(turn, cue=cue.strip())
+
+
+def _learn_markers(
+    write: Write, call: Mapping[str, Any], known: tuple[str, str] | None, markers: Iterable[str]
+) -> Turn:
     prompt, plain = write(None), write({"content": CONTENT})
+    plain = plain if CONTENT in plain else ""
     before, _, after = plain.partition(CONTENT)
     ends = tuple(MARKER.findall(after.removesuffix(prompt) if after != prompt else after))
     # Some templates show reasoning only beside a call.
