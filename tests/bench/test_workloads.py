@@ -15,7 +15,7 @@ def test_the_standard_workloads_have_their_stated_shapes():
 
 
 def test_arrivals_are_a_seeded_poisson_process():
-    first, second = (workloads.gpu_small_model(1000)[1] for _ in range(2))
+    first, second = (workloads.gpu_small_model(1000, 10**6)[1] for _ in range(2))
     gaps = [after - before for before, after in itertools.pairwise(first.arrivals)]
     assert first == second
     assert sum(gaps) / len(gaps) == pytest.approx(1 / 25, rel=0.25)

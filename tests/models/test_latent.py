@@ -21,7 +21,8 @@ def test_pages_hold_the_latent(device):
 def test_a_hook_on_the_expansion_still_runs():
     model = architectures.build("deepseek_v3")
     model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda module, inputs, output: output.tanh())
-    tiny.assert_logits_are_stocks(LLM(model, per_token_hooks=True), model, tiny.prompts(3, 20), 6)
+    llm = LLM(model, per_token_hooks=True)
+    tiny.assert_logits_are_stocks(llm, model, tiny.prompts(3, 20), 6)
     assert values_a_token(model) > model.config.kv_lora_rank + model.config.qk_rope_head_dim
 
 

@@ -20,7 +20,7 @@ TYPER = "typer==0.20.*"  # the newest needs pydantic
 
 
 def make(folder):
-    """Returns its interpreter and its variables. But for typer, the packages are links to those that are installed here."""
+    """Returns its interpreter and its variables. But for typer, the packages are links to those installed here."""
     venv.create(folder, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", site, TYPER], check=True)

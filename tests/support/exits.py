@@ -78,7 +78,7 @@ def handler_without_threads():
     refusal = RuntimeError("can't create new thread at interpreter shutdown")
     for handler in (lambda: pagedllm.disable(model), kept[0].close, lambda: note(short_call)):
         atexit.register(handler)
-    atexit.register(mock.patch.object(threading.Thread, "start", side_effect=refusal).start)
+    atexit.register(mock.patch("_thread.start_new_thread", side_effect=refusal).start)
 
 
 def fork_with_an_open_stream():

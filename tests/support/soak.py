@@ -107,10 +107,10 @@ class Soak:
         def listen(listener, ends):
             return lambda update: (ends.append(update.ended), listener(update))
 
-        def watched_submit(engine, requests):
+        def watched_submit(engine, requests, blocking=False):
             for request in requests:
                 request.listener = listen(request.listener, self._ends.setdefault(request, []))
-            submit(engine, requests)
+            submit(engine, requests, blocking)
 
         patches = contextlib.ExitStack()
         gc.freeze()  # so that the collector does not spend a second on what was imported

@@ -17,6 +17,7 @@ from pagedllm.text.references import check_chains
 pytest.importorskip("llguidance")
 
 HELLO = [{"role": "user", "content": "Hi"}]
+NAMES_ONLY = "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}<tool_call>{{ messages[0].content }}"
 CHAIN, EXPANDED, DEEP = "in a chain, but may have 500", "expanded, but may have 4,000,000", "more than 120 levels"
 
 
@@ -147,7 +148,7 @@ CHATS = {
     "shown tool": (HELLO, {"tools": [tool(containing_itself())]}, DEEP),
     "forced tool": (
         HELLO,
-        {"tools": [tool(chain(600))], "tool_choice": "f", "chat_template_kwargs": {"chat_template": "{{ messages }}"}},
+        {"tools": [tool(chain(600))], "tool_choice": "f", "chat_template_kwargs": {"chat_template": NAMES_ONLY}},
         CHAIN,
     ),
 }

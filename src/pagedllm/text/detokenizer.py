@@ -44,6 +44,24 @@ class Thought:
 class Detokenizer:
     """What `take` gives out is final: never half a character, nor the start of a stop string."""
 
+    # Each waiting request with a stop string holds one.
+    __slots__ = (
+        "_context",
+        "_held",
+        "_hidden",
+        "_prompts_own",
+        "_ready",
+        "_shown",
+        "_stop",
+        "_stream",
+        "_thought",
+        "_tokenizer",
+        "_trims",
+        "_unchecked",
+        "_undecoded",
+        "stop_string",
+    )
+
     def __init__(
         self,
         tokenizer: Any,
@@ -65,7 +83,7 @@ class Detokenizer:
             {token: text for token, text in special.items() if any(text in each for each in stop)} if stop else {}
         )
         self._shown = {token: special[token] for token in shown} | stopping
-        self._hidden = [text for token, text in stopping.items() if token not in shown]
+        self._hidden = tuple(text for token, text in stopping.items() if token not in shown)
         self._tokenizer = tokenizer.backend_tokenizer
         self._stop, self._thought = stop, thought
         self._unchecked = min_tokens

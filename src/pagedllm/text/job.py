@@ -105,11 +105,11 @@ class Job:
     def _is_constrained(self) -> bool:
         return self._params.structured_outputs is not None or bool(self._prompt.offer and self._prompt.offer.forced)
 
-    @functools.cached_property
+    @property
     def _prompt_text(self) -> str:
         return self._prompt.text or str(self._setting.tokenizer.decode(self._prompt.tokens[-_HEADER_TOKENS:]))
 
-    @functools.cached_property
+    @property
     def _is_thinking(self) -> bool:
         return Reader(self._form, None, self._prompt_text).is_thinking
 

@@ -4,13 +4,13 @@ from functools import reduce
 from typing import Literal
 
 import pytest
-from pydantic import BaseModel, ConfigDict
 
 pytest.importorskip("langchain_core")
 
 from langchain_core.caches import InMemoryCache
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.output_parsers import StrOutputParser
+from pydantic import BaseModel, ConfigDict
 
 import reciter
 from langchain_pagedllm import ChatPagedLLM, PagedLLM

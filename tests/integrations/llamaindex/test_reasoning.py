@@ -2,7 +2,6 @@ import asyncio
 from typing import Literal
 
 import pytest
-from pydantic import BaseModel, ConfigDict
 
 pytest.importorskip("llama_index.core")
 
@@ -11,6 +10,7 @@ from llama_index.core.agent.workflow import AgentStream, FunctionAgent
 from llama_index.core.base.llms.types import ChatMessage, TextBlock, ThinkingBlock
 from llama_index.core.chat_engine import SimpleChatEngine
 from llama_index.core.tools import FunctionTool
+from pydantic import BaseModel, ConfigDict
 
 import reciter
 from llama_index.llms.pagedllm import PagedLLM
