@@ -52,7 +52,8 @@ class Soak:
     def __init__(self, model, requests, seed):
         self._rng, self._requests = random.Random(seed), requests
         self._llm = LLM(model, tiny.tokenizer())
-        paged = registry.find(model).engine(model).model
+        self._engine = lambda: registry.find(model).engine(model)
+        paged = self._engine().model
         self._stateful = paged.paging.state_tokens > 0
         pages = _POOL_TOKENS // 16 * len(paged.paging.windows)
         registry.find(model).configure({"kv_cache_memory_bytes": pages * page_bytes(paged, 16, paged.device)})
@@ -184,6 +185,7 @@ class Soak:
 
     def _settle(self):
         gc.collect()  # which closes the streams that were dropped
+        self._engine().release([], wait=True)  # its thread may have yet to start on their cancellations
         self._wait(lambda: not tiny.engine_threads(), "The engine never rests.")
 
     def _check_end(self, request, ends):

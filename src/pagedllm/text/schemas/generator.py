@@ -17,7 +17,7 @@ _OPAQUE = {
     "PaymentCardNumber.validate": "a PaymentCardNumber",
 }
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
-_UNHASHABLE = ("list", "set", "dict", "typed-dict")
+_UNHASHABLE = ("list", "set", "dict", "typed-dict", "deque", "ordered-dict", "counter")
 
 
 class Generator(GenerateJsonSchema):
@@ -118,6 +118,9 @@ class Generator(GenerateJsonSchema):
         if keys := self._keys(schema.get("keys_schema", {"type": "any"})):
             written["propertyNames"] = keys
         return written
+
+    # Pydantic 2.14 has a kind of schema for each.
+    ordered_dict_schema = frozendict_schema = counter_schema = dict_schema
 
     def _keys(self, core: Any) -> Schema:
         """A key is always a string in JSON, which Pydantic then converts."""
