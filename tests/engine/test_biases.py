@@ -101,7 +101,7 @@ def test_generate_runs_them_free_and_sees_left_padding_as_stock_does(name, monke
 
 def test_a_sequence_may_begin_in_the_left_padding():
     model, inputs = looping(), tiny.padded(ROWS)
-    output = tiny.assert_paged_is_stock(model, **inputs, max_new_tokens=2, sequence_bias=[[[0, 8, 9, 44], 99.0]])
+    output = tiny.assert_paged_is_stock(model, **inputs, max_new_tokens=2, sequence_bias={(0, 8, 9, 44): 99.0})
     assert output[1, -2] == 44 != PLAIN[1][0]
 
 
