@@ -78,7 +78,7 @@ class Job:
         seed = seed if params.seed is None else int(params.seed)
         self._new_reader: NewReader | None = None
         self._shown: Collection[int] = ()
-        self._begun = ""
+        self._begun, self._is_thinking = "", False
         if setting.tokenizer is not None:
             self._prepare_reading()
         constrain = self._constraints(name, max_tokens)
@@ -109,10 +109,6 @@ class Job:
     def _prompt_text(self) -> str:
         return self._prompt.text or str(self._setting.tokenizer.decode(self._prompt.tokens[-_HEADER_TOKENS:]))
 
-    @property
-    def _is_thinking(self) -> bool:
-        return Reader(self._form, None, self._prompt_text).is_thinking
-
     def _prepare_reading(self) -> None:
         form, offer, is_chat = self._form, self._prompt.offer, self._prompt.form is not None
         # A reply that a grammar holds is in the form of that grammar.
@@ -123,7 +119,10 @@ class Job:
         elif offer is not None or form.turn.opens:
             self._new_reader = functools.partial(Reader, form, offer, self._prompt_text, self._is_constrained)
         if self._new_reader is not None:
-            self._shown = self._new_reader().special
+            reader = self._new_reader()
+            self._shown = reader.special
+            plain = reader if isinstance(reader, Reader) else Reader(form, None, self._prompt_text)
+            self._is_thinking = plain.is_thinking
         if is_chat:
             self._begun = form.turn.begun(self._prompt_text)
 
