@@ -53,11 +53,31 @@ class Layout(NamedTuple):
     batch: AttentionBatch
 
 
+class Adapter(NamedTuple):
+    """It adds `scale * (x @ down.T @ up.T + bias)` to the rows that have its `number`. Its rank may be anything."""
+
+    down: Tensor  # [rank, depth], contiguous and in one of `DTYPES`, as are the others
+    up: Tensor  # [columns, rank]
+    scale: float
+    bias: Tensor | None = None
+    number: int = 0
+    # DoRA's, fp32 `[columns]`: those rows' sum, but for the linear's own bias, is multiplied by these.
+    gains: Tensor | None = None
+
+
 class Linear(NamedTuple):
     """Contiguous, in one of `DTYPES`, and a multiple of 16 deep. The tensors are the user's: never copy them."""
 
-    weight: Tensor  # [columns, depth]
+    weight: Tensor  # [columns, depth], or if it is `transposed`, [depth, columns]
     bias: Tensor | None
+    transposed: bool = False
+    adapters: tuple[Adapter, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The columns and depth."""
+        outer, inner = self.weight.shape
+        return (inner, outer) if self.transposed else (outer, inner)
 
 
 class Experts(NamedTuple):
@@ -207,10 +227,11 @@ class Kernels(Protocol):
         as the rest of the keys. `MAX_HEAD_DIM` bounds each of the two parts.
         """
 
-    def linear(self, x: Tensor, part: Linear, invariant: bool = False) -> Tensor:
+    def linear(self, x: Tensor, part: Linear, invariant: bool = False, adapters: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias` for `x` of `[..., depth]`, in its dtype, which may differ from the weight's.
 
         If it is `invariant`, a row's bits do not depend on the other rows, or on how many there are.
+        `adapters` is contiguous int32, with a number for each row. Without it, every row has the number zero.
         """
 
     def expert_linear(self, x: Tensor, choices: Tensor, part: Experts) -> Tensor:

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from pagedllm_kernels.contract import MAX_HEAD_DIM, AttentionBatch
 from pagedllm_kernels.cpu.cache import Shape
+from pagedllm_kernels.cpu.launches import PACK, STORE, Argument, Op, launch
 from pagedllm_kernels.cpu.packing import store_packed
 from pagedllm_kernels.cpu.prefixes import PARTIAL_EXTRA, Plan
-from pagedllm_kernels.cpu.program import PACK, STORE, Argument, Op, launch
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
     FP32,

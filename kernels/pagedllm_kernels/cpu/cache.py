@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagedllm_kernels.cpu.program import Argument, Op, launch
+from pagedllm_kernels.cpu.launches import Argument, Op, launch
 from pagedllm_kernels.cpu.simd import ELEMENTS, FP32, INT32, LANES, advance, parts, pointer, read, write
 from pagedllm_kernels.cpu.threads import claim, compile_kernel
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pagedllm_kernels.cpu.program import Op, launch
+from pagedllm_kernels.cpu.launches import Op, launch
 from pagedllm_kernels.cpu.simd import pointer
 from pagedllm_kernels.cpu.threads import claim, compile_kernel
 from pagedllm_kernels.draws import GAP

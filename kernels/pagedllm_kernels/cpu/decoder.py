@@ -10,10 +10,10 @@ from torch import Tensor
 from pagedllm_kernels.contract import DecoderLayer, Layout, Linear, Norm, Rotation
 from pagedllm_kernels.cpu.attention import Scoring, attention_ops
 from pagedllm_kernels.cpu.cache import Shape, write_kv_op
+from pagedllm_kernels.cpu.launches import ADD, GELU, PACK, SILU, STORE, Argument, Launches, Op, Variable
 from pagedllm_kernels.cpu.matmul import blas_is_faster, linear_op
 from pagedllm_kernels.cpu.packing import whole_bands
 from pagedllm_kernels.cpu.prefixes import Plan
-from pagedllm_kernels.cpu.program import ADD, GELU, PACK, SILU, STORE, Argument, Op, Program, Variable
 from pagedllm_kernels.cpu.rowwise import norm_op, rope_op
 
 # What a step gives, in this order. Each layer's cache, rotation, slots and plan follow, and then the weights.
@@ -43,7 +43,7 @@ class Decoder:
         self._kv_heads = min(len(layer.key.weight) // layer.head_dim for layer in layers)
         self._head_dim = max(layer.head_dim for layer in layers)
         self._work_widths = [max(widths) for widths in zip(*map(_work_widths, layers), strict=True)]
-        self._programs: dict[tuple[int, torch.dtype], list[Program | _Sum]] = {}
+        self._programs: dict[tuple[int, torch.dtype], list[Launches | _Sum]] = {}
 
     def pays(self, hidden: Tensor) -> bool:
         return self._invariant or hidden.dtype == torch.float32 or not blas_is_faster(hidden)
@@ -82,7 +82,7 @@ class Decoder:
         if form not in self._programs:
             self._programs[form] = self._record(*form)
         for piece in self._programs[form]:
-            if isinstance(piece, Program):
+            if isinstance(piece, Launches):
                 piece.run(values)
             elif piece.is_residual:
                 hidden += piece.reduce(work[3][:tokens])
@@ -90,7 +90,7 @@ class Decoder:
                 piece.reduce(work[3][:tokens])
         return hidden
 
-    def _record(self, page_size: int, dtype: torch.dtype) -> list[Program | _Sum]:
+    def _record(self, page_size: int, dtype: torch.dtype) -> list[Launches | _Sum]:
         first_weight = _FIXED + _FOR_A_LAYER * len(self._layers)
         places = {id(weight): Variable(first_weight + index) for index, weight in enumerate(self._weights)}
 
@@ -132,10 +132,10 @@ class Decoder:
                 [linear(layer.up, _INPUTS, _GATED, GELU if layer.gelu else SILU)],
                 *residual(layer.down, _GATED, layer.mlp_output_norm, layer),
             ]
-        pieces: list[Program | _Sum] = []
+        pieces: list[Launches | _Sum] = []
         for is_sum, run in itertools.groupby(filter(None, stages), lambda stage: isinstance(stage, _Sum)):
             parts: list[Any] = list(run)
-            pieces += parts if is_sum else [Program(parts)]
+            pieces += parts if is_sum else [Launches(parts)]
         return pieces
 
 

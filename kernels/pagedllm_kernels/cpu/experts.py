@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels.contract import Experts
+from pagedllm_kernels.cpu.launches import STORE, Launches, Op, Variable
 from pagedllm_kernels.cpu.matmul import linear_op
 from pagedllm_kernels.cpu.packing import BAND, store_packed, whole_bands
-from pagedllm_kernels.cpu.program import STORE, Op, Program, Variable
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
     FP32,
@@ -65,11 +65,11 @@ def expert_linear(x: Tensor, choices: Tensor, part: Experts) -> Tensor:
 
 
 @functools.cache
-def _program(dtype: torch.dtype, transposed: bool) -> Program:
+def _program(dtype: torch.dtype, transposed: bool) -> Launches:
     like = torch.empty(0, 0, dtype=dtype)
     product = _transposed(dtype) if transposed else linear_op(0, 0, 0, 0, 0, like, 0, False).kernel
     arguments = (*map(Variable, range(_CALLS)), product.address, dtype.itemsize, not transposed)
-    return Program([[Op(kernel, arguments)] for kernel in _stages()])
+    return Launches([[Op(kernel, arguments)] for kernel in _stages()])
 
 
 @functools.cache

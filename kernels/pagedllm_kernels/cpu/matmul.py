@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels.contract import Linear
+from pagedllm_kernels.cpu.launches import ADD, GELU, SILU, STORE, Argument, Op, launch
 from pagedllm_kernels.cpu.packing import BAND, load_packed, store_packed, whole_bands
-from pagedllm_kernels.cpu.program import ADD, GELU, SILU, STORE, Argument, Op, launch
 from pagedllm_kernels.cpu.rowwise import pack_op
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels.contract import Norm
+from pagedllm_kernels.cpu.launches import ADD, PACK, STORE, Argument, Op, launch
 from pagedllm_kernels.cpu.packing import BAND, store_packed
-from pagedllm_kernels.cpu.program import ADD, PACK, STORE, Argument, Op, launch
 from pagedllm_kernels.cpu.simd import ELEMENTS, FP32, LANES, advance, lane, load, pointer, splat, store, total
 from pagedllm_kernels.cpu.threads import as_float, claim, compile_kernel, float_bits
 

@@ -6,7 +6,9 @@ block of int64 values, and takes tasks with `claim` until none is left.
 """
 
 import ctypes
+import functools
 import os
+import re
 import struct
 import zlib
 from collections.abc import Callable
@@ -22,8 +24,6 @@ from numba.extending import intrinsic
 from pagedllm_kernels.cpu.simd import I32, I64
 from pagedllm_kernels.openmp import PAUSES, runtime
 
-_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-
 SUPPORTED = all(hasattr(runtime, name) for name in ("GOMP_parallel", "sched_yield"))
 if SUPPORTED:
     runtime.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
@@ -36,13 +36,22 @@ if PAUSES and hasattr(os, "register_at_fork"):
 def compile_kernel(body: Callable[[Any], None], dtype: torch.dtype = torch.float32) -> Any:
     """Compile `body`, or load it from the disk cache if there is one."""
     # The name keeps each dtype's cache file and symbols apart. Numba itself sees edits only to the body's own file.
-    body.__qualname__ = f"{body.__name__}_{str(dtype).removeprefix('torch.')}_{_SOURCES:x}"
+    sources = _checksum_of(body.__module__.rpartition(".")[2])
+    body.__qualname__ = f"{body.__name__}_{str(dtype).removeprefix('torch.')}_{sources:x}"
     signature = types.void(types.CPointer(types.int64))
     try:
         return numba.cfunc(signature, cache=True, error_model="numpy")(body)
     except (RuntimeError, OSError):
         # Numba found no folder that it can write to, or could not read or write a file there.
         return numba.cfunc(signature, error_model="numpy")(body)
+
+
+@functools.cache
+def _checksum_of(name: str) -> int:
+    """Of one of this folder's files, and of all that it imports from here."""
+    source = Path(__file__).with_name(f"{name}.py").read_text("utf-8")
+    imported = re.findall(r"^from pagedllm_kernels\.cpu\.(\w+) import", source, re.MULTILINE)
+    return zlib.crc32(repr((source, [_checksum_of(each) for each in imported])).encode())
 
 
 def run_on_threads(kernel: Any, arguments: int) -> None:

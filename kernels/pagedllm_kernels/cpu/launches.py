@@ -55,7 +55,7 @@ def launch(op: Op) -> None:
     run_on_threads(op.kernel, block.buffer_info()[0])
 
 
-class Program:
+class Launches:
     """A sequence of stages. The ops of a stage are independent, so no thread waits between them."""
 
     def __init__(self, stages: Sequence[Sequence[Op]]) -> None:
