@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from pagedllm_kernels.contract import DecoderLayer, Experts, Kernels, Linear
+from pagedllm_kernels.program import Program
 
 
 class AttentionShape(NamedTuple):
@@ -39,6 +40,7 @@ class Needs:
     attention: Sequence[AttentionShape] = ()
     own_layers: Sequence[AttentionShape] = ()  # of those that run the model's own code
     fused_layers: Sequence[tuple[DecoderLayer, AttentionShape]] = ()
+    programs: Sequence[Program] = ()  # the shapes of their attention are among `attention`
     head: Linear | None = None
     experts: Sequence[tuple[Experts, torch.dtype]] = ()  # each with the dtype of its input
     logits: Logits | None = None
