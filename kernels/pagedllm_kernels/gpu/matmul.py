@@ -14,24 +14,25 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 from pagedllm_kernels.contract import Linear
+from pagedllm_kernels.gpu.library import is_gelu, library_gated, library_project
 from pagedllm_kernels.gpu.tiles import Products, ProductTiles, chip_of, tiles_in
+
+__all__ = ["gated", "library_gated", "library_project", "linear", "load_sum", "project"]
 
 _MOST_SPLITS = tl.constexpr(8)
 # A shallower split would end before its pipeline of loads had filled.
 _LEAST_SPLIT_DEPTH = 256
+# Past this many rows, a launch for each weight costs less than the library gains.
+_MANY_ROWS = 512
 # Programs that run together cover this many tiles of rows, so that they find each other's operands in the cache.
 _BAND = tl.constexpr(8)
 
 
-def linear(x: Tensor, part: Linear, invariant: bool = False) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    if not invariant and suits_library(rows, part):
-        return functional.linear(x, *part)
-    (output,) = project(rows.contiguous(), [part], invariant, split=False)
-    return output.view(*x.shape[:-1], part.weight.shape[0])
+def linear(x: Tensor, part: Linear, invariant: bool = False, adapters: Tensor | None = None) -> Tensor:
+    (output,) = project(x.reshape(-1, x.shape[-1]).contiguous(), [part], invariant, split=False, adapters=adapters)
+    return output.view(*x.shape[:-1], part.shape[0])
 
 
 def suits_library(x: Tensor, part: Linear) -> bool:
@@ -41,6 +42,10 @@ def suits_library(x: Tensor, part: Linear) -> bool:
 
 def _needs_library(x: Tensor, parts: Sequence[Linear], invariant: bool) -> bool:
     """Whether cuBLAS is so much faster that it is worth a launch for each weight."""
+    if any(part.adapters or part.transposed for part in parts):
+        if invariant:
+            raise NotImplementedError("The Triton products do not yet take adapters or transposed weights.")
+        return True
     return not (invariant or products_for(x, parts[0]).tensor_cores) and all(suits_library(x, part) for part in parts)
 
 
@@ -48,13 +53,18 @@ def products_for(x: Tensor, part: Linear) -> Products:
     return chip_of(x.device).products[max(x.element_size(), part.weight.element_size())]
 
 
-def project(x: Tensor, parts: Sequence[Linear], invariant: bool, split: bool = True) -> list[Tensor]:
-    """`x`, contiguous `[rows, depth]`, through each of up to three `parts`.
+def project(
+    x: Tensor, parts: Sequence[Linear], invariant: bool, split: bool = True, adapters: Tensor | None = None
+) -> list[Tensor]:
+    """`x`, contiguous `[rows, depth]`, through each of `parts`.
 
     Each result is `[splits, rows, columns]`, to be read with `load_sum`. With one split it has the dtype of `x`.
     """
-    if _needs_library(x, parts, invariant):
-        return [functional.linear(x, *part)[None] for part in parts]
+    apart = not invariant and (len(parts) == 1 or len(x) > _MANY_ROWS) and all(suits_library(x, part) for part in parts)
+    if apart or _needs_library(x, parts, invariant):
+        return library_project(x, parts, invariant, split, adapters)
+    if len(parts) > 3:
+        return project(x, parts[:3], invariant, split, adapters) + project(x, parts[3:], invariant, split, adapters)
     rows, depth = x.shape
     columns = [part.weight.shape[0] for part in parts]
     tiles = _tiles(x, parts[0], sum(columns), invariant, gated=False)
@@ -68,7 +78,7 @@ def project(x: Tensor, parts: Sequence[Linear], invariant: bool, split: bool = T
     output = x.new_empty(splits * rows * sum(columns), dtype=x.dtype if splits == 1 else torch.float32)
     # With stand-ins of no columns, one part takes the same compiled kernel as three.
     spare = 3 - len(parts)
-    weights, biases = zip(*parts, *[parts[0]] * spare, strict=True)
+    weights, biases = zip(*(part[:2] for part in [*parts, *[parts[0]] * spare]), strict=True)
     with torch.cuda.device_of(x):
         _project_kernel[(programs, splits)](
             x, *weights, *biases, output, *columns, *[0] * spare, rows, depth, span, **_options(tiles, invariant)
@@ -77,17 +87,19 @@ def project(x: Tensor, parts: Sequence[Linear], invariant: bool, split: bool = T
     return [piece.view(splits, rows, count) for piece, count in zip(pieces, columns, strict=True)]
 
 
-def gated(x: Tensor, gate: Linear, up: Linear, gelu: bool, invariant: bool) -> Tensor:
-    """The activation of `gate`, times `up`, for contiguous `x`, `[rows, depth]`."""
+def gated(
+    x: Tensor, gate: Linear, up: Linear, activation: str, invariant: bool, adapters: Tensor | None = None
+) -> Tensor:
+    """The `activation` of `gate`, "silu" or "gelu_tanh", times `up`, for contiguous `x`, `[rows, depth]`."""
     if _needs_library(x, (gate, up), invariant):
-        gates, ups = functional.linear(x, *gate), functional.linear(x, *up)
-        return (functional.gelu(gates, approximate="tanh") if gelu else functional.silu(gates, inplace=True)).mul_(ups)
+        return library_gated(x, gate, up, activation, invariant, adapters)
+    gelu = is_gelu(activation)
     (rows, depth), columns = x.shape, gate.weight.shape[0]
     tiles = _tiles(x, gate, columns, invariant, gated=True)
     output = x.new_empty(rows, columns)
     with torch.cuda.device_of(x):
         _gated_kernel[(tiles_in(rows, tiles.rows) * tiles_in(columns, tiles.columns),)](
-            x, *gate, *up, output, columns, rows, depth, GELU=gelu, **_options(tiles, invariant)
+            x, *gate[:2], *up[:2], output, columns, rows, depth, GELU=gelu, **_options(tiles, invariant)
         )
     return output
 

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels import gpu, reference
-from pagedllm_kernels.contract import Experts, Linear, Norm
+from pagedllm_kernels.contract import Adapter, Experts, Linear
+from pagedllm_kernels.gpu.library import library_project
 from pagedllm_kernels.gpu.matmul import products_for, suits_library
 from pagedllm_kernels.selfcheck.tolerance import difference
 from pagedllm_kernels.selfcheck.trial import EXPERTS, HEAD, Inputs, Judge, Trial, is_interpreted
-
-_CONVERTED_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class ExpertsTrial(Trial):
 
     @classmethod
     def of(cls, part: Experts, dtype: torch.dtype) -> "ExpertsTrial":
-        return cls(part.weight.device, part, (*form_of(part), part.transposed), dtype)
+        return cls(part.weight.device, part, form_of(part), dtype)
 
     def run(self, judge: Judge) -> None:
         inputs, (count, _, depth) = Inputs(self.device), self.part.shape
@@ -69,8 +68,36 @@ class ExpertsTrial(Trial):
             )
 
 
-def form_of(part: Linear | Experts | Norm) -> tuple[object, ...]:
-    return tuple((tuple(each.shape), each.dtype) if isinstance(each, Tensor) else None for each in part)
+def form_of(part: object) -> tuple[object, ...]:
+    """All that its kernels are compiled for: a weight's shapes, dtypes and kind, without its numbers."""
+    if isinstance(part, Tensor):
+        return tuple(part.shape), part.dtype
+    if isinstance(part, tuple):
+        return type(part).__name__, *map(form_of, part)
+    return () if isinstance(part, float) else (part,)
+
+
+def random_like(part: Linear, inputs: Inputs) -> Linear:
+    """One of the same form. A verdict is kept for any such model, so it must not rest on, say, a bias of zero."""
+
+    def like(tensor: Tensor, mean: float = 0.0, spread: float = 1.0) -> Tensor:
+        return inputs.normal(*tensor.shape, dtype=tensor.dtype, mean=mean, spread=spread)
+
+    def adapter_like(adapter: Adapter) -> Adapter:
+        return adapter._replace(
+            down=like(adapter.down, spread=depth**-0.5),
+            up=like(adapter.up, spread=len(adapter.down) ** -0.5),
+            scale=0.75,
+            bias=None if adapter.bias is None else like(adapter.bias),
+            gains=None if adapter.gains is None else like(adapter.gains, 1.0, 0.3),
+        )
+
+    depth = part.shape[1]
+    return part._replace(
+        weight=like(part.weight, spread=depth**-0.5),
+        bias=None if part.bias is None else like(part.bias),
+        adapters=tuple(map(adapter_like, part.adapters)),
+    )
 
 
 def row_counts(part: Linear) -> list[int]:
@@ -82,8 +109,6 @@ def row_counts(part: Linear) -> list[int]:
     return sorted({1, *(edge + more for edge in edges for more in (0, 1))} - {0})
 
 
-def exact_product(x: Tensor, part: Linear) -> Tensor:
+def exact_product(x: Tensor, part: Linear, adapters: Tensor | None = None) -> Tensor:
     """In fp32, with no more than a slice of the weight converted at a time."""
-    columns, x = max(1, _CONVERTED_AT_ONCE // x.shape[1]), x.float()
-    product = torch.cat([reference.linear(x, Linear(weight, None)) for weight in part.weight.split(columns)], 1)
-    return product if part.bias is None else product.add_(part.bias)
+    return library_project(x.float(), [part], False, adapters=adapters)[0][0]
