@@ -13,7 +13,7 @@ from pagedllm.bench.workloads import Workload
 JOB = Workload("job", tiny.prompts(9, 2, 5, shared=32), [4, 9, 6], shared_tokens=32)
 IN_TURN = replace(JOB, at_once=1, speculative=True)
 ARRIVING = replace(JOB, arrivals=[0, 0.05, 0.3])
-OPENVINO = os.environ.get("PAGEDLLM_OPENVINO")
+OPENVINO, VLLM = os.environ.get("PAGEDLLM_OPENVINO"), os.environ.get("PAGEDLLM_VLLM")
 
 
 def assert_answers_are_stocks(run, model, job):
@@ -76,7 +76,9 @@ def test_stocks_sizes_can_be_ranked_with_other_caches(family):
     assert sorted(stock.ranked_sizes(tiny.model(family), JOB)) == [1, 3]
 
 
-def test_openvino_is_absent_without_its_environment(tmp_path):
+def test_a_peer_is_absent_without_its_environment(tmp_path):
+    with pytest.raises(AbsentError):
+        external.vllm(tiny.model(), JOB, 1, tmp_path)
     for environment in (None, tmp_path):
         with pytest.raises(AbsentError):
             external.openvino(tiny.model(), JOB, 1, environment)
@@ -99,3 +101,23 @@ def test_openvino_does_the_same_work_from_one_export(tmp_path, monkeypatch):
     for job, primed in ((JOB, True), (IN_TURN, False), (ARRIVING, False)):
         assert_answers_are_stocks(external.openvino(model, job, 600, Path(OPENVINO), primed), model, job)
     assert len(list((tmp_path / "pagedllm/openvino").iterdir())) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not OPENVINO, reason="PAGEDLLM_OPENVINO names no environment")
+def test_openvino_keeps_16_bit_weights_and_says_what_it_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tiny.model().save_pretrained(tmp_path / "model")
+    model = type(tiny.model()).from_pretrained(tmp_path / "model", dtype=torch.bfloat16)
+    assert external.openvino(model, JOB, 600, Path(OPENVINO)).precision in (
+        "bf16 weights, bf16 arithmetic, bf16 cache",
+        "bf16 weights, f32 arithmetic, f16 cache",
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not VLLM, reason="PAGEDLLM_VLLM names no environment")
+def test_vllm_does_the_same_work(tmp_path):
+    tiny.model(head_dim=32).save_pretrained(tmp_path)  # it has no kernel for smaller heads
+    model = type(tiny.model()).from_pretrained(tmp_path)
+    assert_answers_are_stocks(external.vllm(model, JOB, 600, Path(VLLM)), model, JOB)

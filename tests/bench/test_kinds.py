@@ -40,7 +40,7 @@ def test_a_kind_runs_on_request_beside_stock_and_its_target(name, monkeypatch, t
     config = shrunken(name)
     monkeypatch.setattr(shapes, f"small_{name}", lambda: config)
     monkeypatch.setattr(workloads, "standard", lambda vocab: [MIXED])
-    monkeypatch.setattr(floor, "measure", lambda device: floor.Hardware(1e10, 1e11))
+    monkeypatch.setattr(floor, "measure", lambda device, dtype: floor.Hardware(1e10, 1e11))
     monkeypatch.setattr(overheads, "occupancy", lambda report: None)
 
     suite.Suite(Settings(workloads=[name], output=tmp_path)).run()
@@ -56,7 +56,7 @@ def test_a_kind_runs_on_request_beside_stock_and_its_target(name, monkeypatch, t
 
 @pytest.mark.parametrize("fastest", ["eager", "grouped_mm"])
 def test_stock_runs_with_its_fastest_experts_and_the_model_gets_its_own_back(fastest, monkeypatch):
-    model, seen = shapes.build(shrunken("moe"), torch.device("cpu")), set()
+    model, seen = shapes.build(shrunken("moe"), torch.device("cpu"), torch.float32), set()
     default = model.config._experts_implementation
     monkeypatch.setattr(stock, "_expected_by_size", lambda *_: {2: model.config._experts_implementation != fastest})
     model.register_forward_hook(lambda *_: seen.add(model.config._experts_implementation))

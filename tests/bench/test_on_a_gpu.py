@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import importlib.util
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -95,14 +97,15 @@ def test_each_step_is_queued_before_the_last_has_ended(settings, seen, model):
     [(78, "Llama-3-8B", 256), (23, "Llama-3-8B", 128), (14.5, "Llama-3.2-3B", 64), (7, "Llama-3.2-1B", 32)],
 )
 def test_the_shapes_fit_the_card(room, llama, requests):
-    assert shapes.largest_llama(int(room * GB))[0] == llama
-    mixed, _ = workloads.gpu_small_model(9, shapes.pool_tokens(shapes.qwen3_0_6b(), int(room * GB)))
+    assert shapes.largest_llama(int(room * GB), torch.bfloat16)[0] == llama
+    mixed, _ = workloads.gpu_small_model(9, shapes.pool_tokens(shapes.qwen3_0_6b(), int(room * GB), torch.bfloat16))
     assert len(mixed.prompts) == requests
 
 
-def test_the_benchmark_runs_on_a_card_without_bf16(seen, model, capsys):
-    def build(config, device, real=shapes.build):
-        return real(model.config if device.type == "cpu" else config, device)
+@pytest.fixture
+def on_a_t4(seen, model):
+    def build(config, device, dtype, real=shapes.build):
+        return real(model.config if device.type == "cpu" else config, device, dtype)
 
     with (
         mock.patch.multiple(
@@ -114,8 +117,26 @@ def test_the_benchmark_runs_on_a_card_without_bf16(seen, model, capsys):
             workloads, "gpu_large_model", return_value=[replace(WORKLOADS["single"], answer_lengths=[9])]
         ),
     ):
-        Suite(Settings(workloads=["single"], peers=["streamer"])).run()
+        yield
+
+
+def test_the_benchmark_runs_on_a_card_without_bf16(on_a_t4, capsys):
+    Suite(Settings(workloads=["single"], peers=["streamer", "invariant"])).run()
     printed = capsys.readouterr().out
     assert "single: Llama-3.2-1B shape, float16" in printed
-    assert "with a streamer" in printed
-    assert "1 of 1 answers equal" in printed
+    assert re.search("with a streamer.*1 of 1 answers equal", printed)
+    assert re.search("batch_invariant=True.*as fast", printed)
+
+
+@pytest.mark.slow
+def test_layers_times_an_adapter_on_the_large_shape_and_reports_a_missing_library(on_a_t4, monkeypatch, capsys):
+    pytest.importorskip("peft")
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *a: None if name == "bitsandbytes" else find(name, *a)
+    )
+    Suite(Settings(workloads=["layers"], dtypes=["float32"])).run()
+    printed = capsys.readouterr().out
+    assert "layers: Llama-3.2-1B shape, random weights, float32" in printed
+    assert re.search(r"LoRA .*x Llama's time, target 1.15x: .*answer equal", printed)
+    assert re.search("NF4 +absent: bitsandbytes is not installed", printed)

@@ -9,19 +9,24 @@ import numpy as np
 
 from pagedllm.bench.entries import Contender
 from pagedllm.bench.report import Report
-from pagedllm.bench.runs import AbsentError, Run, TooSlowError
+from pagedllm.bench.runs import Run, excuse
 from pagedllm.bench.timing import tidy
 from pagedllm.bench.workloads import Workload
 
 
-def hold(workload: Workload, contenders: Sequence[Contender], rounds: int, report: Report) -> None:
-    """The first contender is pagedllm, and each run of another is compared with its run of the same round."""
+def hold(
+    workload: Workload, contenders: Sequence[Contender], rounds: int, report: Report, place: tuple[str, ...]
+) -> None:
+    """The first contender is pagedllm, and each run of another is compared with its run of the same round.
+
+    The results go to `place` in the report.
+    """
     first = contenders[0]
     runs: dict[str, list[Run]] = {contender.name: [] for contender in contenders}
     going = list(contenders)
 
     def put(name: str, entry: dict[str, Any], last: bool) -> None:
-        report.put(("workloads", workload.name, "contenders", name), entry)
+        report.put((*place, "contenders", name), entry)
         if last:
             report.say(_describe(name, entry))
 
@@ -35,7 +40,7 @@ def hold(workload: Workload, contenders: Sequence[Contender], rounds: int, repor
                 if contender is first:
                     raise
                 going.remove(contender)
-                put(contender.name, _excuse(error), last=True)
+                put(contender.name, excuse(error), last=True)
                 continue
             done = contender.once or index == rounds - 1
             if index % 2 == 0:  # otherwise pagedllm's run of this round is still to come
@@ -52,12 +57,6 @@ def _checked(run: Run, workload: Workload) -> Run:
     return run
 
 
-def _excuse(error: Exception) -> dict[str, str]:
-    if isinstance(error, AbsentError | TooSlowError):
-        return {"status": "absent" if isinstance(error, AbsentError) else "unfinished", "reason": str(error)}
-    return {"status": "failed", "reason": f"{type(error).__name__}: {error}"}
-
-
 def _sum_up(runs: list[Run], ours: list[Run], workload: Workload) -> dict[str, Any]:
     best = min(runs, key=lambda run: run.seconds)
     entry: dict[str, Any] = {
@@ -69,6 +68,8 @@ def _sum_up(runs: list[Run], ours: list[Run], workload: Workload) -> dict[str, A
         "answers": len(best.answers),
         **best.counts,
     }
+    if best.precision:
+        entry["precision"] = best.precision
     if runs is not ours:
         entry["equal_answers"] = min(sum(map(list.__eq__, run.answers, ours[0].answers)) for run in runs)
     if workload.arrivals is not None:
@@ -104,6 +105,8 @@ def _describe(name: str, entry: dict[str, Any]) -> str:
         remarks.append(f"checking the weights adds {checking / (entry['seconds'] - checking):.1%}")
     if "equal_answers" in entry:
         remarks.append(f"{entry['equal_answers']} of {entry['answers']} answers equal")
+    if "precision" in entry:
+        remarks.append(entry["precision"])
     label = f"{name}, {entry['setting']}" if entry["setting"] else name
     line = f"  {label:<34}{entry['seconds']:8.2f} s{entry['tokens_per_second']:10,.1f} tokens/s  {'; '.join(remarks)}"
     return line.rstrip()

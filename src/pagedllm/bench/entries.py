@@ -10,7 +10,6 @@ from pagedllm.bench.runs import Run
 from pagedllm.bench.settings import PeerName, Settings
 from pagedllm.bench.workloads import Workload
 from pagedllm.devices import is_gpu
-from pagedllm.models.loading import load_model
 
 OURS, STOCK, BATCHING, OPENVINO, VLLM = "pagedllm", "stock", "transformers' batching", "OpenVINO GenAI", "vLLM"
 PEERS = (OPENVINO, VLLM, BATCHING, STOCK)
@@ -20,7 +19,6 @@ BATCHES = ("single", "mixed", "shared")
 ON_AND_OFF = ("quotes", "unmatched", "draft")
 # These have models of their own, and only stock for a peer.
 KINDS = ("moe", "hybrid")
-_CPU_LIMIT, _GPU_LIMIT = 600, 30
 
 
 class Contender(NamedTuple):
@@ -39,27 +37,23 @@ def line_up(model: Any, workload: Workload, settings: Settings, **options: Any) 
         return found
 
     cpu, plain, together = not is_gpu(model.device), workload.name in BATCHES, workload.arrivals is None
-    job = (model, workload, settings.limit or (_CPU_LIMIT if cpu else _GPU_LIMIT))
-    invariant = partial(ours.run, model, workload, batch_invariant=True)
+    job = (model, workload, settings.limit_on(model.device))
+    # The opposite of the default, which is on for a CPU and off for a GPU.
+    invariant = partial(ours.run, model, workload, batch_invariant=not cpu)
     openvino = partial(external.openvino, *job, settings.openvino)
     primed = Contender(f"{OPENVINO}, primed", partial(openvino, primed=True))
     others = (
         (PeerName.OPENVINO, cpu, Contender(OPENVINO, openvino)),
         (PeerName.OPENVINO, cpu and workload.name == "shared", primed),
-        (PeerName.BFLOAT16, cpu and plain, Contender("pagedllm, bfloat16", partial(_in_bfloat16, model, workload))),
-        (PeerName.INVARIANT, plain, Contender("pagedllm, batch_invariant", invariant)),
+        (PeerName.INVARIANT, plain, Contender(f"pagedllm, batch_invariant={not cpu}", invariant)),
         (
             PeerName.STREAMER,
             workload.name == "single",
             Contender("pagedllm, with a streamer", partial(ours.streaming, model, workload)),
         ),
-        (PeerName.VLLM, together, Contender(VLLM, partial(external.vllm, *job))),
+        (PeerName.VLLM, together, Contender(VLLM, partial(external.vllm, *job, settings.vllm))),
         (PeerName.TRANSFORMERS, True, Contender(BATCHING, partial(batching.run, *job), once=cpu)),
         (PeerName.STOCK, together, Contender(STOCK, partial(stock.run, *job), once=True)),
     )
     peers = [PeerName.STOCK] if workload.name in KINDS else list(PeerName)
     return found + [contender for name, able, contender in others if able and name in peers and settings.compares(name)]
-
-
-def _in_bfloat16(model: Any, workload: Workload) -> Run:
-    return ours.run(load_model(model.name_or_path, "bfloat16"), workload)

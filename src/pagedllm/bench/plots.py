@@ -20,10 +20,11 @@ def draw(results: dict[str, Any], folder: Path) -> None:
 
 
 def figures(results: dict[str, Any]) -> dict[str, Figure]:
-    found, chip = results["workloads"], results["machine"]["chip"]
-    charts = {}
-    if batches := {name: found[name] for name in BATCHES if name in found}:
-        charts["batches"] = _times(batches, chip, (OURS, *PEERS))
+    found, chip = results.get("workloads", {}), results["machine"]["chip"]
+    charts = {
+        f"batches-{case}": _times({name: batches[name] for name in BATCHES if name in batches}, chip, (OURS, *PEERS))
+        for case, batches in results.get("batches", {}).items()
+    }
     if text := {name: facts for name, facts in found.items() if "copied" in facts}:
         names = dict.fromkeys(name for facts in text.values() for name in facts["contenders"])
         charts["text"] = _times(text, chip, tuple(names))
@@ -37,7 +38,7 @@ def _times(workloads: dict[str, Any], chip: str, order: tuple[str, ...]) -> Figu
     names = [name for name in order if any(name in one and one[name]["status"] != "absent" for one in entries)]
     models = {facts["model"] for facts in workloads.values()}
     subject = f"{min(models).split('/')[-1]}; {chip}" if len(models) == 1 else chip
-    figure, panels = _panels(len(workloads), names, f"Seconds to answer, shorter is better ({subject})")
+    figure, panels = _panels(len(workloads), names, f"Seconds to answer, shorter is better\n{subject}")
     for panel, (name, facts) in zip(panels, workloads.items(), strict=True):
         requests = f"{facts['requests']} request{'s' * (facts['requests'] != 1)}"
         model = "" if len(models) == 1 else f"\n{facts['model'].split('/')[-1]}"
@@ -49,7 +50,7 @@ def _times(workloads: dict[str, Any], chip: str, order: tuple[str, ...]) -> Figu
 def _latencies(facts: dict[str, Any], chip: str) -> Figure:
     names = [name for name, entry in facts["contenders"].items() if entry["status"] != "absent"]
     subject = f"{facts['model'].split('/')[-1]}; {chip}"
-    figure, panels = _panels(4, names, f"Milliseconds of waiting with timed arrivals, shorter is better ({subject})")
+    figure, panels = _panels(4, names, f"Milliseconds of waiting with timed arrivals, shorter is better\n{subject}")
     measures = [(wait, p) for wait in ("first_token", "between_tokens") for p in ("p50", "p99")]
     for panel, (wait, p) in zip(panels, measures, strict=True):
         panel.set_title(f"{wait.replace('_', ' ')}, {p}")
@@ -58,7 +59,7 @@ def _latencies(facts: dict[str, Any], chip: str) -> Figure:
 
 
 def _panels(count: int, names: list[str], title: str) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(max(8, 2 + 2.6 * count), 1.5 + 0.36 * len(names)), layout="constrained")
+    figure = Figure(figsize=(max(8, 2 + 2.6 * count), 1.7 + 0.36 * len(names)), layout="constrained")
     figure.suptitle(title, fontsize=11, fontweight="bold")
     panels = figure.subplots(1, count, sharey=True, squeeze=False)[0]
     panels[0].set_yticks(range(len(names)), names)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pagedllm.bench.runs import TooSlowError
+from pagedllm.bench.shapes import dtype_name
 
 _NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
 _START_SECONDS = 900  # for loading, exporting and compiling, which are not timed
@@ -27,7 +28,7 @@ def run_worker(
         source = {
             "model": model.name_or_path or name,
             "random_weights": not model.name_or_path,
-            "dtype": str(model.dtype).removeprefix("torch."),
+            "dtype": dtype_name(model.dtype),
             "device": model.device.type,
         }
         files = folder / "job.json", folder / "result.json"

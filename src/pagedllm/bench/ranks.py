@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 from pagedllm.bench import workloads
 from pagedllm.bench.report import Report
-from pagedllm.bench.shapes import dtype_for
 from pagedllm.bench.timing import timed
 from pagedllm.bench.workloads import Workload
-from pagedllm.devices import default_device
 from pagedllm.distributed import layout
 from pagedllm.engine import registry
 from pagedllm.engine.parallel import WorkerAttachment
@@ -27,11 +25,10 @@ class Split(NamedTuple):
     occupancy: float  # the share of the time in which a rank was not waiting for a plan or another stage
 
 
-def compare(name: str, report: Report) -> None:
+def compare(name: str, dtype: str, report: Report) -> None:
     """The mixed workload, on the smallest split of each kind."""
     outline = load_outline(name, "auto", False, {})
     _, job, *_ = workloads.standard(outline.config.vocab_size)
-    dtype = str(dtype_for(default_device())).removeprefix("torch.")
     report.say(f"\nranks: {name}, {dtype}, the mixed workload")
     for shards, stages in [(size, 1) for size in layout.fitting_sizes(outline)[1:2]] + [(1, 2)]:
         split = measure(name, dtype, job, shards, stages)

@@ -1,6 +1,7 @@
 """Printing and saving each result as it comes, so that a run that is cut off keeps what it had."""
 
 import json
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ class Report:
 
     def say(self, line: str) -> None:
         print(line, flush=True)
+
+    def get(self, keys: tuple[str, ...]) -> Any:
+        return reduce(dict.__getitem__, keys, self.results)
 
     def put(self, keys: tuple[str, ...], value: Any) -> None:
         place = self.results

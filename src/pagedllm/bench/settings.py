@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+import torch
+
+from pagedllm.devices import is_gpu
+
 
 class WorkloadName(StrEnum):
     SINGLE = "single"
@@ -17,6 +21,8 @@ class WorkloadName(StrEnum):
     CHAT = "chat"
     HOST = "host"
     STARTUP = "startup"
+    LAYERS = "layers"
+    GRPO = "grpo"
     DRAFT = "draft"
     CALLS = "calls"
     FRAMEWORKS = "frameworks"
@@ -31,14 +37,21 @@ class PeerName(StrEnum):
     TRANSFORMERS = "transformers"
     OPENVINO = "openvino"
     VLLM = "vllm"
-    BFLOAT16 = "bfloat16"
     INVARIANT = "invariant"
     STREAMER = "streamer"
     NONE = "none"
 
 
+class DtypeName(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+_CPU_LIMIT, _GPU_LIMIT = 600, 30
 # Each takes minutes, or a second model.
 _ON_REQUEST = (
+    WorkloadName.GRPO,
     WorkloadName.DRAFT,
     WorkloadName.CALLS,
     WorkloadName.FRAMEWORKS,
@@ -58,9 +71,14 @@ class Settings:
     limit: float | None = None
     openvino: Path | None = None
     output: Path | None = None
+    dtypes: Sequence[str] = ()
+    vllm: Path | None = None
 
     def runs(self, workload: str) -> bool:
         return workload in self.workloads if self.workloads else workload not in _ON_REQUEST
 
     def compares(self, peer: str) -> bool:
         return not self.peers or peer in self.peers
+
+    def limit_on(self, device: torch.device) -> float:
+        return self.limit or (_GPU_LIMIT if is_gpu(device) else _CPU_LIMIT)

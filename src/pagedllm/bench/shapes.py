@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3_5TextConfig, Qwen3Config, Qwen3MoeConfig
 
+from pagedllm.bench.timing import tidy
 from pagedllm.devices import emulates_bf16, is_gpu
 
 # Width, inner width, layers and heads, largest first.
@@ -17,7 +18,12 @@ _LLAMAS = {
 _SHARE = 0.7
 
 
-def largest_llama(room: int) -> tuple[str, Any]:
+def free_bytes(device: torch.device) -> int:
+    tidy()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def largest_llama(room: int, dtype: torch.dtype) -> tuple[str, Any]:
     """The name and shape of the largest that can be run in so many bytes, or else of the smallest."""
     for name, (width, inner, layers, heads) in _LLAMAS.items():
         config = LlamaConfig(
@@ -30,14 +36,14 @@ def largest_llama(room: int) -> tuple[str, Any]:
             max_position_embeddings=8192,
             tie_word_embeddings=name != "Llama-3-8B",
         )
-        if 2 * build(config, torch.device("meta")).num_parameters() <= _SHARE * room:
+        if dtype.itemsize * build(config, torch.device("meta"), dtype).num_parameters() <= _SHARE * room:
             break
     return name, config
 
 
-def pool_tokens(config: Any, room: int) -> int:
-    """About how many tokens the pool of a small model holds, in half precision."""
-    token_bytes = 2 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+def pool_tokens(config: Any, room: int, dtype: torch.dtype) -> int:
+    """About how many tokens the pool of a small model holds."""
+    token_bytes = 2 * dtype.itemsize * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     return int(_SHARE * room // token_bytes)
 
 
@@ -45,6 +51,10 @@ def dtype_for(device: torch.device) -> torch.dtype:
     if not is_gpu(device):
         return torch.float32
     return torch.float16 if emulates_bf16(device) else torch.bfloat16
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def qwen3_0_6b() -> Any:
@@ -91,7 +101,7 @@ def small_hybrid() -> Any:
     )
 
 
-def build(config: Any, device: torch.device) -> Any:
+def build(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     torch.manual_seed(0)  # the weights decide which experts are read
     with device:
-        return AutoModelForCausalLM.from_config(config, dtype=dtype_for(device)).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()

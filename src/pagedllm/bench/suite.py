@@ -1,16 +1,34 @@
 """The benchmark from start to end."""
 
 import importlib.util
-import platform
 from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from pagedllm.bench import calls, contest, entries, floor, fp8, frameworks, overheads, shapes, text_workloads, workloads
+from pagedllm.bench import (
+    calls,
+    contest,
+    cpu,
+    entries,
+    floor,
+    fp8,
+    frameworks,
+    grpo,
+    layer_kinds,
+    layers,
+    overheads,
+    shapes,
+    targets,
+    text_workloads,
+    workloads,
+)
 from pagedllm.bench.report import Report
-from pagedllm.bench.settings import Settings
+from pagedllm.bench.settings import PeerName, Settings
+from pagedllm.bench.targets import Target
 from pagedllm.bench.timing import tidy
 from pagedllm.bench.workloads import Workload
 from pagedllm.devices import default_device, is_gpu
@@ -20,7 +38,6 @@ SMALL_MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceT
 
 # A loss of a few percent shows only over several rounds.
 _UNMATCHED_ROUNDS = 6
-_KINDS_TARGET = 2  # times as fast as stock
 _NEED_TEXT = ("rag", "quotes", "unmatched", "chat", "calls", "frameworks")
 
 
@@ -28,68 +45,95 @@ class Suite:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._report = settings, Report(settings.output)
         self._device = default_device()
-        self._hardware = floor.measure(self._device)
+        self._gpu = is_gpu(self._device)
+        default = [shapes.dtype_for(self._device)] if self._gpu else [torch.float32, torch.bfloat16]
+        # The batches run in each, and the other workloads in the first.
+        self._dtypes = [getattr(torch, name) for name in dict.fromkeys(settings.dtypes)] or default
+        self._dtype = self._dtypes[0]
+        self._hardware = cache(partial(floor.measure, self._device))
 
     def run(self) -> None:
-        settings = self._settings
+        settings, name = self._settings, self._settings.model or SMALL_MODEL
         self._describe_machine()
         overheads.occupancy(self._report)
         if settings.runs("host"):
             overheads.host(max(3, settings.repeats), self._report)
-        if any(map(settings.runs, (*entries.BATCHES, "arrivals", "startup", *_NEED_TEXT))):
-            if settings.model is None and is_gpu(self._device):
-                self._on_shapes()
+        if any(map(settings.runs, entries.BATCHES)):
+            self._batches()
+        if any(map(settings.runs, ("arrivals", "startup", *_NEED_TEXT))):
+            if settings.model is None and self._gpu:
+                self._on_a_shape()
             else:
-                self._on_checkpoint(self._load(settings.model or SMALL_MODEL))
+                self._on_checkpoint(load_model(name, self._dtype))
+        if settings.runs("layers") and self._gpu:
+            layers.on_a_gpu(self._device, self._dtype, settings, self._report)
+        elif settings.runs("layers"):
+            layers.on_a_cpu(layer_kinds.Size(dtype=self._dtype), settings, self._report)
+        if settings.runs("grpo"):
+            grpo.compare(load_model(name, self._dtype), settings, self._report)
         if settings.runs("moe"):
             self._on_a_kind("moe", "Qwen3-MoE", shapes.small_moe())
         if settings.runs("hybrid"):
             self._on_a_kind("hybrid", "Qwen3.5", shapes.small_hybrid())
         if settings.runs("fp8"):
-            fp8.compare(settings.model or SMALL_MODEL, self._report)
+            fp8.compare(name, self._report)
         if settings.runs("draft"):
             self._with_a_draft()
         if settings.runs("ranks"):
             from pagedllm.bench import ranks  # it brings in DTensor
 
-            ranks.compare(settings.model or SMALL_MODEL, self._report)
+            ranks.compare(name, shapes.dtype_name(self._dtype), self._report)
 
     def _describe_machine(self) -> None:
-        hardware, threads = self._hardware, torch.get_num_threads()
-        gpu = is_gpu(self._device)
-        chip = torch.cuda.get_device_name() if gpu else f"{platform.machine()} CPU, {threads} threads"
+        hardware = self._hardware(self._dtype)
+        chip = torch.cuda.get_device_name() if self._gpu else f"{cpu.describe()}, {torch.get_num_threads()} threads"
         versions = {"torch": torch.__version__, "transformers": transformers.__version__}
         self._report.put(("machine",), {"chip": chip, **vars(hardware), **versions})
         self._report.say(f"{chip}: {hardware.bytes_per_second / 1e9:,.1f} GB/s, {hardware.flops / 1e9:,.0f} GFLOP/s")
         self._report.say(", ".join(map(" ".join, versions.items())) + f"; best of {self._settings.repeats}")
 
-    def _load(self, name: str) -> Any:
-        return load_model(name, shapes.dtype_for(self._device))
+    def _batches(self) -> None:
+        named = self._settings.model
+        if named is None and self._gpu:
+            for dtype in self._dtypes:
+                for title, config, jobs in self._shapes(dtype):
+                    self._on_batches("shapes", title, shapes.build(config, self._device, dtype), jobs)
+                    tidy()
+            return
+        for name in [named] if named else [SMALL_MODEL, LARGER_MODEL]:
+            for dtype in self._dtypes:
+                model = load_model(name, dtype)
+                self._on_batches(Path(name).name, name, model, workloads.standard(_vocab(model)))
 
-    def _on_shapes(self) -> None:
-        tidy()
-        room, _ = torch.cuda.mem_get_info(self._device)
-        (name, large), small = shapes.largest_llama(room), shapes.qwen3_0_6b()
-        for title, config, jobs, starts in (
-            (f"{name} shape", large, workloads.gpu_large_model(large.vocab_size), False),
-            (
-                "Qwen3-0.6B shape",
-                small,
-                workloads.gpu_small_model(small.vocab_size, shapes.pool_tokens(small, room)),
-                True,
-            ),
-        ):
-            model = shapes.build(config, self._device)
-            self._on_token_ids(title, model, jobs)
-            if starts:
-                self._startup(title, model)
-            del model
-            tidy()
+    def _on_batches(self, label: str, title: str, model: Any, jobs: list[Workload]) -> None:
+        case = f"{label}-{shapes.dtype_name(model.dtype)}"
+        for job in jobs:
+            if job.name in entries.BATCHES and self._settings.runs(job.name):
+                self._compare(title, model, job, group=("batches", case))
+                if not self._gpu and self._settings.compares(PeerName.OPENVINO):
+                    target = targets.over_openvino(job.name, model.dtype)
+                    self._judge(("batches", case, job.name), entries.OPENVINO, target)
+
+    def _shapes(self, dtype: torch.dtype) -> list[tuple[str, Any, list[Workload]]]:
+        """The title, config and workloads of a GPU's large model, and of its small one."""
+        room = shapes.free_bytes(self._device)
+        (name, large), small = shapes.largest_llama(room, dtype), shapes.qwen3_0_6b()
+        pool = shapes.pool_tokens(small, room, dtype)
+        return [
+            (f"{name} shape", large, workloads.gpu_large_model(large.vocab_size)),
+            ("Qwen3-0.6B shape", small, workloads.gpu_small_model(small.vocab_size, pool)),
+        ]
+
+    def _on_a_shape(self) -> None:
+        _, (title, config, jobs) = self._shapes(self._dtype)
+        model = shapes.build(config, self._device, self._dtype)
+        self._arrivals(title, model, jobs)
+        self._startup(title, model)
         self._skip(_NEED_TEXT, "random weights have no tokenizer; pass --model")
 
     def _on_checkpoint(self, model: Any) -> None:
         settings, title = self._settings, model.name_or_path
-        self._on_token_ids(title, model, workloads.standard(model.config.get_text_config().vocab_size))
+        self._arrivals(title, model, workloads.standard(_vocab(model)))
         tokenizer = find_tokenizer(None, model, False, None)
         if tokenizer.chat_template is None:
             self._skip(tuple(name for name in _NEED_TEXT if name != "calls"), "the tokenizer has no chat template")
@@ -105,23 +149,25 @@ class Suite:
             calls.compare(model, tokenizer, settings.repeats, self._report)
         self._startup(title, model)
 
-    def _on_token_ids(self, title: str, model: Any, jobs: list[Workload]) -> None:
+    def _arrivals(self, title: str, model: Any, jobs: list[Workload]) -> None:
         for job in jobs:
-            if self._settings.runs(job.name):
+            if job.name == "arrivals" and self._settings.runs(job.name):
                 self._compare(title, model, job)
 
     def _on_a_kind(self, name: str, family: str, config: Any) -> None:
         """It has no floor, since `floor` takes every token to use every weight, and every layer to read its past."""
-        model, report = shapes.build(config, self._device), self._report
+        model = shapes.build(config, self._device, self._dtype)
         title = f"{family} with {model.num_parameters() / 1e6:.0f}M random weights"
         self._compare(title, model, workloads.mixed_as(name, config.vocab_size))
-        report.put(("workloads", name, "target"), _KINDS_TARGET)
-        ratio = report.results["workloads"][name]["contenders"].get(entries.STOCK, {}).get("ratio")
-        verdict = "not measured" if ratio is None else "met" if ratio >= _KINDS_TARGET else "missed"
-        report.say(f"  {'target':<34}{_KINDS_TARGET}x as fast as stock: {verdict}")
+        self._judge(("workloads", name), entries.STOCK, targets.OVER_STOCK[name])
+
+    def _judge(self, place: tuple[str, ...], peer: str, target: Target) -> None:
+        verdict = target.verdict(self._report.get(place)["contenders"].get(peer, {}).get("ratio"))
+        self._report.put((*place, "target"), {"over": peer, "ratio": target.ratio, "verdict": verdict})
+        self._report.say(f"  {'target':<34}{target.ratio:g}x as fast as {peer}: {verdict}")
 
     def _with_a_draft(self) -> None:
-        model, draft = self._load(LARGER_MODEL), self._load(SMALL_MODEL)
+        model, draft = load_model(LARGER_MODEL, self._dtype), load_model(SMALL_MODEL, self._dtype)
         texts = text_workloads.TextWorkloads(model, find_tokenizer(None, model, False, None))
         title = f"{SMALL_MODEL} drafting for {LARGER_MODEL}"
         self._compare(title, model, *texts.build("draft"), speculative_config={"model": draft})
@@ -131,7 +177,15 @@ class Suite:
             self._report.say(f"\nstartup: {_with_dtype(title, model)}, in a new process")
             overheads.startup(model, self._settings.repeats, self._report)
 
-    def _compare(self, title: str, model: Any, job: Workload, copied: float | None = None, **options: Any) -> None:
+    def _compare(
+        self,
+        title: str,
+        model: Any,
+        job: Workload,
+        copied: float | None = None,
+        group: tuple[str, ...] = ("workloads",),
+        **options: Any,
+    ) -> None:
         report, tokens_in, tokens_out = self._report, sum(map(len, job.prompts)), sum(job.answer_lengths)
         title = _with_dtype(title, model)
         facts = {"model": title, "requests": len(job.prompts), "tokens_in": tokens_in, "tokens_out": tokens_out}
@@ -140,11 +194,11 @@ class Suite:
         if copied is not None:
             facts["copied"] = copied
         if job.name in entries.BATCHES:  # the others wait for arrivals, or take several tokens a step
-            facts["floor"] = least = floor.floor_seconds(model, job, self._hardware)
+            facts["floor"] = least = floor.floor_seconds(model, job, self._hardware(model.dtype))
             report.say(f"  {'floor':<34}{least:8.2f} s{tokens_out / least:10,.1f} tokens/s")
-        report.put(("workloads", job.name), facts)
+        report.put(place := (*group, job.name), facts)
         rounds = max(self._settings.repeats, _UNMATCHED_ROUNDS if job.name == "unmatched" else 1)
-        contest.hold(job, entries.line_up(model, job, self._settings, **options), rounds, report)
+        contest.hold(job, entries.line_up(model, job, self._settings, **options), rounds, report, place)
         self._plot()
 
     def _plot(self) -> None:
@@ -168,4 +222,8 @@ class Suite:
 
 
 def _with_dtype(title: str, model: Any) -> str:
-    return f"{title}, {str(model.dtype).removeprefix('torch.')}"
+    return f"{title}, {shapes.dtype_name(model.dtype)}"
+
+
+def _vocab(model: Any) -> int:
+    return int(model.config.get_text_config().vocab_size)

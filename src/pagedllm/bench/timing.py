@@ -29,14 +29,18 @@ def tidy() -> None:
     torch.cuda.empty_cache()
 
 
-def best_in_turns(works: Sequence[Callable[[], Timed[Result]]], repeats: int) -> list[Timed[Result]]:
-    """The fastest run of each. They take turns, since a machine's speed drifts."""
-    runs: list[list[Timed[Result]]] = [[] for _ in works]
-    for _ in range(repeats):
-        for work, found in zip(works, runs, strict=True):
+def in_turns(works: Sequence[Callable[[], Result]], rounds: int) -> list[list[Result]]:
+    """The results of each. They take turns, and every other round goes backwards, since a machine's speed drifts."""
+    results: list[list[Result]] = [[] for _ in works]
+    for index in range(rounds):
+        for work, found in list(zip(works, results, strict=True))[:: -1 if index % 2 else 1]:
             tidy()
             found.append(work())
-    return [min(found, key=lambda run: run.seconds) for found in runs]
+    return results
+
+
+def best_in_turns(works: Sequence[Callable[[], Timed[Result]]], repeats: int) -> list[Timed[Result]]:
+    return [min(found, key=lambda run: run.seconds) for found in in_turns(works, repeats)]
 
 
 def _drain() -> None:

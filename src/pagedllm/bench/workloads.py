@@ -69,6 +69,10 @@ def mixed_as(name: str, vocab: int) -> Workload:
     return next(replace(workload, name=name) for workload in standard(vocab) if workload.name == "mixed")
 
 
+def grpo(vocab: int) -> Workload:
+    return _build("grpo", vocab, _uniform(random.Random(0), 8, 64, 128), [64] * 8)
+
+
 def gpu_large_model(vocab: int) -> list[Workload]:
     rng = random.Random(0)
     return [

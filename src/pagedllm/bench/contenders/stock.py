@@ -66,11 +66,17 @@ def run_at(model: Any, workload: Workload, size: int, limit: float) -> Run:
 
 def padded_batch(model: Any, prompts: list[list[int]], **arguments: Any) -> Answers:
     """What stock `generate` adds to `prompts`, as one left-padded batch."""
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    answers: Answers = model.generate(ids, attention_mask=mask, backend="transformers", **arguments)[:, width:].tolist()
+    inputs = left_padded(prompts, model.device)
+    output = model.generate(**inputs, backend="transformers", **arguments)
+    answers: Answers = output[:, inputs["input_ids"].shape[1] :].tolist()
     return answers
+
+
+def left_padded(prompts: list[list[int]], device: torch.device) -> dict[str, torch.Tensor]:
+    width = max(map(len, prompts))
+    ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
 
 
 def ranked_sizes(model: Any, workload: Workload) -> list[int]:

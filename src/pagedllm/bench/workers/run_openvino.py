@@ -1,4 +1,4 @@
-"""Run a workload on OpenVINO GenAI, all in fp32. This runs in its environment, and imports nothing of pagedllm."""
+"""Run a workload on OpenVINO GenAI. This runs in its environment, and imports nothing of pagedllm."""
 
 import hashlib
 import importlib
@@ -7,45 +7,78 @@ import json
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-_PROPERTIES = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 _PAGE, _LOOKUP_TOKENS = 32, 7
 
 
-def exported(name: str, cache: Path) -> Path:
-    """The folder of the model's export, which is made once for each state of its files."""
+def exported(name: str, dtype: str, cache: Path) -> Path:
+    """The folder of the model's export, which is made once for each dtype and each state of its files."""
     source = Path(name)
     if not source.is_dir():
         source = Path(importlib.import_module("huggingface_hub").try_to_load_from_cache(name, "config.json")).parent
     files = [file for file in sorted(source.iterdir()) if file.name == "config.json" or file.suffix == ".safetensors"]
     state = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files]
     versions = [importlib.metadata.version(package) for package in ("openvino", "optimum-intel")]
-    folder = cache / hashlib.sha256(repr((state, versions)).encode()).hexdigest()[:16]
+    folder = cache / hashlib.sha256(repr((state, dtype, versions)).encode()).hexdigest()[:16]
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         # Loaded here, since the exporter would keep a checkpoint's bf16 and compress large models.
-        model = importlib.import_module("transformers").AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+        model = importlib.import_module("transformers").AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
         export = importlib.import_module("optimum.exporters.openvino").export_from_model
-        config = importlib.import_module("optimum.intel").OVConfig(dtype="fp32")
+        settings = {
+            "task": "text-generation-with-past",
+            "ov_config": importlib.import_module("optimum.intel").OVConfig(dtype="fp32"),  # converts no weight
+            "patch_16bit_model": dtype != "float32",
+        }
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            export(model, Path(scratch) / "model", task="text-generation-with-past", ov_config=config)
+            export(model, Path(scratch) / "model", **settings)
             (Path(scratch) / "model").rename(folder)
     return folder
+
+
+def precision_properties(core: Any, dtype: str) -> dict[str, Any]:
+    """Arithmetic and KV cache in `dtype`, if this CPU gives OpenVINO such arithmetic. Nothing is quantised."""
+    arithmetic = cache = _TYPES[dtype]
+    capability = {"f32": "FP32", "bf16": "BF16", "f16": "FP16"}[arithmetic]
+    if capability not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        arithmetic, cache = "f32", "f16"  # beside fp32 arithmetic, it refuses a bf16 cache
+    return {"INFERENCE_PRECISION_HINT": arithmetic, "KV_CACHE_PRECISION": cache, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+
+
+def precision_used(core: Any, folder: Path, properties: dict[str, Any]) -> str:
+    """Properties are only hints. A pipeline hides its compiled model, so this compiles one as it does, and looks."""
+    model = core.read_model(folder / "openvino_model.xml")
+    importlib.import_module("openvino._offline_transformations").paged_attention_transformation(model)
+    compiled = core.compile_model(model, "CPU", properties)
+    graph = compiled.get_runtime_model()
+    linears = [op for op in graph.get_ops() if op.get_rt_info()["layerType"].astype(str) == "FullyConnected"]
+    found = {
+        "weights": [op.get_input_element_type(1) for op in linears],
+        "arithmetic": [compiled.get_property("INFERENCE_PRECISION_HINT")],
+        "cache": [port.element_type for port in compiled.inputs if "_cache." in port.any_name],
+    }
+    return ", ".join(
+        f"{' and '.join(sorted({each.get_type_name() for each in types}))} {part}" for part, types in found.items()
+    )
 
 
 class Engine:
     def __init__(self, job: dict[str, Any]) -> None:
         self._openvino, self._genai = map(importlib.import_module, ("openvino", "openvino_genai"))
         self._looks_up, self._sent = job["speculative"], 0
-        folder = exported(job["model"], Path(job["cache"]))
+        folder = exported(job["model"], job["dtype"], Path(job["cache"]))
         scheduler = self._genai.SchedulerConfig()
         scheduler.enable_prefix_caching = job["shared_tokens"] > 0
         # Room for everything, so that it never stops to grow its cache.
         lengths = zip(job["prompts"], job["answer_lengths"], strict=True)
         scheduler.num_kv_blocks = sum((len(prompt) + answer) // _PAGE + 2 for prompt, answer in lengths)
-        properties = {**_PROPERTIES, "INFERENCE_NUM_THREADS": job["threads"]}
+        core = self._openvino.Core()
+        properties = {**precision_properties(core, job["dtype"]), "INFERENCE_NUM_THREADS": job["threads"]}
+        self.precision = partial(precision_used, core, folder, dict(properties))
         if self._looks_up:
             properties["prompt_lookup"] = True
         self.pipeline = self._genai.ContinuousBatchingPipeline(str(folder), scheduler, "CPU", properties)
@@ -95,7 +128,8 @@ def main(job: dict[str, Any]) -> dict[str, Any] | None:
     if serve(engine, {**job, **job["warm_up"]}) is None:
         return None
     result = serve(engine, job)
-    return result and {**result, "setting": "prompt lookup" if job["speculative"] else ""}
+    setting = "prompt lookup" if job["speculative"] else ""
+    return result and {**result, "setting": setting, "precision": engine.precision()}
 
 
 if __name__ == "__main__":

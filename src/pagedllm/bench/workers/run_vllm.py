@@ -17,6 +17,8 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
     if job["device"] == "cuda":
         free, total = torch.cuda.mem_get_info()  # the benchmark's own model is still on the card
         settings["gpu_memory_utilization"] = 0.9 * free / total
+    else:
+        settings["kv_cache_memory_bytes"] = job["cache_bytes"]
     if job["speculative"]:
         settings["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4}
     llm = vllm.LLM(job["model"], dtype=job["dtype"], max_model_len=longest + 16, skip_tokenizer_init=True, **settings)
