@@ -9,6 +9,7 @@ from pagedllm_kernels.contract import (
     DTYPES,
     FP8,
     MAX_HEAD_DIM,
+    Adapter,
     AttentionBatch,
     Decoder,
     DecoderLayer,
@@ -17,7 +18,9 @@ from pagedllm_kernels.contract import (
     Layout,
     Linear,
     Norm,
+    Quantisation,
     Rotation,
+    ScaleCodes,
     SharedPrefixes,
 )
 
@@ -25,6 +28,7 @@ __all__ = [
     "DTYPES",
     "FP8",
     "MAX_HEAD_DIM",
+    "Adapter",
     "AttentionBatch",
     "Decoder",
     "DecoderLayer",
@@ -33,7 +37,9 @@ __all__ = [
     "Layout",
     "Linear",
     "Norm",
+    "Quantisation",
     "Rotation",
+    "ScaleCodes",
     "SharedPrefixes",
     "for_device",
 ]

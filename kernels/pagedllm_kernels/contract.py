@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-FP8 = torch.float8_e4m3fn  # for caches only
+FP8 = torch.float8_e4m3fn  # for caches and quantised weights
 MAX_HEAD_DIM = 512
 
 
@@ -61,21 +61,74 @@ class Adapter(NamedTuple):
     scale: float
     bias: Tensor | None = None
     number: int = 0
-    # DoRA's, fp32 `[columns]`: those rows' sum, but for the linear's own bias, is multiplied by these.
+    # DoRA's, fp32 `[columns]`. Those rows' sum so far is multiplied by these: the weight's product, the earlier
+    # adapters and this one, but not the linear's own bias.
     gains: Tensor | None = None
 
 
+class ScaleCodes(NamedTuple):
+    """Scales that are themselves quantised. With `i` counting through all of them, which are uint8:
+
+    scale `i` is `table[scales[i]] * factors[i // 256] + offset`. These three are contiguous fp32.
+    """
+
+    table: Tensor  # [256]
+    factors: Tensor
+    offset: Tensor  # one number
+
+
+class Quantisation(NamedTuple):
+    """How a `Linear`'s weight holds codes. Only its bytes count, not its shape or dtype.
+
+    The codes lie as `[columns, depth]` with no gaps. Weight `[c, k]` is `(number - zero) * scale` in fp32, with the
+    scale and zero at `[c // group_columns, k // group]`. A code's number goes by `codes`:
+
+    - "int8": a signed byte.
+    - "uint8": an unsigned byte, less 128.
+    - "fp8": a byte of `FP8`.
+    - "uint4": four bits, less 8. Of a byte's two codes, the low half comes first.
+    - "table4": four bits, as a place in `table`. The *high* half comes first.
+
+    Only "int8", "uint8" and "uint4" may have `zeros`, and then `group_columns` is 1. For "int8" they are int8, laid out
+    as the scales are. For the other two they are codes like the weight's, packed along the *columns* into int32
+    `[ceil(columns / n), depth // group]`, `n` being 4 or 8: that of `[c, g]` is in word `[c // n, g]`, at bit
+    `c % n * 32 // n`.
+    """
+
+    codes: Literal["int8", "uint8", "fp8", "uint4", "table4"]
+    columns: int
+    depth: int
+    # `ceil(columns / group_columns) * (depth // group)` of them, in any shape. Contiguous, as are the other tensors,
+    # and in one of `DTYPES` unless there are `scale_codes`.
+    scales: Tensor
+    group: int  # it divides the depth, and its codes fill a multiple of 16 bytes
+    group_columns: int = 1
+    zeros: Tensor | None = None
+    table: Tensor | None = None  # fp32 [16]
+    scale_codes: ScaleCodes | None = None  # only with "table4"
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.codes in ("uint4", "table4") else 8
+
+
 class Linear(NamedTuple):
-    """Contiguous, in one of `DTYPES`, and a multiple of 16 deep. The tensors are the user's: never copy them."""
+    """Contiguous, a multiple of 16 deep, and in one of `DTYPES` unless it is quantised.
+
+    The tensors are the user's: never copy them.
+    """
 
     weight: Tensor  # [columns, depth], or if it is `transposed`, [depth, columns]
-    bias: Tensor | None
-    transposed: bool = False
+    bias: Tensor | None  # in the weight's dtype, or if that is quantised, in any of `DTYPES`
+    transposed: bool = False  # then it is not quantised, and its columns are a multiple of 16
     adapters: tuple[Adapter, ...] = ()
+    quantisation: Quantisation | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         """The columns and depth."""
+        if self.quantisation is not None:
+            return self.quantisation.columns, self.quantisation.depth
         outer, inner = self.weight.shape
         return (inner, outer) if self.transposed else (outer, inner)
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels.contract import Experts
-from pagedllm_kernels.cpu.launches import STORE, Launches, Op, Variable
+from pagedllm_kernels.cpu.launches import STORE, Argument, Launches, Op
 from pagedllm_kernels.cpu.matmul import linear_op
-from pagedllm_kernels.cpu.packing import BAND, store_packed, whole_bands
+from pagedllm_kernels.cpu.packing import BAND, store_packed
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
     FP32,
@@ -29,12 +29,13 @@ from pagedllm_kernels.cpu.simd import (
 )
 from pagedllm_kernels.cpu.threads import call_kernel, claim, compile_kernel
 from pagedllm_kernels.cpu.tiles import OUTER_ROWS, OUTER_VECTORS, outer_tile
+from pagedllm_kernels.cpu.workspace import Place, Space, Workspace
 
 # Every stage takes the same arguments, at these places. The last four are work space.
-_X, _CHOICES, _WEIGHT, _BIAS, _OUT, _PAIRS, _SHARING, _EXPERTS, _COLUMNS, _DEPTH, _THREADS = range(1, 12)
+_X, _CHOICES, _WEIGHT, _BIAS, _OUT, _TOKENS, _SHARING, _EXPERTS, _COLUMNS, _DEPTH, _THREADS = range(1, 12)
 _INPUTS, _RESULTS, _PLACES, _CALLS = range(12, 16)
-# Then come constants: the product's kernel, the bytes of a weight, and whether the inputs are to be packed.
-_PRODUCT, _ITEM_SIZE, _PACKS = range(16, 19)
+# Then come constants: the product's kernel, the bytes of a weight, whether to pack, and the choices of a token.
+_PRODUCT, _ITEM_SIZE, _PACKS, _CHOSEN = range(16, 20)
 # A call is a task counter and the arguments of `linear_op`, in cache lines of its own.
 _CALL = 16
 _PAIRS_A_TASK = 16
@@ -46,30 +47,40 @@ _SUMS = _PANEL * _SPAN
 
 def expert_linear(x: Tensor, choices: Tensor, part: Experts) -> Tensor:
     part = Experts(part.weight.data, None if part.bias is None else part.bias.data, part.transposed)
-    (count, columns, depth), (tokens, chosen), (weight, bias, _) = part.shape, choices.shape, part
+    (_, columns, depth), (tokens, chosen), (weight, bias, _) = part.shape, choices.shape, part
     fits = x.shape in ((tokens, 1, depth), (tokens, chosen, depth)) and (bias is None or bias.dtype == weight.dtype)
     if not (fits and x.is_cpu and choices.is_cpu and weight.is_cpu):
         raise ValueError(f"Cannot multiply {list(x.shape)} on {x.device} by {list(weight.shape)} on {weight.device}.")
-    wide, choices, pairs = x.float().contiguous(), choices.long().contiguous(), tokens * chosen
-    # Each expert's rows start a band.
-    rows = whole_bands(pairs + min(pairs, count) * (BAND - 1))
-    out = wide.new_empty(tokens, chosen, columns)
-    work = wide.new_empty(rows, depth), wide.new_empty(rows, columns)
-    tables = choices.new_empty(pairs + count), choices.new_empty(1 + min(pairs, count), _CALL)
-    places = wide.data_ptr(), choices.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
-    sizes = pairs, chosen // x.shape[1], count, columns, depth, torch.get_num_threads()
-    _program(weight.dtype, part.transposed).run(
-        (*places, out.data_ptr(), *sizes, *map(Tensor.data_ptr, (*work, *tables)))
-    )
+    wide, numbers, work = x.float().contiguous(), choices.float().contiguous(), Workspace(tokens)
+    out, threads = wide.new_empty(tokens, chosen, columns), torch.get_num_threads()
+    operands = wide.data_ptr(), x.shape[1] * depth, numbers.data_ptr(), chosen, out.data_ptr()
+    Launches(expert_stages(part, *operands, tokens, threads, work.place, work.space)).run(())
     return out.to(x.dtype)
 
 
-@functools.cache
-def _program(dtype: torch.dtype, transposed: bool) -> Launches:
-    like = torch.empty(0, 0, dtype=dtype)
-    product = _transposed(dtype) if transposed else linear_op(0, 0, 0, 0, 0, like, 0, False).kernel
-    arguments = (*map(Variable, range(_CALLS)), product.address, dtype.itemsize, not transposed)
-    return Launches([[Op(kernel, arguments)] for kernel in _stages()])
+def expert_stages(
+    part: Experts,
+    x: Argument,
+    x_width: int,
+    choices: Argument,
+    chosen: int,
+    out: Argument,
+    rows: Argument,
+    threads: Argument,
+    place: Place,
+    space: Space,
+) -> list[list[Op]]:
+    """`expert_linear` for plain fp32 `x`, `[rows, x_width]`, and `choices` held as fp32 numbers."""
+    count, columns, depth = part.shape
+    # Each expert's rows start a band.
+    spare, dtype = count * (BAND - 1), part.weight.dtype
+    work = space(chosen * depth, spare * depth), space(chosen * columns, spare * columns)
+    tables = space(2 * chosen, 2 * count), space(0, 2 * (1 + count) * _CALL)
+    product = _transposed(dtype) if part.transposed else linear_op(0, 0, 0, 0, 0, part.weight[0], 0, True).kernel
+    places = x, choices, place(part.weight), 0 if part.bias is None else place(part.bias), out
+    sizes = rows, chosen * depth // x_width, count, columns, depth, threads
+    arguments = (*places, *sizes, *work, *tables, product.address, dtype.itemsize, not part.transposed, chosen)
+    return [[Op(kernel, arguments)] for kernel in _stages()]
 
 
 @functools.cache
@@ -79,17 +90,17 @@ def _stages() -> list[Any]:
         if claim(args):
             return
         choices, places, calls = (
-            pointer(args[_CHOICES], INT64),
+            pointer(args[_CHOICES], FP32),
             pointer(args[_PLACES], INT64),
             pointer(args[_CALLS], INT64),
         )
-        pairs, experts, columns, depth = args[_PAIRS], args[_EXPERTS], args[_COLUMNS], args[_DEPTH]
+        pairs, experts, columns, depth = args[_TOKENS] * args[_CHOSEN], args[_EXPERTS], args[_COLUMNS], args[_DEPTH]
         counts, inputs = advance(places, pairs), pointer(args[_INPUTS], FP32)
         for expert in range(experts):
             counts[expert] = 0
         for pair in range(pairs):
             if 0 <= choices[pair] < experts:
-                counts[choices[pair]] += 1
+                counts[int(choices[pair])] += 1
         calls[0], top = 0, 0
         for expert in range(experts):
             rows, counts[expert] = counts[expert], top
@@ -98,7 +109,7 @@ def _stages() -> list[Any]:
                 call, offset = advance(calls, calls[0] * _CALL), expert * columns * args[_ITEM_SIZE]
                 call[0], call[1], call[2] = 0, args[_INPUTS] + 4 * top * depth, args[_WEIGHT] + offset * depth
                 call[3], call[4] = args[_BIAS] + offset if args[_BIAS] else 0, args[_RESULTS] + 4 * top * columns
-                call[5], call[6], call[7], call[9], call[10], call[11] = rows, columns, depth, 0, STORE, 0
+                call[5], call[6], call[7], call[9], call[10], call[11] = rows, columns, depth, 1, STORE, 0
                 top += parts(rows, BAND) * BAND
                 # The rest of a band is multiplied too, and denormal junk there would be slow.
                 for index in range((top - BAND) * depth, top * depth if rows % BAND else 0, LANES):
@@ -109,14 +120,14 @@ def _stages() -> list[Any]:
         for pair in range(pairs):
             places[pair] = -1
             if 0 <= choices[pair] < experts:
-                places[pair] = counts[choices[pair]]
-                counts[choices[pair]] += 1
+                places[pair] = counts[int(choices[pair])]
+                counts[int(choices[pair])] += 1
 
     def gather(args: Any) -> None:
         places, inputs, depth = pointer(args[_PLACES], INT64), pointer(args[_INPUTS], FP32), args[_DEPTH]
         first = claim(args) * _PAIRS_A_TASK
-        while first < args[_PAIRS]:
-            for pair in range(first, min(first + _PAIRS_A_TASK, args[_PAIRS])):
+        while first < args[_TOKENS] * args[_CHOSEN]:
+            for pair in range(first, min(first + _PAIRS_A_TASK, args[_TOKENS] * args[_CHOSEN])):
                 source, row = advance(pointer(args[_X], FP32), pair // args[_SHARING] * depth), places[pair]
                 for index in range(0, depth if row >= 0 else 0, LANES):
                     if args[_PACKS]:
@@ -133,8 +144,8 @@ def _stages() -> list[Any]:
     def scatter(args: Any) -> None:
         places, results, columns = pointer(args[_PLACES], INT64), pointer(args[_RESULTS], FP32), args[_COLUMNS]
         first = claim(args) * _PAIRS_A_TASK
-        while first < args[_PAIRS]:
-            for pair in range(first, min(first + _PAIRS_A_TASK, args[_PAIRS])):
+        while first < args[_TOKENS] * args[_CHOSEN]:
+            for pair in range(first, min(first + _PAIRS_A_TASK, args[_TOKENS] * args[_CHOSEN])):
                 target, row = advance(pointer(args[_OUT], FP32), pair * columns), places[pair]
                 for index in range(0, columns, LANES):
                     store(target, index, load(results, row * columns + index) if row >= 0 else splat(0))

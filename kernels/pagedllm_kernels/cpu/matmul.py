@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pagedllm_kernels import reference
 from pagedllm_kernels.contract import Linear
 from pagedllm_kernels.cpu.launches import ADD, GELU, SILU, STORE, Argument, Op, launch
-from pagedllm_kernels.cpu.packing import BAND, load_packed, store_packed, whole_bands
-from pagedllm_kernels.cpu.rowwise import pack_op
+from pagedllm_kernels.cpu.packing import BAND, load_packed, pack_op, store_packed, whole_bands
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
     FP32,
@@ -55,7 +55,9 @@ _GELU_LINEAR = math.sqrt(8 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
-def linear(x: Tensor, part: Linear, invariant: bool = False) -> Tensor:
+def linear(x: Tensor, part: Linear, invariant: bool = False, adapters: Tensor | None = None) -> Tensor:
+    if part.adapters or part.transposed or part.quantisation:
+        return reference.linear(x, part, invariant, adapters)
     weight, bias = part.weight.data, None if part.bias is None else part.bias.data
     columns, depth = weight.shape
     if x.shape[-1] != depth or not (x.is_cpu and weight.is_cpu):

@@ -5,12 +5,26 @@ Four weights, repeated across a vector as they are loaded, then serve the whole 
 where they lie, and a dot product ends in a sum over four lanes, not over all of them.
 """
 
+import functools
 from typing import Any
 
 from numba import types
 from numba.extending import intrinsic
 
-from pagedllm_kernels.cpu.simd import I64, LANES, emit_load, emit_pick, emit_store, vector_type
+from pagedllm_kernels.cpu.launches import Argument, Op
+from pagedllm_kernels.cpu.simd import (
+    FP32,
+    I64,
+    LANES,
+    emit_load,
+    emit_pick,
+    emit_store,
+    load,
+    pointer,
+    splat,
+    vector_type,
+)
+from pagedllm_kernels.cpu.threads import claim, compile_kernel
 
 QUAD = 4
 BAND = LANES // QUAD
@@ -49,3 +63,22 @@ def store_packed(_: Any, start: Any, row: Any, width: Any, index: Any, value: An
             emit_store(builder, address, emit_pick(builder, args[4], args[4], range(quad * QUAD, (quad + 1) * QUAD)))
 
     return types.void(start, types.int64, types.int64, types.int64, vector_type), emit
+
+
+def pack_op(x: Argument, out: Argument, rows: Argument, width: int) -> Op:
+    """From plain fp32 rows. It zeroes those that fill the last band."""
+    return Op(_pack(), (x, out, rows, width))
+
+
+@functools.cache
+def _pack() -> Any:
+    def pack(args: Any) -> None:
+        x, out, rows, width = pointer(args[1], FP32), pointer(args[2], FP32), args[3], args[4]
+        first = claim(args) * BAND
+        while first < rows:
+            for row in range(first, first + BAND):
+                for index in range(0, width, LANES):
+                    store_packed(out, row, width, index, load(x, row * width + index) if row < rows else splat(0))
+            first = claim(args) * BAND
+
+    return compile_kernel(pack)

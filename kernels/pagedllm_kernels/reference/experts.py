@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from pagedllm_kernels.contract import Experts, Linear
-from pagedllm_kernels.reference.decoder import linear
+from pagedllm_kernels.reference.linear import linear
 
 
 def expert_linear(x: Tensor, choices: Tensor, part: Experts) -> Tensor:

@@ -1,35 +1,56 @@
-"""Giving a shadow's linear layers to the kernels."""
+"""Giving a shadow's linear layers to the kernels, whichever library holds their weights."""
 
 import functools
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pagedllm.models import peft_hooks
-from pagedllm.models.user_code import is_plain
-from pagedllm_kernels import DTYPES, Kernels, Linear
+from pagedllm.models.readers import bitsandbytes, dense, peft, torchao
+from pagedllm.models.readers.common import Reading
+from pagedllm.models.user_code import forward_slot, hooks, is_plain, is_plain_or_placed
+from pagedllm_kernels import Kernels, Linear
+
+
+def read(module: nn.Module) -> Linear | None:
+    """The weights of a shadow's module, if `Kernels.linear` does with them all that a call of it would do."""
+    reading = _read(module)
+    return None if reading is None else reading.part
 
 
 def install(shadow: nn.Module, kernels: Kernels, invariant: bool) -> None:
+    """Make each outermost module that can be read call `kernels.linear`."""
     # The kernel would keep the weight as it is now. No trial shows that while the adapter is still zero.
-    swapped = {wrapper.get_base_layer() for wrapper in peft_hooks.swappers(shadow)}
-    for module in shadow.modules():
-        if isinstance(module, nn.Linear) and suits(module) and module not in swapped:
-            vars(module)["forward"] = functools.partial(_linear, kernels, Linear(module.weight, module.bias), invariant)
+    _install(shadow, kernels, invariant, {wrapper.get_base_layer() for wrapper in peft_hooks.swappers(shadow)})
 
 
 def suits(module: nn.Module) -> bool:
-    if type(module) is not nn.Linear or not is_plain(module):
-        return False
-    # A quantised or sharded weight is a subclass, with no plain memory behind it.
-    weight = module.weight
-    plain = type(weight.data) is Tensor and weight.layout == torch.strided and weight.is_contiguous()
-    fits = module.bias is None or (module.bias.dtype == weight.dtype and module.bias.is_contiguous())
-    return plain and fits and weight.dtype in DTYPES and weight.shape[1] % 16 == 0
+    """Whether it is a plain `nn.Linear` with a dense weight."""
+    return type(module) is nn.Linear and is_plain(module) and dense.read(module) is not None
 
 
-def _linear(kernels: Kernels, part: Linear, invariant: bool, input: Tensor) -> Tensor:
-    device = input.device.type
-    if torch.is_autocast_enabled(device):
-        input = input.to(torch.get_autocast_dtype(device))
-    return kernels.linear(input, part, invariant)
+def _install(module: nn.Module, kernels: Kernels, invariant: bool, swapped: Collection[nn.Module]) -> None:
+    if module not in swapped and (reading := _read(module)) is not None:
+        vars(module)[forward_slot(module)] = functools.partial(_linear, kernels, reading, invariant)
+        return
+    for child in module.children():
+        _install(child, kernels, invariant, swapped)
+
+
+def _read(module: Any) -> Reading | None:
+    installed = vars(module).get(forward_slot(module))
+    if isinstance(installed, functools.partial) and installed.func is _linear:
+        return None if hooks(module) else installed.args[1]
+    if not is_plain_or_placed(module):
+        return None
+    return dense.read(module) or torchao.read(module) or bitsandbytes.read(module) or peft.read(module, _read)
+
+
+def _linear(kernels: Kernels, reading: Reading, invariant: bool, *args: Tensor, **named: Tensor) -> Tensor:
+    (x,) = *args, *named.values()  # each library has its own name for it
+    device = x.device.type
+    if reading.autocasts and torch.is_autocast_enabled(device):
+        x = x.to(torch.get_autocast_dtype(device))
+    return kernels.linear(x, reading.part, invariant)
