@@ -13,6 +13,7 @@ from torch import Tensor
 from pagedllm_kernels.contract import Experts
 from pagedllm_kernels.cpu.launches import STORE, Argument, Launches, Op
 from pagedllm_kernels.cpu.matmul import linear_op
+from pagedllm_kernels.cpu.operands import OneCall, Place, Space
 from pagedllm_kernels.cpu.packing import BAND, store_packed
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
@@ -29,7 +30,6 @@ from pagedllm_kernels.cpu.simd import (
 )
 from pagedllm_kernels.cpu.threads import call_kernel, claim, compile_kernel
 from pagedllm_kernels.cpu.tiles import OUTER_ROWS, OUTER_VECTORS, outer_tile
-from pagedllm_kernels.cpu.workspace import Place, Space, Workspace
 
 # Every stage takes the same arguments, at these places. The last four are work space.
 _X, _CHOICES, _WEIGHT, _BIAS, _OUT, _TOKENS, _SHARING, _EXPERTS, _COLUMNS, _DEPTH, _THREADS = range(1, 12)
@@ -51,7 +51,7 @@ def expert_linear(x: Tensor, choices: Tensor, part: Experts) -> Tensor:
     fits = x.shape in ((tokens, 1, depth), (tokens, chosen, depth)) and (bias is None or bias.dtype == weight.dtype)
     if not (fits and x.is_cpu and choices.is_cpu and weight.is_cpu):
         raise ValueError(f"Cannot multiply {list(x.shape)} on {x.device} by {list(weight.shape)} on {weight.device}.")
-    wide, numbers, work = x.float().contiguous(), choices.float().contiguous(), Workspace(tokens)
+    wide, numbers, work = x.float().contiguous(), choices.float().contiguous(), OneCall(tokens)
     out, threads = wide.new_empty(tokens, chosen, columns), torch.get_num_threads()
     operands = wide.data_ptr(), x.shape[1] * depth, numbers.data_ptr(), chosen, out.data_ptr()
     Launches(expert_stages(part, *operands, tokens, threads, work.place, work.space)).run(())

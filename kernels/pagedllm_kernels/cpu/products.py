@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pagedllm_kernels.contract import Linear
 from pagedllm_kernels.cpu.launches import Argument, Op
 from pagedllm_kernels.cpu.matmul import linear_op
-from pagedllm_kernels.cpu.workspace import Place, Space
+from pagedllm_kernels.cpu.operands import Place, Space
 
 
 def linear_stages(

@@ -1,33 +1,44 @@
-"""How stages find their weights and their work space."""
+"""One allocation for all of a program's values. A value that is no longer read leaves its place to a later one."""
 
 from collections.abc import Callable
-from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pagedllm_kernels.cpu.launches import Argument
+from pagedllm_kernels.cpu.launches import Variable
 from pagedllm_kernels.cpu.packing import whole_bands
 
-Place = Callable[[Tensor], Argument]  # a weight's address
-
-
-class Space(Protocol):
-    def __call__(self, floats_per_row: int, fixed: int = 0, /) -> Argument:
-        """Uninitialised work space for `whole_bands(rows)` rows and `fixed` floats more, aligned to 64 bytes."""
+_LINE = 16  # floats
 
 
 class Workspace:
-    """For stages that run once. It keeps their memory alive, even if another thread replaces a weight meanwhile."""
+    def __init__(self, new_variable: Callable[[], Variable]) -> None:
+        self._new_variable = new_variable
+        self._sizes: dict[Variable, tuple[int, int]] = {}
+        self._free: list[Variable] = []
+        self._table: np.ndarray | None = None
 
-    def __init__(self, rows: int) -> None:
-        self._rows = whole_bands(rows)
-        self._held: list[Tensor] = []
+    def take(self, per_row: int, fixed: int = 0) -> Variable:
+        """The address of so many floats for each row of whole bands, and `fixed` more."""
+        for variable in reversed(self._free):  # the latest is the likeliest to be in the cache
+            if self._sizes[variable] == (per_row, fixed):
+                self._free.remove(variable)
+                return variable
+        self._sizes[variable := self._new_variable()] = per_row, fixed
+        self._table = None
+        return variable
 
-    def place(self, tensor: Tensor) -> int:
-        self._held.append(alias := tensor.data)
-        return alias.data_ptr()
+    def give_back(self, variable: Variable) -> None:
+        self._free.append(variable)
 
-    def space(self, floats_per_row: int, fixed: int = 0) -> int:
-        self._held.append(memory := torch.empty(self._rows * floats_per_row + fixed, dtype=torch.float32, device="cpu"))
-        return memory.data_ptr()
+    def allocate(self, rows: int, variables: np.ndarray) -> Tensor:
+        """Uninitialised fp32 memory, whose addresses it writes to `variables`. Each is aligned to a cache line."""
+        if self._table is None:
+            self._table = np.array([(variable.number, *size) for variable, size in self._sizes.items()], np.int64).T
+        numbers, per_row, fixed = self._table
+        sizes = -(-(whole_bands(rows) * per_row + fixed) // _LINE) * _LINE
+        ends = np.cumsum(sizes)
+        memory = torch.empty(int(ends[-1]), dtype=torch.float32, device="cpu")
+        variables[numbers] = memory.data_ptr() + 4 * (ends - sizes)
+        return memory
