@@ -59,7 +59,11 @@ def _gpt_neox(size: Size) -> Any:
 
 def _qwen3_moe(size: Size) -> Any:
     experts = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": size.width // 3}
-    return _build("qwen3_moe", size, norm_topk_prob=True, **experts)
+    model = _build("qwen3_moe", size, norm_topk_prob=True, **experts)
+    # Averaged, the experts would be drowned by attention: the answer would repeat one token, and read the same ones.
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj.data *= experts["num_experts_per_tok"]
+    return model
 
 
 def _qwen3_5(size: Size) -> Any:
