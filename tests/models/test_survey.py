@@ -23,6 +23,7 @@ import tiny
 from pagedllm import LLM, UnsupportedError
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.probe import Probe
+from pagedllm.models.survey import survey
 
 CALL = {**tiny.padded(tiny.prompts(48, 48, 48)), "max_new_tokens": 8}
 PUSH = 5 * torch.randn(64, generator=torch.Generator().manual_seed(1))
@@ -212,6 +213,34 @@ def test_a_later_patch_of_torch_or_of_a_processor_is_run(owner, name):
         assert not torch.equal(tiny.assert_paged_is_stock(model, **call), before)
 
 
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (torch, "rsqrt"),
+        (torch.Tensor, "pow"),
+        (torch.Tensor, "__neg__"),
+        (nn.Parameter, "__mul__"),
+        (torch._C._nn, "silu"),
+    ],
+    ids=["rsqrt", "method", "operator", "parameter's operator", "under functional"],
+)
+def test_a_later_patch_elsewhere_in_torch_is_run_and_its_state_is_not_trusted(owner, name):
+    model, scale = tiny.model(), [1]
+    before = tiny.assert_paged_is_stock(model, **CALL)
+    with wrapping(owner, name, lambda x: x * scale[0] if x.is_floating_point() else x):
+        assert torch.equal(tiny.assert_paged_is_stock(model, **CALL), before)
+        scale[0] = 5
+        assert not torch.equal(tiny.assert_paged_is_stock(model, **CALL), before)
+    assert not survey(model).has_user_code
+
+
+def test_a_patch_of_torch_that_computes_nothing_is_not_the_models_code(monkeypatch):
+    for owner, name in (torch, "load"), (torch.Tensor, "__repr__"), (torch.Tensor, "plot"):
+        monkeypatch.setattr(owner, name, lambda *_: "", raising=False)
+    monkeypatch.setattr(torch.Tensor, "pow", torch.Tensor.pow)  # as a patch that was undone by hand leaves it
+    assert not survey(tiny.model()).has_user_code
+
+
 def test_a_method_added_to_the_cache_needs_no_word(monkeypatch):
     monkeypatch.setattr(transformers.DynamicCache, "get_usable_length", lambda *_: 0, raising=False)
     tiny.assert_paged_is_stock(tiny.model(), **CALL)
@@ -296,3 +325,19 @@ def test_a_refusal_leaves_the_hooks_of_another_threads_call():
         return scores
 
     assert torch.equal(model.generate(**call, logits_processor=[beside]), model.generate(**call))
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["without its own", "with the very same names"])
+def test_a_refusal_leaves_the_hooks_of_another_threads_forward(own):
+    config = peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    model, names = peft.get_peft_model(tiny.model(), config).eval(), {"adapter_names": ["__base__"] * 3}
+    expected = model(CALL["input_ids"], **names).logits
+
+    def beside(*_):
+        handle.remove()
+        with ThreadPoolExecutor(1) as thread, pytest.raises(UnsupportedError):
+            thread.submit(model.generate, **CALL, **(names if own else {}), backend="paged").result()
+
+    handle = model.get_input_embeddings().register_forward_hook(beside)
+    assert torch.equal(model(CALL["input_ids"], **names).logits, expected)
+    assert not any(module._forward_pre_hooks for module in model.modules())

@@ -15,7 +15,7 @@ from transformers.integrations import sdpa_attention
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from pagedllm.models import private_names
+from pagedllm.models import private_names, torch_patches
 from pagedllm.models.user_code import CALLS, from_library
 
 # Stock runs these and the kernels take their place, so a patch of one would be lost.
@@ -36,13 +36,14 @@ def functions_of(model: Any, modules: Iterable[nn.Module]) -> list[object]:
     return [
         *(getattr(kind, name) for kind in kinds for name in CALLS),
         *_attention(model).values(),
+        *torch_patches.functions(),
         *(value for space in spaces for value in vars(space).values() if callable(value)),
     ]
 
 
 def patched(model: Any, modules: Iterable[nn.Module]) -> tuple[list[str], list[str]]:
     """The names of those that are no longer a library's: the ones that a shadow runs, and the ones that it does not."""
-    run = [f"torch.nn.functional.{name}" for name in _foreign(functional)]
+    run = [f"torch.nn.functional.{name}" for name in _foreign(functional)] + torch_patches.patched()
     lost = [name for name, function in _attention(model).items() if not from_library(function)]
     # Old remote code needs methods that the caches no longer have, and adding those changes nothing.
     methods = _method_names(cache_utils)

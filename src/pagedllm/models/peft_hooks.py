@@ -1,16 +1,18 @@
 """What PEFT does to a model for the length of a call: hooks that pass `adapter_names` on, and swapped parameters."""
 
 import functools
+import gc
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from pagedllm.interrupts import Result, then_surely
+from pagedllm.interrupts import Result
 from pagedllm.models.user_code import from_library
 
 _ARGUMENTS = {"adapter_names", "alora_offsets"}
-_owners: dict[int, object] = {}  # the running call that each hook is for, by its key
 
 
 def names_adapters(model: nn.Module) -> bool:
@@ -23,25 +25,25 @@ def swappers(model: nn.Module) -> list[Any]:
 
 
 def removing_on_error(model: nn.Module, call: Callable[[], Result]) -> Result:
-    """PEFT removes its hooks only if the call returns. After an error, later calls would use that call's adapters.
+    """PEFT removes its hooks only if the call returns. After an error, later calls would use that call's adapters."""
+    try:
+        return call()
+    except BaseException:
+        _tie_to_handles(model)
+        raise
 
-    PEFT adds them just before the call, so its own are those that no running call has.
+
+def _tie_to_handles(model: nn.Module) -> None:
+    """Have each hook removed when PEFT drops its handle, which it does as the call that added the hook ends.
+
+    Nothing else tells this call's hooks from another thread's. The handles lie in a suspended generator that no
+    running frame names, so only the garbage collector can find them.
     """
-    found, token = list(_found(model)), object()
-
-    def claimed() -> Result:
-        try:
-            for _, key in found:
-                _owners.setdefault(key, token)
-            return call()
-        except BaseException:
-            for module, key in found:
-                if _owners.get(key, token) is token:
-                    module._forward_pre_hooks.pop(key, None)
-                    module._forward_pre_hooks_with_kwargs.pop(key, None)
-            raise
-
-    return then_surely(claimed, lambda: [_owners.pop(key) for _, key in found if _owners.get(key) is token])
+    modules = {key: module for module, key in _found(model)}
+    for handle in gc.get_referrers(RemovableHandle) if modules else ():
+        if type(handle) is RemovableHandle and (key := getattr(handle, "id", None)) in modules:
+            for hooks in modules[key]._forward_pre_hooks, modules[key]._forward_pre_hooks_with_kwargs:
+                weakref.finalize(handle, hooks.pop, key, None)
 
 
 def _found(model: nn.Module) -> Iterator[tuple[Any, int]]:
