@@ -122,6 +122,20 @@ def test_a_greedy_answer_is_stocks(llm, model, name):
     assert ours(llm) == stocks(model)[:, len(ROW) :].tolist() != without
 
 
+def test_min_new_tokens_does_not_hold_back_a_stop_string_but_min_tokens_does(llm, model):
+    configure(model, eos_token_id=tiny.EOS, stop_strings=[STOP], min_new_tokens=12)
+    stopped = stocks(model)[:, len(ROW) :].tolist()
+    assert len(stopped[0]) < 12
+    assert ours(llm) == stopped
+    for layers, expected in [
+        ([], stopped[0]),
+        ([{"min_tokens": 12}], ANSWER),
+        ([{"min_tokens": 12}, {"min_new_tokens": 12}], stopped[0]),
+    ]:
+        (output,) = llm.generate({"prompt_token_ids": ROW}, LazyModel(llm).params(*layers))
+        assert output.outputs[0].token_ids == expected
+
+
 @pytest.mark.parametrize("name", SAMPLED)
 def test_sampling_draws_from_the_tokens_that_stock_keeps(llm, model, name):
     configure(model, do_sample=True, max_new_tokens=1, **SAMPLED[name])

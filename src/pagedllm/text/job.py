@@ -20,6 +20,7 @@ from pagedllm.text.grammar import Grammars, reading, structure_grammar
 from pagedllm.text.prompts import Encoded, require_tokenizer
 from pagedllm.text.reply import Reader
 from pagedllm.text.requests import check_settings, make_request
+from pagedllm.text.settings import tokens_before_stops
 from pagedllm.text.template_reply import TemplateReader
 from pagedllm.text.tool_grammar import call_grammar
 
@@ -175,7 +176,7 @@ class Job:
             self._setting.tokenizer,
             prompt.tokens,
             params.stop or (),
-            params.min_tokens,
+            tokens_before_stops(params),
             self._form.special,
             self._shown,
             is_reply=prompt.form is not None and not self._begun,

@@ -79,6 +79,12 @@ class StockParams(SamplingParams):
     min_length: int = 0
     max_length: int | None = None
     min_p_first: bool = True
+    stops_wait: bool = True  # for `min_tokens`. Stock's `min_new_tokens` holds back only the end tokens.
+
+
+def tokens_before_stops(params: SamplingParams) -> int:
+    """How many tokens an answer must have before a stop string can end it."""
+    return 0 if isinstance(params, StockParams) and not params.stops_wait else params.min_tokens
 
 
 def in_our_words(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,6 +105,8 @@ def in_our_words(given: Mapping[str, Any]) -> dict[str, Any]:
         spelled[name] = spelling
     if "temperature" in named:
         named.setdefault("do_sample", True)  # whoever names a temperature expects it to count
+    if "min_tokens" in named:
+        named["stops_wait"] = given.get("min_tokens") is not None
     return named
 
 
@@ -106,6 +114,8 @@ def from_config(config: Any) -> dict[str, Any]:
     """The settings of a `GenerationConfig` in our words, less its end tokens, which `LLM` reads itself."""
     named = {_ALIASES.get(name, name): getattr(config, name, None) for name in _CONFIG_NAMES}
     settings = _STOCK | {name: value for name, value in named.items() if value is not None}
+    if config.min_new_tokens:
+        settings["stops_wait"] = False
     return settings | {"min_p_first": False} if config.min_p else settings
 
 
@@ -118,7 +128,7 @@ def to_params(settings: Mapping[str, Any], way_out: str = "Pass {name}={neutral}
                 f'The engine cannot decode with {name}={value!r}. {advice}, or use model.generate(backend="auto").'
             )
     named = {name: settings[name] for name in settings.keys() & _FIELDS}
-    stocks = {name: settings[name] for name in settings.keys() & {"min_p_first"}}
+    stocks = {name: settings[name] for name in ("min_p_first", "stops_wait") if not settings.get(name, True)}
     # As on stock, a count of new tokens wins over a length.
     if settings.get("min_length") and "min_tokens" not in named:
         require_integer("min_length", settings["min_length"], 0)
