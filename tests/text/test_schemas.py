@@ -132,6 +132,47 @@ def test_the_answers_for_each_type_validate(kind):
     assert assert_answers_validate(create_model("Shape", v=(kind, ...)), 30) >= 10
 
 
+def late(kind, *limits, **named):
+    return Annotated[kind, pydantic.AfterValidator(lambda value: value), *limits, Field(**named)]
+
+
+def answers_validate(kind, count=30):
+    return assert_answers_validate(create_model("Shape", v=(kind, ...), again=(Level, Level.LOW)), count)
+
+
+LATE = {
+    "pattern": late(str, pattern="^k[0-9]$"),
+    "two patterns": late(limited(str, pattern="^[ab]{2}$"), pattern="^a"),
+    "pattern of changed text": late(str, pydantic.StringConstraints(to_lower=True, pattern="^(A|b)$")),
+    "length of stripped text": late(pydantic.constr(strip_whitespace=True), min_length=1, max_length=1),
+    "pattern on a union": limited(int | str, pattern="^k$"),
+    "length on a union": limited(int | str | list[bool], max_length=1),
+    "length on None": late(str | None, max_length=2),
+    "length of bytes": late(bytes, max_length=2),
+    "length of a secret": limited(pydantic.SecretStr, min_length=2, max_length=3),
+    "length of a tuple": late(tuple[bool, bool], max_length=5),
+    "length of secret bytes": limited(pydantic.SecretBytes, max_length=2),
+    "a looser bound": late(limited(int, ge=0, le=1), le=500),
+    "bound on an enum": late(Level, gt=0),
+    "bound on a date": late(date, ge=date(9999, 1, 1)),
+    "digits": late(Decimal, max_digits=2),
+    "short URL": limited(pydantic.HttpUrl, max_length=12),
+    "long URL": limited(pydantic.AnyUrl, min_length=15, max_length=16),
+    "file URL": limited(pydantic.FileUrl, min_length=11, max_length=11),
+}
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_a_limit_on_the_finished_value_is_enforced(name):
+    assert answers_validate(LATE[name]) >= 10
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_length": 9}, {"max_length": 200}, {"pattern": "^a@[aB].com$"}], ids=str)
+def test_email_addresses_validate(limits):
+    pytest.importorskip("email_validator")
+    assert answers_validate(limited(pydantic.EmailStr, **limits), 60) >= 10
+
+
 def any_type(rng, depth):
     if depth == 0:
         return rng.choice(LEAVES)
@@ -173,6 +214,9 @@ def test_the_answers_for_generated_classes_validate(seed):
         (pydantic.HttpUrl, "https://en.wikipedia.org:443/wiki/A_(b)?c=d%20e#f"),
         (limited(timedelta, le=timedelta(days=1)), "PT90M"),
         (Decimal, "12345678901234567890.50"),
+        (pydantic.HttpUrl, "https://example.com"),
+        (limited(pydantic.HttpUrl, max_length=60), "https://example.com:8080/a/b.html?c=d%20e#f"),
+        (late(str, pattern="^k[0-9]$"), "k1"),
         (Decimal, 12.5),
         (limited(Decimal, gt=0, max_digits=5, decimal_places=2), 999.99),
         (limited(Decimal, gt=0, max_digits=5, decimal_places=2), 12.5),
@@ -201,6 +245,11 @@ def test_ordinary_values_can_still_be_written(kind, value):
         (limited(float, lt=1), "0.99999999999999999"),
         (limited(int, le=2**63 - 1), str(2**63)),
         (pydantic.FiniteFloat, "1e999"),
+        (late(float, allow_inf_nan=False), "1e999"),
+        (limited(pydantic.HttpUrl, max_length=11), '"http://abcd"'),
+        (limited(pydantic.HttpUrl, max_length=11), '"http://a/?\'"'),
+        (limited(pydantic.HttpUrl, min_length=11), '"http://a:80/"'),
+        (limited(pydantic.HttpUrl, min_length=11), '"http://a/b/.."'),
     ],
 )
 def test_values_that_chance_would_miss_cannot_be_written(kind, text):
@@ -225,6 +274,11 @@ def test_values_that_chance_would_miss_cannot_be_written(kind, text):
         (dict[tuple[int, int], int], "keys"),
         (Literal[Colour.RED], "Literal"),
         (set[Cat], "hashed"),
+        (limited(Path, max_length=20), "'v' is within max_length=20"),
+        (limited(pydantic.HttpUrl, pattern="^h"), "'v' is within pattern"),
+        (limited(pydantic.KafkaDsn, max_length=20), "max_length=20"),
+        (late(set[int], min_length=2), "uniqueItems"),
+        (late(float, multiple_of=0.1), "multiple_of=0.1"),
     ],
 )
 def test_what_cannot_be_ensured_is_refused_by_name(kind, named):

@@ -24,9 +24,14 @@ _PATH = "(?:[a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2})*"
 _USER = "(?:[a-zA-Z0-9._-]+(?::[a-zA-Z0-9._-]+)?@)?"
 _SCHEME = "(?:[a-eg-z][a-z0-9+]*|ftps?)"  # not "file", which takes no user or port
 _URL = f"(?:{_SCHEME}://{_USER}{_HOST}(?::{integers(1, 65535)})?(?:[/?]{_PATH})?(?:#{_PATH})?|file:///{_PATH})"
+# One that keeps its length when it is normalised: with a path, and with no default port, "'" or segment like "..".
+_KEPT = "[a-zA-Z0-9._~!$&()*+,;=:@-]"
+_SEGMENT = f"[a-zA-Z0-9_~-](?:{_KEPT}|%[0-9a-fA-F]{{2}})*"
+_NORMAL_PATH = rf"/(?:{_SEGMENT}/)*(?:{_SEGMENT})?(?:\?(?:{_KEPT}|[/?]|%[0-9a-fA-F]{{2}})*)?(?:#{_PATH})?"
+_NORMAL_URL = f"(?:{_SCHEME}://{_USER}{_HOST}(?::{integers(444, 65535)})?|file://){_NORMAL_PATH}"
 # Validators refuse the reserved endings: arpa, invalid, local, localhost, onion and test.
 _ENDING = "(?:[a-z]{2,3}|[b-hjkmnp-su-z][a-z]+|info|online|tech)"
-_EMAIL = rf"[a-zA-Z0-9_+-]+(?:\.[a-zA-Z0-9_+-]+)*@(?:[a-zA-Z0-9]{_LABEL}\.)+{_ENDING}"
+_EMAIL = rf"[a-zA-Z0-9_+-]+(?:\.[a-zA-Z0-9_+-]+)*@(?:[a-z0-9]+(?:-[a-z0-9]+)*\.)+{_ENDING}"  # as it is normalised
 _HEX = "[0-9a-fA-F]"
 
 PATTERNS = {
@@ -37,6 +42,7 @@ PATTERNS = {
     "local-date-time": f"{_DATE}T{_TIME}",
     "duration": _DURATION,
     "url": _URL,
+    "normal-url": _NORMAL_URL,
     "email-address": _EMAIL,
     "ipv4": _IPV4,
     "uuid": "-".join(f"{_HEX}{{{length}}}" for length in (8, 4, 4, 4, 12)),

@@ -5,8 +5,9 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from pagedllm.text.schemas import scalars
+from pagedllm.text.schemas.late_limits import LATE, UnfitError, lowered
 from pagedllm.text.schemas.ranges import either, escape
-from pagedllm.text.schemas.tightening import UNENFORCED, Schema
+from pagedllm.text.schemas.tightening import UNENFORCED, Schema, add_pattern
 
 # Types whose schema is only "a string" or "anything", by their core type or the name of their validator.
 _OPAQUE = {
@@ -17,6 +18,7 @@ _OPAQUE = {
     "PaymentCardNumber.validate": "a PaymentCardNumber",
 }
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
+_IN_CASE = {"to_lower": r"^\P{Changes_When_Lowercased}*$", "to_upper": r"^\P{Changes_When_Uppercased}*$"}
 _UNHASHABLE = ("list", "set", "dict", "typed-dict", "deque", "ordered-dict", "counter")
 
 
@@ -27,8 +29,18 @@ class Generator(GenerateJsonSchema):
         super().__init__(*args, **kwargs)
         self._settings: dict[str, Any] = {}  # the config of the class that is being written
         self._aliased = self.by_alias
+        self._cores: dict[str, Any] = {}  # by their references
+
+    def definitions_schema(self, schema: Any) -> Schema:
+        self._cores |= {core["ref"]: core for core in schema["definitions"]}
+        return super().definitions_schema(schema)
 
     def generate_inner(self, schema: Any) -> Schema:
+        unfit = {}
+        try:
+            schema = lowered(schema, self._cores)
+        except UnfitError as error:
+            unfit[UNENFORCED] = str(error)
         outer = self._settings, self.by_alias
         self._settings = schema.get("config", self._settings)
         self.by_alias = self._aliased and self._settings.get("validate_by_alias", True)
@@ -36,6 +48,8 @@ class Generator(GenerateJsonSchema):
             written = super().generate_inner(schema)
         finally:
             self._settings, self.by_alias = outer
+        if unfit:
+            return written | unfit
         function = schema.get("function")
         validator = getattr(function["function"], "__qualname__", "") if isinstance(function, dict) else ""
         if name := _OPAQUE.get(schema["type"]) or _OPAQUE.get(validator):
@@ -45,16 +59,20 @@ class Generator(GenerateJsonSchema):
         if validator == "ByteSize._validate":
             return written | {"anyOf": [{"type": "integer", "minimum": 0}]}
         if validator == "EmailStr._validate":
-            return written | {"format": "email-address", "maxLength": 64}
+            return written | {"format": "email-address", "maxLength": min(written.get("maxLength", 64), 64)}
         if self._needs_path(schema):
             return written | {UNENFORCED: "at its AliasPath"}
-        return _with_late_bounds(written)
+        return written
 
     def str_schema(self, schema: Any) -> Schema:
-        names = ("min_length", "max_length", "strip_whitespace")
+        names = ("min_length", "max_length", "strip_whitespace", "to_lower", "to_upper")
         schema = {name: self._settings[f"str_{name}"] for name in names if f"str_{name}" in self._settings} | schema
         written = super().str_schema(schema)
-        if schema.get("strip_whitespace") and (schema.get("min_length") or "pattern" in schema):
+        # A late limit holds for the text that comes out, so write text that comes out as it went in.
+        unchanged = [pattern for name, pattern in _IN_CASE.items() if schema.get(name) and LATE in schema]
+        for pattern in (*schema.get(LATE, ()), *unchanged):
+            add_pattern(written, pattern)
+        if schema.get("strip_whitespace") and (schema.get("min_length") or "pattern" in written):
             written["format"] = "trimmed"
         return written
 
@@ -90,13 +108,22 @@ class Generator(GenerateJsonSchema):
         return scalars.duration_schema(schema)
 
     def url_schema(self, schema: Any) -> Schema:
-        written = super().url_schema(schema) | {"format": "url"}
+        written = super().url_schema(schema) | {"format": "normal-url" if LATE in schema else "url"}
         if schemes := schema.get("allowed_schemes"):
             written["pattern"] = f"^{either(map(escape, schemes))}:"
         return written
 
     def multi_host_url_schema(self, schema: Any) -> Schema:
         return self.url_schema(schema)
+
+    def tuple_schema(self, schema: Any) -> Schema:
+        """Pydantic lets a limit on the length replace the one that the items set."""
+        written, items = super().tuple_schema(schema), len(schema["items_schema"])
+        if "variadic_item_index" in schema:
+            return written
+        if not schema.get("min_length", 0) <= items <= schema.get("max_length", items):
+            written[UNENFORCED] = f"a tuple of {items} items within its min_length and max_length"
+        return written | {"minItems": items, "maxItems": items}
 
     def set_schema(self, schema: Any) -> Schema:
         written, items = super().set_schema(schema), schema.get("items_schema", {"type": "any"})
@@ -147,17 +174,3 @@ class Generator(GenerateJsonSchema):
         return field["schema"]["type"] != "default" and not any(
             isinstance(path, list) and len(path) == 1 for path in alias
         )
-
-
-def _with_late_bounds(written: Schema) -> Schema:
-    """A bound on a union, or after a validator, comes under a name that JSON Schema ignores there."""
-    for name in written.keys() & scalars.KEYWORDS.keys():
-        if isinstance(bound := written.pop(name), int | float):
-            written[scalars.KEYWORDS[name]] = bound
-        else:
-            written[UNENFORCED] = f"within {name}={bound}, which is set on a union or after a validator"
-    counted = {"array": "Items", "object": "Properties"}.get(str(written.get("type")))
-    for end in "min", "max":
-        if counted and f"{end}Length" in written:
-            written[end + counted] = written.pop(f"{end}Length")
-    return written

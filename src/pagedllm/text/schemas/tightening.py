@@ -37,6 +37,13 @@ def tightened(given: Mapping[str, Any]) -> Schema:
     return root
 
 
+def add_pattern(schema: Schema, pattern: str) -> None:
+    if "pattern" in schema:
+        schema["allOf"] = [*schema.get("allOf", ()), {"pattern": pattern}]
+    else:
+        schema["pattern"] = pattern
+
+
 def _parts(schema: Any, name: str) -> Iterator[tuple[str, Schema]]:
     """Each schema within `schema`, and what to call it in an error."""
     if isinstance(schema, list):
@@ -118,10 +125,7 @@ def _spell_format(schema: Schema) -> None:
         del schema["format"]
     elif isinstance(kind, str) and kind in PATTERNS:
         for pattern in filter(None, (PATTERNS[kind], bounds_pattern(schema))):
-            if "pattern" in schema:
-                schema["allOf"] = [*schema.get("allOf", ()), {"pattern": f"^{pattern}$"}]
-            else:
-                schema["pattern"] = f"^{pattern}$"
+            add_pattern(schema, f"^{pattern}$")
         del schema["format"]
 
 
