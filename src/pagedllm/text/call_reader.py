@@ -1,13 +1,10 @@
 """Reading the calls in a finished reply, and telling them from text that only looks like one."""
 
 import re
-from dataclasses import replace
-from typing import Any
 
-from pagedllm.text.forms.calls import Bracketed
 from pagedllm.text.forms.form import Form
-from pagedllm.text.forms.markers import pieces
-from pagedllm.text.forms.values import JSON, kinds_of, typed
+from pagedllm.text.forms.markers import MARKER, pieces
+from pagedllm.text.forms.signatures import Signatures
 from pagedllm.text.parts import Parts
 from pagedllm.text.tool_grammar import forced_form, is_written_as_json
 from pagedllm.text.tools import Offer
@@ -17,16 +14,15 @@ _BARE_CALL = re.compile(r'\[?\{\s*"name":\s*"([^"]*)",\s*"(?:arguments|parameter
 
 class CallReader:
     def __init__(self, form: Form, offer: Offer, constrained: bool) -> None:
-        self._offer, self._names, self._constrained = offer, offer.names, constrained
+        self._names, self._constrained = offer.names, constrained
+        self._tools = Signatures(offer.schemas, is_written_as_json if constrained else None)
         self.form = forced_form(form, offer) if constrained else form.calls
-        if constrained and isinstance(self.form, Bracketed):
-            self.form = replace(self.form, escapes=True)  # the grammar's strings are JSON's
         self.starts = self.form.starts(self._names)
         self.marked = self.starts if self.form.is_marked else []
 
     def read(self, text: str, parts: Parts, truncated: bool, within_answer: bool) -> int:
         """Add the calls that `text` starts with to `parts`. Returns where they end, or 0 if it is only text."""
-        calls, end, error = self.form.read(text, self._typed)
+        calls, end, error = self.form.read(text, self._tools)
         if self._is_text(text, [name for name, _ in calls], within_answer):
             return 0
         parts.add_calls(calls)
@@ -54,15 +50,22 @@ class CallReader:
         return not ((named := _BARE_CALL.match(text)) and named[1] in self._names)
 
     def _end_of_bad_call(self, text: str, start: int) -> int:
+        if self.form.is_raw and self.marked and (closings := MARKER.findall(self.form.tail)):
+            return _end_of_nest(text, start, self.marked[0], closings)
         ends = [text.find(marker, start + len(marker)) for marker in self.marked]
         if (closing := "".join(pieces(self.form.tail)[-1:])).startswith("<") and closing in text[start:]:
             ends.append(text.index(closing, start) + len(closing))
         return min((end for end in ends if end > 0), default=len(text))
 
-    def _typed(self, name: str, key: str, text: str) -> Any:
-        function: Any = next((each["function"] for each in self._offer.schemas if each["function"]["name"] == name), {})
-        root = function.get("parameters") or {}
-        schema = (root.get("properties") or {}).get(key)
-        if self._constrained and is_written_as_json(schema, root):
-            return JSON.decode(text)
-        return typed(text, kinds_of(schema, root))
+
+def _end_of_nest(text: str, start: int, opening: str, closings: list[str]) -> int:
+    """A value may spell a whole call, which must not be made, or the end of one, which is not the end."""
+    closing = next((each for each in reversed(closings) if each in text[start:]), closings[-1])
+    depth, end = int(not text[start:].lstrip().startswith(opening)), len(text)
+    for marker in re.compile(f"{re.escape(opening)}|({re.escape(closing)})").finditer(text, start):
+        if marker[1] is None and end < len(text):
+            break
+        depth += -1 if marker[1] else 1
+        if depth <= 0:
+            end = marker.end()
+    return end

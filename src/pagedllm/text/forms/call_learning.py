@@ -7,8 +7,9 @@ from typing import Any
 
 from pagedllm.text.forms.calls import Bracketed, Call, CallForm, Named, Objects, Tagged
 from pagedllm.text.forms.markers import CALL_ID, NAME, OTHER_ID, OTHER_NAME, shared_start
+from pagedllm.text.forms.signatures import Signatures
 from pagedllm.text.forms.turn import Turn, Write
-from pagedllm.text.forms.values import JSON, typed
+from pagedllm.text.forms.values import JSON
 
 _STRINGS, _NUMBERS = {"key_a": "VALUE_A", "key_b": "VALUE_B"}, {"key_a": 4711, "key_b": 4712}
 # A form counts as learned only if these come back as they went in.
@@ -46,7 +47,7 @@ def learn_calls(write: Write, turn: Turn) -> CallForm | None:
         except (IndexError, ValueError):
             continue
         trials = [_TRIALS[:1], _TRIALS[1:], *[_TRIALS] * (form.between is not None)]
-        if all(form.read(written(*calls), lambda _, __, text: typed(text, set()))[0] == calls for calls in trials):
+        if all(form.read(written(*calls), Signatures())[0] == calls for calls in trials):
             return form
     return None
 

@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pagedllm.text.forms.markers import CALL_ID, MARKER, NAME, any_of, pattern, pieces
+from pagedllm.text.forms.quotes import QuotedArguments
+from pagedllm.text.forms.signatures import Signatures
+from pagedllm.text.forms.tags import TaggedArguments
 from pagedllm.text.forms.values import JSON, Literals
 
 Call = tuple[str, dict[str, Any]]
-Typing = Callable[[str, str, str], Any]  # from a tool's name, an argument's key and its text, to its value
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 
 
@@ -28,6 +30,11 @@ class CallForm:
         """Whether a marker tells a call from an answer. Otherwise only the start of a reply can be one."""
         return self.head.lstrip().startswith(("<", "[")) and self.head.strip() != "["
 
+    @property
+    def is_raw(self) -> bool:
+        """Whether it writes strings as they are, so that one may spell the form's own markers."""
+        return False
+
     def starts(self, names: Sequence[str]) -> list[str]:
         """How a call of one of these tools begins."""
         first = pieces(self.head)[0]
@@ -37,13 +44,13 @@ class CallForm:
             return [name + self.head.strip()[len(NAME) :] for name in names]
         return [first.partition(NAME)[0]]
 
-    def read(self, text: str, typing: Typing) -> tuple[list[Call], int, str]:
+    def read(self, text: str, tools: Signatures) -> tuple[list[Call], int, str]:
         """The calls that `text` starts with, where the last body ends, and any fault of the call after it."""
         calls: list[Call] = []
         place, glue = 0, self._first()
         while head := re.compile(glue).match(text, place):
             try:
-                found, end = self._body(text, head, typing)
+                found, end = self._body(text, head, tools)
             except (RecursionError, ValueError) as error:
                 return calls, place, str(error)
             calls, place = [*calls, found], end
@@ -70,7 +77,7 @@ class CallForm:
     def _continues(self, text: str, place: int, glue: str) -> bool:
         return True
 
-    def _body(self, text: str, head: re.Match[str], typing: Typing) -> tuple[Call, int]:
+    def _body(self, text: str, head: re.Match[str], tools: Signatures) -> tuple[Call, int]:
         raise NotImplementedError
 
 
@@ -97,7 +104,7 @@ class Objects(CallForm):
     def _continues(self, text: str, place: int, glue: str) -> bool:
         return re.compile(glue + r"\s*\{").match(text, place) is not None
 
-    def _body(self, text: str, head: re.Match[str], typing: Typing) -> tuple[Call, int]:
+    def _body(self, text: str, head: re.Match[str], tools: Signatures) -> tuple[Call, int]:
         value, end = _json_at(text, head.end())
         return self.call_in(value), end
 
@@ -130,7 +137,7 @@ class Named(CallForm):
         # Only the last marker before the arguments is sure to be there.
         return f'{label}{pattern(before + NAME)}[^{{"]{{0,99}}?{pattern(pieces(after)[-1])}'
 
-    def _body(self, text: str, head: re.Match[str], typing: Typing) -> tuple[Call, int]:
+    def _body(self, text: str, head: re.Match[str], tools: Signatures) -> tuple[Call, int]:
         value, end = _json_at(text, head.end())
         return (head[1], _arguments(value)), end
 
@@ -145,9 +152,16 @@ class Bracketed(CallForm):
     quote: str
     escapes: bool
 
-    def _body(self, text: str, head: re.Match[str], typing: Typing) -> tuple[Call, int]:
-        reader = Literals(text, head.end(), self.quote, self.escapes)
-        return (head[1], reader.members(self.closing, outermost=True)), reader.place
+    @property
+    def is_raw(self) -> bool:
+        return not self.escapes
+
+    def _body(self, text: str, head: re.Match[str], tools: Signatures) -> tuple[Call, int]:
+        if self.escapes or tools.are_enforced:  # a grammar's strings are JSON's
+            reader = Literals(text, head.end(), self.quote)
+            return (head[1], reader.members(self.closing)), reader.place
+        arguments, end = QuotedArguments(self, text, tools, head[1]).read(head.end())
+        return (head[1], arguments), end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,31 +173,17 @@ class Tagged(CallForm):
     before_other: str  # it differs where the tag itself says which kind the value is
     after_value: str
 
-    def _body(self, text: str, head: re.Match[str], typing: Typing) -> tuple[Call, int]:
-        starts = "|".join(f"({_exactly(each)})" for each in (self.before_string, self.before_other))
-        opening = re.compile(rf"{pattern(self.before_key)}\s*([^<>\n]+?)(?:{starts})")
-        last = pattern(next(iter(pieces(self.tail)), "")) or r"\s*\Z"
-        closes = self.after_value.strip()
-        gap = re.escape(self.after_value.partition(closes)[0])
-        value = re.compile(rf"(.*?)(?:{gap})?{re.escape(closes)}(?={opening.pattern}|{last}|\s*\Z)", re.DOTALL)
-        place, arguments = head.end(), {}
-        while not re.compile(last).match(text, place):
-            if not (key := opening.match(text, place)) or not (found := value.match(text, key.end())):
-                raise ValueError(f"its arguments cannot be read from {text[place : place + 20]!r} on")
-            if len(self.before_key.strip()) > 1 and opening.search(found[1]):
-                raise ValueError(f"the value of {key[1]} is not closed")
-            is_string = self.before_string != self.before_other and key[2] is not None
-            arguments[key[1]], place = found[1] if is_string else typing(head[1], key[1], found[1]), found.end()
-        return (head[1], arguments), place
+    @property
+    def is_raw(self) -> bool:
+        return True
+
+    def _body(self, text: str, head: re.Match[str], tools: Signatures) -> tuple[Call, int]:
+        arguments, end = TaggedArguments(self, text, tools, head[1]).read(head.end())
+        return (head[1], arguments), end
 
 
 HERMES = Objects(head="<tool_call>\n", between="\n</tool_call>\n<tool_call>\n", tail="\n</tool_call>")
 BARE = Objects(head="", between=None, tail="")
-
-
-def _exactly(opening: str) -> str:
-    """Whitespace after the opening of a value is the value's, beyond what the template puts there."""
-    return f"{pattern(opening)}(?:{re.escape(opening[len(opening.rstrip()) :])})?"
 
 
 def _json_at(text: str, place: int) -> tuple[Any, int]:

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, ref
 from pagedllm.text.forms.call_learning import as_message, learn_calls, writes_calls
 from pagedllm.text.forms.calls import HERMES, CallForm
 from pagedllm.text.forms.markers import CALL_ID, MARKER, NAME, QUESTION
+from pagedllm.text.forms.signatures import Signatures
 from pagedllm.text.forms.turn import REASONING_KEYS, Turn, learn_turn, opened
 from pagedllm.text.templates import Template
 
@@ -124,7 +125,7 @@ class Form:
         """A call as the model should write it."""
         calls = [("tool_name", {"argument_name": "value"})]
         written = self.turn.without_preamble(self._write(as_message(calls, self.calls.as_text)))
-        return written[: self.calls.closed_at(written, self.calls.read(written, lambda _, __, text: text)[1])].strip()
+        return written[: self.calls.closed_at(written, self.calls.read(written, Signatures())[1])].strip()
 
     def _write(self, reply: Mapping[str, Any] | None) -> str:
         more = {self.switch[0]: self.switch[1]} if self.switch else {}

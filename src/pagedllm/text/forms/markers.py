@@ -30,6 +30,11 @@ def pattern(text: str) -> str:
     return "".join(rf"\s*{each}" for each in found)
 
 
+def search_pattern(text: str) -> str:
+    """`pattern` with no whitespace before it, which a search would scan again from each space."""
+    return pattern(text).removeprefix(r"\s*")
+
+
 def any_of(text: str) -> str:
     """A regular expression for some of the pieces of `text`, in their order."""
     return "".join(f"(?:{pattern(piece)})?" for piece in pieces(text))

@@ -12,7 +12,7 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _ATOM = re.compile(r"[^\s,:=()\[\]{}]+")
 _KEY = re.compile(r"[^,:=()\[\]{}]+")
 _SPACE = re.compile(r"\s*")
-_AFTER_RAW = r"(?=\s*(?:,\s*\w+\s*=|\)\s*(?:,?\s*[\w.-]+\(|[\]<]|\Z)))"  # the next argument or call, or the end
+_AFTER_STRING = re.compile(r"\s*(?:[,:)\]}]|\Z)")
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
@@ -20,63 +20,56 @@ _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list:
 class Literals:
     """Values as JSON or Python writes them, with keys that need no quotes. Any fault is a `ValueError`."""
 
-    def __init__(self, text: str, place: int = 0, quote: str = "", escapes: bool = True) -> None:
-        """`quote` is one more kind of quotation mark. Without `escapes`, an argument's backslash is just that."""
-        self._text, self.place, self._quote, self._escapes = text, place, quote, escapes
+    def __init__(self, text: str, place: int = 0, quote: str = "") -> None:
+        """`quote` is one more kind of quotation mark."""
+        self._text, self.place, self._quote = text, place, quote
 
-    def members(self, closing: str, outermost: bool = False) -> dict[str, Any]:
+    def members(self, closing: str) -> dict[str, Any]:
         found = {}
-        while not self._takes(closing):
-            key = self._string(False)
-            key = self._match(_KEY).strip() if key is None else key
-            if not (self._takes(":") or self._takes("=")):
-                raise ValueError(f"{key} has no value")
-            found[key] = self.value(outermost)
-            self._takes(",")
+        while not self.takes(closing):
+            key = self.key()
+            found[key] = self.value()
+            self.takes(",")
         return found
 
-    def value(self, outermost: bool = False) -> Any:
-        if (string := self._string(outermost and not self._escapes)) is not None:
+    def key(self) -> str:
+        """With the sign after it."""
+        key = self._string()
+        key = self._match(_KEY).strip() if key is None else key
+        if not (self.takes(":") or self.takes("=")):
+            raise ValueError(f"{key} has no value")
+        return key
+
+    def value(self) -> Any:
+        if (string := self._string()) is not None:
             return string
-        if self._takes("{"):
+        if self.takes("{"):
             return self.members("}")
         for opening in "[(":
-            if self._takes(opening):
+            if self.takes(opening):
                 items = []
-                while not self._takes(_CLOSING[opening]):
+                while not self.takes(_CLOSING[opening]):
                     items.append(self.value())
-                    self._takes(",")
+                    self.takes(",")
                 return items
         atom = self._match(_ATOM)
         return _WORDS[atom.lower()] if atom.lower() in _WORDS else json.loads(atom)
 
-    def _string(self, raw: bool) -> str | None:
-        if len(self._quote) > 1 and self._takes(self._quote):
+    def _string(self) -> str | None:
+        if len(self._quote) > 1 and self.takes(self._quote):
             start, end = self.place, self._text.index(self._quote, self.place)
             self.place = end + len(self._quote)
+            if not _AFTER_STRING.match(self._text, self.place):
+                raise ValueError(f"a string goes on after {self._quote}")
             return self._text[start:end]
         for quote in "\"'":
-            if self._takes(quote):
-                if raw and len(self._quote) == 1 and (body := self._raw(quote)) is not None:
-                    return body
+            if self.takes(quote):
                 # Only a quotation mark that a delimiter follows is the last.
-                escaped = re.compile(rf"(?:\\.|[^\\])*?{quote}(?=\s*(?:[,:)\]}}]|\Z))", re.DOTALL)
-                return _unescaped(self._match(escaped, skip=False)[:-1], quote)
+                escaped = re.compile(rf"(?:\\.|[^\\])*?{quote}(?={_AFTER_STRING.pattern})", re.DOTALL)
+                return unescaped(self._match(escaped, skip=False)[:-1], quote)
         return None
 
-    def _raw(self, quote: str) -> str | None:
-        """A string of a template that escapes nothing; `None` if the model has escaped a quote all the same."""
-        ends = re.compile(quote + _AFTER_RAW).finditer(self._text, self.place)
-        bodies = [self._text[self.place : end.start()] for end in ends]
-        if not bodies or f"\\{quote}" in bodies[0] + quote:
-            return None
-        # Code that is cut in the middle of a call of its own goes on.
-        whole = (body for body in bodies if body.count(quote) % 2 == 0 or body.count("(") <= body.count(")"))
-        body = next(whole, bodies[0])
-        self.place += len(body) + 1
-        return body
-
-    def _takes(self, text: str) -> bool:
+    def takes(self, text: str) -> bool:
         self._match(_SPACE, skip=False)
         found = self._text.startswith(text, self.place)
         self.place += len(text) * found
@@ -91,7 +84,7 @@ class Literals:
         return found[0]
 
 
-def _unescaped(body: str, quote: str) -> str:
+def unescaped(body: str, quote: str) -> str:
     with contextlib.suppress(ValueError):
         return str(JSON.decode(f'"{body}"'))
     try:
