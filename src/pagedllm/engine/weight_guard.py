@@ -6,6 +6,8 @@ a step that may reuse or keep pages, and one serves all the calls that have arri
 That suffices for a call during which none of the user's code can run. Otherwise the weights may change, and even change
 back, while it runs. So the digest is taken again after each step that keeps pages of its prompt. The pages of its
 answer are not kept, since they would need a digest for every token.
+
+An edit through `.data` that another thread makes and undoes within one step changes neither digest, and is missed.
 """
 
 import threading
