@@ -216,7 +216,7 @@ class Decoder(Protocol):
         """Whether it beats the layers' own code on this first input. It always does if it is invariant."""
 
     def run(self, inputs: Sequence[Tensor], context: Context) -> list[Tensor]:
-        """The outputs, each in its value's dtype. The inputs, `[tokens, width]` in any strides, are left as they were."""
+        """The outputs, in their values' dtypes. The inputs, `[tokens, width]` in any strides, are left as they were."""
 
 
 def reads(step: Step | RowOp) -> list[Value]:

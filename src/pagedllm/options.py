@@ -45,7 +45,7 @@ class Options:
     enable_prefix_caching: bool = True
     kv_cache_dtype: str = "auto"
     enforce_eager: bool = False
-    batch_invariant: bool = False
+    batch_invariant: bool | None = None
     per_token_hooks: bool = False
     speculative_config: Mapping[str, Any] | None = field(default_factory=lambda: {"method": "ngram"})
     tensor_parallel_size: int = 1
@@ -65,8 +65,10 @@ class Options:
         require(
             self.kv_cache_dtype in ("auto", "fp8", "fp8_e4m3"), "kv_cache_dtype", '"auto" or "fp8"', self.kv_cache_dtype
         )
-        for name in ("enable_prefix_caching", "enforce_eager", "batch_invariant", "per_token_hooks"):
+        for name in ("enable_prefix_caching", "enforce_eager", "per_token_hooks"):
             require(isinstance(getattr(self, name), bool), name, "True or False", getattr(self, name))
+        invariant = self.batch_invariant
+        require(isinstance(invariant, bool | None), "batch_invariant", "True, False or None", invariant)
         if self.speculation is not None:
             object.__setattr__(
                 self, "speculative_config", dict(self.speculative_config or {})

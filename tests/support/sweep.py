@@ -18,8 +18,10 @@ import architectures
 import pagedllm
 import tiny
 from pagedllm import LLM, UnsupportedError
+from pagedllm.engine import registry
 
 MATCHES, REFUSED, UNBUILT, WRONG, CRASHED = VERDICTS = "matches", "refused", "could not be built", "WRONG", "CRASHED"
+WHOLE, BUT_MIXERS, IN_PART, NOT = FUSIONS = "fused", "fused but for its mixers", "fused in part", "not fused"
 TABLE = Path(__file__).parents[2] / "docs" / "architectures.md"
 
 _TOLERANCE = 2e-4
@@ -34,9 +36,12 @@ class Result:
     name: str
     verdict: str
     detail: str = ""
+    fusion: str = ""
+    left: str = ""  # to torch
 
     def __str__(self):
-        return f"{self.name:<28} {self.verdict}{': ' * bool(self.detail)}{self.detail}"
+        fusion = f", {self.fusion}" * bool(self.fusion) + f" ({self.left})" * bool(self.left)
+        return f"{self.name:<28} {self.verdict}{fusion}{': ' * bool(self.detail)}{self.detail}"
 
 
 class MismatchError(Exception):
@@ -111,7 +116,7 @@ def run(name, **changes):
         return Result(name, UNBUILT, _summary(error))
     try:
         stock = Stock(model)
-        _compare(model, stock)
+        fusion = _fusion(_compare(model, stock))
     except UnsupportedError as error:
         return Result(name, REFUSED, _cause(error))
     except MismatchError as error:
@@ -121,10 +126,20 @@ def run(name, **changes):
         return Result(name, CRASHED, f"{_summary(error)} ({Path(place.filename).name}:{place.lineno})")
     finally:
         pagedllm.disable(model)
-    return Result(name, MATCHES, "; ".join(sorted(stock.notes)))
+    return Result(name, MATCHES, "; ".join(sorted(stock.notes)), *fusion)
+
+
+def _fusion(paged):
+    report, mixers = paged.report, {mixer.name for mixer in paged.mixers}
+    if failed := [choice.reason for choice in paged.choices if choice.failed]:
+        raise MismatchError(f"the kernels failed their trial: {failed[0]}")
+    left = [why for name, why in report.in_torch.items() if name not in mixers] + list(report.unfused.values())
+    kind = NOT if not paged.fused else IN_PART if left else BUT_MIXERS if report.in_torch else WHOLE
+    return kind, "; ".join(dict.fromkeys(left))
 
 
 def _compare(model, stock):
+    """Returns the model as the engine ran it."""
     with LLM(model, **_OPTIONS) as llm:
         # A request for its prompt's logprobs reuses no prefix, so the second round does without them.
         for stage, prompt_logprobs in (("decode", tiny.VOCAB), ("decode with prefix reuse", None)):
@@ -150,6 +165,7 @@ def _compare(model, stock):
         stats = llm.stats()
         if stats.steps == steps or stats.peak_running < 2 or stats.pages_in_use:
             raise MismatchError(f"the engine did not batch the prompts and let go of their pages: {stats}")
+        return registry.attachment(model).engine(model).model
 
 
 def _distance(actual, expected):
@@ -184,7 +200,8 @@ def _cause(error):
 
 def _counts(results):
     counts = collections.Counter(result.verdict for result in results)
-    return ", ".join(f"{verdict}: {counts[verdict]}" for verdict in VERDICTS if counts[verdict])
+    counts.update(result.fusion for result in results)
+    return ", ".join(f"{verdict}: {counts[verdict]}" for verdict in VERDICTS + FUSIONS if counts[verdict])
 
 
 def _totals(results):
@@ -213,8 +230,13 @@ def document(results):
         "A name with a colon is a variant, with settings that the type's defaults leave out.",
         f"In transformers {transformers.__version__}: {' and '.join(_totals(results))}.",
         "## Match",
-        listed(groups[MATCHES]),
+        "A type is [fused](models.md#layer-programs) if no op of its layers is left to torch.",
     ]
+    for kind in FUSIONS:
+        if group := [result for result in groups[MATCHES] if result.fusion == kind]:
+            table = [f"| `{result.name}` | {result.left} |" for result in group if result.left]
+            text = "\n".join(["| Type | Left to torch |", "|---|---|", *table]) if table else listed(group)
+            parts += [f"### {kind.capitalize()}", text]
     if noted := [result for result in groups[MATCHES] if result.detail]:
         parts.append(
             f"Held to stock's forward pass, as its own `generate` fails or differs from that: {listed(noted)}."

@@ -7,7 +7,6 @@ from pagedllm_kernels.cpu.checksum import checksums
 from pagedllm_kernels.cpu.decoder import Decoder
 from pagedllm_kernels.cpu.experts import expert_linear
 from pagedllm_kernels.cpu.matmul import linear
-from pagedllm_kernels.cpu.rowwise import rms_norm
 from pagedllm_kernels.reference import WAITING, sample  # they wait only for this same processor
 
 __all__ = [
@@ -19,7 +18,6 @@ __all__ = [
     "linear",
     "new_cache",
     "paged_attention",
-    "rms_norm",
     "sample",
     "write_kv",
 ]

@@ -74,10 +74,10 @@ class Launches:
                     self._table[row, column] = argument
         self._places, self._numbers = np.array(holes, np.int64).reshape(-1, 2).T
 
-    def run(self, values: Sequence[int]) -> None:
+    def run(self, values: Sequence[int] | np.ndarray) -> None:
         """Run the stages in order, with `values[n]` for `Variable(n)`. Several threads may do so at once."""
         table = self._table.flatten()
-        table[self._places] = np.array(values, np.int64)[self._numbers]
+        table[self._places] = np.asarray(values, np.int64)[self._numbers]
         run_on_threads(_kernel(), table.ctypes.data)
 
 

@@ -3,8 +3,9 @@
 from pagedllm_kernels.reference.attention import paged_attention
 from pagedllm_kernels.reference.cache import new_cache, write_kv
 from pagedllm_kernels.reference.checksum import checksums
-from pagedllm_kernels.reference.decoder import Decoder, linear, rms_norm
+from pagedllm_kernels.reference.decoder import Decoder
 from pagedllm_kernels.reference.experts import expert_linear
+from pagedllm_kernels.reference.linear import linear
 from pagedllm_kernels.reference.sampler import sample
 
 __all__ = [
@@ -15,7 +16,6 @@ __all__ = [
     "linear",
     "new_cache",
     "paged_attention",
-    "rms_norm",
     "sample",
     "write_kv",
 ]

@@ -39,6 +39,8 @@ def check(
     typer.echo(f"kernels:   {paged.kernels_name}{', with fused layers' * paged.fused}")
     for job, kernel, reason, failed in paged.choices:
         typer.echo(f"  {job + ':':<19}{kernel}, as {'a faster kernel failed: ' * failed}{reason}")
+    for number, line in enumerate(paged.report.lines()):
+        typer.echo(f"{'' if number else 'layers:':<11}{line}")
 
     length = max(1, min(_PROMPT, limits.max_model_len - _ANSWER))
     prompt = torch.randint(limits.vocab_size, (1, length), generator=torch.Generator().manual_seed(0)).to(loaded.device)

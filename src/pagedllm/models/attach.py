@@ -68,9 +68,10 @@ def _probed(model: Any, options: Options) -> PagedModel:
     if options.batch_invariant and not paged.invariant:
         if faults := ladder.describe_faults(paged.choices):
             raise UnsupportedError(f"batch_invariant=True needs kernels that failed their check. {faults}")
+        reasons = [f"{name}: {why}" for name, why in (*paged.report.unfused.items(), *paged.report.in_torch.items())]
         raise UnsupportedError(
-            "batch_invariant=True needs every layer to be fused, and this model's are not: it must be a Llama, "
-            "Mistral, Qwen2, Qwen3 or Gemma on a GPU or CPU, with no hook, unmerged adapter or quantised weight."
+            "batch_invariant=True needs the kernels to do all of the model's sums, with no code of your own in it. "
+            f"Here some are left to torch{f' ({reasons[0]})' if reasons else ''}. `pagedllm check` lists them."
         )
     ladder.warn_of_faults(paged.choices)
     return paged

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from pagedllm_kernels import AttentionBatch, Kernels, Layout, SharedPrefixes
+from pagedllm_kernels.program import Context
 
 NAME = "pagedllm"
 _DETOUR = "_pagedllm_detour"
@@ -53,6 +54,9 @@ class LayerSpec:
     table: int = 0
     cache_dtype: torch.dtype | None = None  # if not `dtype`
 
+    def scale(self, arguments: Mapping[str, Any]) -> float:
+        return float(self.key_dim**-0.5 if arguments.get("scaling") is None else arguments["scaling"])
+
     def new_cache(self, kernels: Kernels, pages: int, page_size: int, device: torch.device | None = None) -> LayerCache:
         dtype, device = self.cache_dtype or self.dtype, device or self.device
         return kernels.new_cache(pages, self.kv_heads, page_size, self.key_dim, self.value_dim, dtype, device)
@@ -77,39 +81,41 @@ class Step:
         self._taken = 0
         self._layouts = {(layout.slots.device, table): layout for table, layout in enumerate(row.layouts)}
         self._padding = row.layouts[0].slots < 0 if row.padded else None
-        self.waiting: list[dict[str, Any]] = []  # the arguments of fused layers that have yet to run
+        self.waiting: list[Any] = []  # the arguments of fused layers that have yet to run
 
     def take(self, count: int) -> tuple[list[Layout], Sequence[LayerCache]]:
         taken = slice(self._taken, self._taken + count)
         self._taken += count
-        return [self._layout(layer) for layer in self._layers[taken]], self.past.caches[taken]
+        return [self._layout(layer.device, layer.table) for layer in self._layers[taken]], self.past.caches[taken]
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
         """From three tensors of `[1, heads, tokens, dim]` to `[tokens, heads, dim]`."""
         layer = self._layers[self._taken]
         ((slots, batch),), (cache,) = self.take(1)
         query, key, value = (tensor[0].transpose(0, 1).to(layer.dtype) for tensor in (query, key, value))
-        scale = layer.key_dim**-0.5 if arguments.get("scaling") is None else float(arguments["scaling"])
         if layer.source is None:
             self._kernels.write_kv(key, value, *cache, slots)
-        extras: dict[str, Any] = {"chunked": True} if layer.chunked else {}
-        for name, given in (("sinks", arguments.get("s_aux")), ("slopes", arguments.get("alibi_slopes"))):
-            if given is not None:
-                extras[name] = given.to(query.device, torch.float32).contiguous()
-        output = self._kernels.paged_attention(query, *cache, batch, scale, layer.window, layer.softcap, **extras)
+        more: dict[str, Any] = {"chunked": True} if layer.chunked else {}
+        more |= {name: given.to(query.device, torch.float32).contiguous() for name, given in extras(arguments).items()}
+        scale = layer.scale(arguments)
+        output = self._kernels.paged_attention(query, *cache, batch, scale, layer.window, layer.softcap, **more)
         return self.cleared(output)
+
+    def context(self, attentions: int, device: torch.device) -> Context:
+        """For a program that makes the next so many calls of attention."""
+        states = self.past.states
+        return Context(*self.take(attentions), self._layout(device, 0), lambda name: states[name[0]][name[1]])
 
     def cleared(self, output: Tensor) -> Tensor:
         """The kernels leave junk in rows of padding, and a quantised layer may take one scale from all its rows."""
         if self._padding is not None:
-            output.masked_fill_(self._padding.view(-1, *[1] * (output.ndim - 1)), 0)
+            output.masked_fill_(self._padding.to(output.device).view(-1, *[1] * (output.ndim - 1)), 0)
         return output
 
-    def _layout(self, layer: LayerSpec) -> Layout:
+    def _layout(self, device: torch.device, table: int) -> Layout:
         """A model may be spread over several devices, and each gets one copy."""
-        device = layer.device
-        if (device, layer.table) not in self._layouts:
-            slots, batch = self.row.layouts[layer.table]
+        if (device, table) not in self._layouts:
+            slots, batch = self.row.layouts[table]
             moved = AttentionBatch(
                 batch.query_starts.to(device),
                 batch.context_lengths.to(device),
@@ -118,8 +124,14 @@ class Step:
                 batch.max_query_length,
                 batch.shared and SharedPrefixes(*(part.to(device) for part in batch.shared)),
             )
-            self._layouts[device, layer.table] = Layout(slots.to(device), moved)
-        return self._layouts[device, layer.table]
+            self._layouts[device, table] = Layout(slots.to(device), moved)
+        return self._layouts[device, table]
+
+
+def extras(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors among a call's arguments that the kernels take, by the kernels' names."""
+    names = {"sinks": "s_aux", "slopes": "alibi_slopes"}
+    return {ours: arguments[theirs] for ours, theirs in names.items() if arguments.get(theirs) is not None}
 
 
 _step: ContextVar[Step] = ContextVar("pagedllm_step")

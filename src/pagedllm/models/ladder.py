@@ -8,11 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from pagedllm.devices import is_gpu
-from pagedllm.models import agreement, experts, fusion, linears, mixers
+from pagedllm.models import agreement, experts, linears, mixers
+from pagedllm.models.fusion import Fusion
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import Probe
+from pagedllm.models.programs.install import install
+from pagedllm.models.programs.runs import LayerRun
 from pagedllm.options import Options
-from pagedllm_kernels import Kernels, Linear
+from pagedllm_kernels import Kernels
 from pagedllm_kernels.selfcheck.needs import AttentionShape, Choice, Needs, Selection
 
 _NAMES = {"gpu": "Triton", "cpu": "Numba", "reference": "plain PyTorch"}
@@ -36,26 +39,28 @@ class Ladder:
     def fastest(self, kernels: Kernels) -> PagedModel:
         name, choose = name_of(kernels), self._chooser(kernels)
         failed: dict[str, Choice] = {}
+        fusion = Fusion(self._plain, self._new_shadow)
         # The stages of a pipeline run the probe together, whatever layers each has.
-        fusable = not self._plain.mixers and (any(self._fusable(self._plain.shadow)) or self._plain.stages > 1)
-        for fuse in (True, False) if fusable and self._plain.fusable else (False,):
+        fusable = self._plain.fusable and (fusion.has_layers or self._plain.stages > 1)
+        for fuse in (True, False) if fusable else (False,):
             shadow = self._new_shadow()
-            selection = choose(self._needs(shadow, fuse))
+            runs, whole = (fusion.runs(shadow), fusion.has_all_sums(shadow)) if fuse else ([], False)
+            selection = choose(self._needs(shadow, runs, fusion.own_attentions() if fuse else None, whole))
             failed |= {choice.job: choice for choice in selection.choices if choice.failed}
             if fuse and not selection.fuses:
                 continue
-            paged = self._equipped(shadow, selection, fuse, triton=bool(selection.choices))
+            report = fusion.report(shadow, fuse)
+            paged = replace(self._equipped(shadow, selection, runs, whole), report=report)
             # Another thread may have edited a weight since stock's logits were taken, so one failure is not final.
             if not (fault := self._probe.fault(paged) and Probe(self._model, self._plain).fault(paged)):
                 choices = {choice.job: choice for choice in selection.choices or _unchecked(name)}
                 if paged.fused:
                     choices["fused layers"] = Choice("fused layers", name, "they give stock's logits")
-                elif fusable and not self._plain.fusable:
+                elif not self._plain.fusable:
                     choices["fused layers"] = Choice("fused layers", _OWN_CODE, "a library's function has been patched")
                 choices |= failed
                 attends = choices["attention" if "attention" in choices else "unsplit attention"].kernel != _PLAIN
                 return replace(paged, kernels_name=name if attends else _PLAIN, choices=tuple(choices.values()))
-            # A layer can also have the shape that we know, and yet compute something else.
             job = "fused layers" if fuse else f"{name} kernels"
             failed[job] = Choice(job, _OWN_CODE if fuse else _PLAIN, fault, failed=True)
         return replace(self._plain, choices=tuple(choice._replace(kernel=_PLAIN) for choice in failed.values()))
@@ -67,26 +72,17 @@ class Ladder:
 
         return SelfCheck(functools.partial(agreement.of_all_ranks, self._model)).choose
 
-    def _fusable(self, shadow: Any) -> list[Any]:
-        return fusion.recognise(shadow, self._plain.layers)
-
-    def _needs(self, shadow: Any, fuse: bool) -> Needs:
-        plain = self._plain
-        found = self._fusable(shadow) if fuse else [None] * len(plain.layers)
-        layers = [
-            (layer, shape)
-            for layer, probed in zip(found, self._probe.shapes, strict=True)
-            for shape in self._with_pages(probed)
-        ]
-        head = shadow.get_output_embeddings()
+    def _needs(self, shadow: Any, runs: Sequence[LayerRun], own: Sequence[int] | None, whole: bool) -> Needs:
+        """`own` has the places of the calls of attention that no program makes, unless that is all of them."""
+        plain, shapes = self._plain, [self._with_pages(probed) for probed in self._probe.shapes]
         return Needs(
-            attention=[shape for _, shape in layers],
-            own_layers=[shape for layer, shape in layers if layer is None],
-            fused_layers=[(layer, shape) for layer, shape in layers if layer is not None],
-            head=Linear(head.weight, head.bias) if all(found) and linears.suits(head) else None,
+            attention=[shape for pair in shapes for shape in pair],
+            own_layers=[shape for place, pair in enumerate(shapes) if own is None or place in own for shape in pair],
+            programs=[run.program for run in runs],
+            head=linears.read(shadow.get_output_embeddings()) if whole else None,
             experts=[(part, plain.autocast or part.weight.dtype) for part in experts.parts(shadow)],
             logits=self._probe.logits if plain.has_head else None,
-            invariant=self._options.batch_invariant and fuse,
+            invariant=bool(self._options.batch_invariant and runs),
         )
 
     def _with_pages(self, probed: AttentionShape) -> list[AttentionShape]:
@@ -94,20 +90,25 @@ class Ladder:
         options = self._options
         return [probed, probed._replace(page_size=options.block_size, fp8=options.kv_cache_dtype != "auto")]
 
-    def _equipped(self, shadow: Any, selection: Selection, fuse: bool, triton: bool) -> PagedModel:
-        plain, kernels, invariant = self._plain, selection.kernels, self._options.batch_invariant and fuse
-        count, whole = fusion.install(shadow, kernels, plain.layers, invariant) if fuse else (0, False)
+    def _equipped(self, shadow: Any, selection: Selection, runs: Sequence[LayerRun], whole: bool) -> PagedModel:
+        """`whole` says that the kernels can do all of the model's sums."""
+        plain, kernels, asked = self._plain, selection.kernels, self._options.batch_invariant
+        on_triton = bool(selection.choices) or is_gpu(plain.device)
+        # On a CPU it costs nothing. On a GPU its cost has not been measured.
+        invariant = bool(runs) and (not on_triton if asked is None else asked)
         whole = whole and selection.takes_head
+        for run in runs:
+            install(shadow, run, kernels, invariant)
         if selection.takes_experts and plain.fusable:
             experts.install(shadow, kernels)
         # On a GPU, a launch from Python costs more than our linear kernel gains.
-        if plain.fusable and not (triton or is_gpu(plain.device)):
+        if plain.fusable and (not on_triton or (whole and invariant)):
             linears.install(shadow, kernels, invariant)
         elif whole:
             linears.install(shadow.get_output_embeddings(), kernels, invariant)
         mixers.install(shadow, plain.mixers)
         invariant = invariant and whole and not plain.runs_user_code
-        return replace(plain, shadow=shadow, kernels=kernels, fused=count > 0, invariant=invariant)
+        return replace(plain, shadow=shadow, kernels=kernels, fused=bool(runs), invariant=invariant)
 
 
 def _unchecked(name: str) -> list[Choice]:

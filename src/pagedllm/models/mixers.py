@@ -51,7 +51,7 @@ def discover(model: Any) -> list[Mixer]:
     writers: dict[tuple[str, int | str], set[tuple[int, str, int]]] = {}
 
     def enter(name: str, _: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        given = _by_place(arguments, named)
+        given = by_place(arguments, named)
         stack.append((name, next((key for key in given if given[key] is cache), None)))
 
     def leave(*_: Any) -> None:
@@ -96,7 +96,7 @@ def install(shadow: nn.Module, mixers: Sequence[Mixer]) -> None:
 
 def _mix(mixer: Mixer, forward: Any, *arguments: Any, **named: Any) -> Any:
     step = attention.current_step()
-    given = _by_place(arguments, named)
+    given = by_place(arguments, named)
     first = 0 if arguments else "hidden_states"
     hidden, (slots, batch), states = given[first][0], step.row.layouts[0], step.past.states[mixer.name]
     seats = batch.table_rows.long()
@@ -107,7 +107,7 @@ def _mix(mixer: Mixer, forward: Any, *arguments: Any, **named: Any) -> Any:
     for rows, owners in zip(hidden.split(sizes), seats.split([count for count, _ in step.row.runs]), strict=True):
         owners = owners.to(states[0].device)
         given[first] = rows.unflatten(0, (len(owners), -1))
-        given[mixer.place] = cache = _cache_of(mixer, [state.index_select(0, owners) for state in states])
+        given[mixer.place] = cache = cache_of(mixer, [state.index_select(0, owners) for state in states])
         output = forward(*map(given.get, range(len(arguments))), **{k: x for k, x in given.items() if type(k) is str})
         for spec, state in zip(mixer.states, states, strict=True):
             state.index_copy_(0, owners, getattr(cache.layers[spec.layer], spec.kind)[spec.number])
@@ -119,11 +119,11 @@ def _mix(mixer: Mixer, forward: Any, *arguments: Any, **named: Any) -> Any:
     return joined if isinstance(output, tuple) else joined[0]
 
 
-def _by_place(arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[Any, Any]:
+def by_place(arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[Any, Any]:
     return {**dict(enumerate(arguments)), **named}
 
 
-def _cache_of(mixer: Mixer, states: list[Tensor]) -> Any:
+def cache_of(mixer: Mixer, states: list[Tensor]) -> Any:
     cache = copy.copy(mixer.cache)
     cache.layers = list(cache.layers)
     for index in {spec.layer for spec in mixer.states}:

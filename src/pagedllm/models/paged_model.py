@@ -12,6 +12,7 @@ from pagedllm.devices import is_gpu
 from pagedllm.models.attention import LayerSpec, PackedRow, Past, Step, running
 from pagedllm.models.mixers import Mixer
 from pagedllm.models.placement import Placement
+from pagedllm.models.programs.report import Report
 from pagedllm.paging import Paging
 from pagedllm_kernels import Kernels
 from pagedllm_kernels.selfcheck.needs import Choice
@@ -32,6 +33,7 @@ class ModelFacts:
     kernels_name: str = ""
     fused: bool = False
     choices: Sequence[Choice] = ()  # which kernel does each job, and why
+    report: Report = field(default_factory=Report)  # what became of each layer
     paging: Paging = field(default_factory=Paging)
 
     def aliases(self) -> list[Tensor]:

@@ -34,6 +34,7 @@ def _replace(module: Any, name: str, forward: Any, slopes: Tensor) -> None:
     # With any wrapper but accelerate's, the probe refuses the model.
     slot = forward_slot(module)
     if is_stock(module, name) and (slot != "forward" or slot not in vars(module)):
+        module.alibi_slopes = slopes  # a trace takes only tensors that a module holds
         # Of a copy, since a cycle would keep the weights alive after the model is deleted.
         vars(module)[slot] = functools.partial(forward, copy.copy(module), slopes)
 

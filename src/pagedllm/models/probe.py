@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pagedllm.devices import is_gpu
 from pagedllm.errors import UnsupportedError
+from pagedllm.interrupts import Result
 from pagedllm.models import mixers, quantised, rope
 from pagedllm.models.attention import PackedRow, Past
 from pagedllm.models.modes import without_gradients
@@ -98,7 +99,7 @@ class Probe:
     def check(self, paged: PagedModel) -> None:
         """For a shadow whose layers are known."""
         with self._trial():
-            self._refuse_if(_elsewhere(lambda: self._run(paged), paged) if self._thorough else self._run(paged))
+            self._refuse_if(elsewhere(lambda: self._run(paged), paged) if self._thorough else self._run(paged))
 
     @without_gradients
     def fault(self, paged: PagedModel) -> str:
@@ -212,7 +213,7 @@ def _stock_logits(stock: Any, tokens: Tensor, decoded: int) -> Tensor:
     return torch.cat(logits, 1)
 
 
-def _elsewhere(work: Callable[[], str], paged: PagedModel) -> str:
+def elsewhere(work: Callable[[], Result], paged: PagedModel) -> Result:
     """On a new thread. Like the engine's, it has none of the caller's context variables or thread-local state."""
     for device in filter(is_gpu, paged.devices):
         torch.cuda.current_stream(device).synchronize()
@@ -244,6 +245,10 @@ def _blank(paged: PagedModel, count: int, ones: str = "") -> Past:
             layer.new_cache(paged.kernels, count * _PAGES, _PAGE_SIZE) if source is None else past.caches[source]
         )
     return past
+
+
+def row_of_decodes(count: int, device: torch.device) -> PackedRow:
+    return _row(torch.ones(count, 2, dtype=torch.long, device=device), dict.fromkeys(range(count), (1, 2)))
 
 
 def _row(tokens: Tensor, spans: Spans) -> PackedRow:

@@ -93,7 +93,7 @@ def _redirect(value: Any, twins: dict[int, nn.Module], path: set[int] | None) ->
             return functools.partial(parts[0], *parts[1:count], **dict(zip(value.keywords, parts[count:], strict=True)))
     elif path is not None and isinstance(value, FunctionType):
         cells = value.__closure__ or ()
-        held = [_contents(cell) for cell in cells]
+        held = [contents(cell) for cell in cells]
         if parts := redirected(held):
             # Other cells stay shared, so that the function's own state stays live.
             cells = tuple(
@@ -113,7 +113,7 @@ def _redirect(value: Any, twins: dict[int, nn.Module], path: set[int] | None) ->
     return value
 
 
-def _contents(cell: CellType) -> Any:
+def contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # a variable that was never assigned

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pagedllm.models.links import Links
@@ -22,17 +23,33 @@ class Shard(nn.Module):
         return self.inner.weight
 
 
+class _Sum(nn.Module):
+    """A module of its own, so that a program hands only this to torch, and keeps the product."""
+
+    def __init__(self, links: Links) -> None:
+        super().__init__()
+        self.links = links
+
+    def forward(self, part: Tensor) -> Tensor:
+        return self.links.sum(part.clone(memory_format=torch.contiguous_format))
+
+
 class Summed(Shard):
     """Its input is already split. A bias is zero on all ranks but the first."""
 
+    def __init__(self, inner: nn.Module, links: Links, width: int = 0) -> None:
+        super().__init__(inner, links, width)
+        self.sum = _Sum(links)
+
     def forward(self, *inputs: Any, **named: Any) -> Tensor:
-        return self.links.sum(self.inner(*inputs, **named).contiguous())
+        whole: Tensor = self.sum(self.inner(*inputs, **named))
+        return whole
 
 
-class SplitAndSummed(Shard):
+class SplitAndSummed(Summed):
     def forward(self, x: Tensor) -> Tensor:
         start = self.links.shard * self.share
-        return self.links.sum(self.inner(x[..., start : start + self.share]))
+        return super().forward(x[..., start : start + self.share])
 
 
 class Gathered(Shard):

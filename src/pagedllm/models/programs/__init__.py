@@ -1,0 +1,1 @@
+"""From the user's layers to programs: trace, lower, schedule, install."""
