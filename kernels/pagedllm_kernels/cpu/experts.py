@@ -10,39 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagedllm_kernels.contract import Experts
-from pagedllm_kernels.cpu.launches import STORE, Argument, Launches, Op
-from pagedllm_kernels.cpu.matmul import linear_op
-from pagedllm_kernels.cpu.operands import OneCall, Place, Space
-from pagedllm_kernels.cpu.packing import BAND, store_packed
-from pagedllm_kernels.cpu.simd import (
-    ELEMENTS,
-    FP32,
-    INT64,
-    LANES,
-    advance,
-    load,
-    parts,
-    pointer,
-    scratch,
-    splat,
-    store,
-)
+from pagedllm_kernels.contract import Experts, Linear
+from pagedllm_kernels.cpu.launches import Argument, Launches, Op
+from pagedllm_kernels.cpu.operands import OneCall, Place, Space, typed
+from pagedllm_kernels.cpu.products import product_op
+from pagedllm_kernels.cpu.simd import FP32, INT64, LANES, advance, load, pointer, splat, store
 from pagedllm_kernels.cpu.threads import call_kernel, claim, compile_kernel
-from pagedllm_kernels.cpu.tiles import OUTER_ROWS, OUTER_VECTORS, outer_tile
 
 # Every stage takes the same arguments, at these places. The last four are work space.
 _X, _CHOICES, _WEIGHT, _BIAS, _OUT, _TOKENS, _SHARING, _EXPERTS, _COLUMNS, _DEPTH, _THREADS = range(1, 12)
 _INPUTS, _RESULTS, _PLACES, _CALLS = range(12, 16)
-# Then come constants: the product's kernel, the bytes of a weight, whether to pack, and the choices of a token.
-_PRODUCT, _ITEM_SIZE, _PACKS, _CHOSEN = range(16, 20)
-# A call is a task counter and the arguments of `linear_op`, in cache lines of its own.
+# Then come constants: the product's kernel, the bytes of a weight, the bias's dtype, and the choices of a token.
+_PRODUCT, _ITEM_SIZE, _BIAS_DTYPE, _CHOSEN = range(16, 20)
+# A call is a task counter and the arguments of `product_op`, in cache lines of its own.
 _CALL = 16
 _PAIRS_A_TASK = 16
-
-_TILE = OUTER_VECTORS * LANES
-_PANEL, _SPAN, _PIECE = 8 * OUTER_ROWS, 512, 32
-_SUMS = _PANEL * _SPAN
 
 
 def expert_linear(x: Tensor, choices: Tensor, part: Experts) -> Tensor:
@@ -72,14 +54,17 @@ def expert_stages(
 ) -> list[list[Op]]:
     """`expert_linear` for plain fp32 `x`, `[rows, x_width]`, and `choices` held as fp32 numbers."""
     count, columns, depth = part.shape
-    # Each expert's rows start a band.
-    spare, dtype = count * (BAND - 1), part.weight.dtype
-    work = space(chosen * depth, spare * depth), space(chosen * columns, spare * columns)
-    tables = space(2 * chosen, 2 * count), space(0, 2 * (1 + count) * _CALL)
-    product = _transposed(dtype) if part.transposed else linear_op(0, 0, 0, 0, 0, part.weight[0], 0, True).kernel
-    places = x, choices, place(part.weight), 0 if part.bias is None else place(part.bias), out
+    work = (
+        space(chosen * depth),
+        space(chosen * columns),
+        space(2 * chosen, 2 * count),
+        space(0, 2 * (1 + count) * _CALL),
+    )
+    product = product_op(Linear(part.weight.data[0], None, part.transposed), 0, 0, 0, 0, lambda _: 0).kernel
+    bias, bias_dtype = typed(part.bias, place)
     sizes = rows, chosen * depth // x_width, count, columns, depth, threads
-    arguments = (*places, *sizes, *work, *tables, product.address, dtype.itemsize, not part.transposed, chosen)
+    constants = product.address, part.weight.dtype.itemsize, bias_dtype, chosen
+    arguments = (x, choices, place(part.weight), bias, out, *sizes, *work, *constants)
     return [[Op(kernel, arguments)] for kernel in _stages()]
 
 
@@ -95,7 +80,7 @@ def _stages() -> list[Any]:
             pointer(args[_CALLS], INT64),
         )
         pairs, experts, columns, depth = args[_TOKENS] * args[_CHOSEN], args[_EXPERTS], args[_COLUMNS], args[_DEPTH]
-        counts, inputs = advance(places, pairs), pointer(args[_INPUTS], FP32)
+        counts = advance(places, pairs)
         for expert in range(experts):
             counts[expert] = 0
         for pair in range(pairs):
@@ -109,11 +94,8 @@ def _stages() -> list[Any]:
                 call, offset = advance(calls, calls[0] * _CALL), expert * columns * args[_ITEM_SIZE]
                 call[0], call[1], call[2] = 0, args[_INPUTS] + 4 * top * depth, args[_WEIGHT] + offset * depth
                 call[3], call[4] = args[_BIAS] + offset if args[_BIAS] else 0, args[_RESULTS] + 4 * top * columns
-                call[5], call[6], call[7], call[9], call[10], call[11] = rows, columns, depth, 1, STORE, 0
-                top += parts(rows, BAND) * BAND
-                # The rest of a band is multiplied too, and denormal junk there would be slow.
-                for index in range((top - BAND) * depth, top * depth if rows % BAND else 0, LANES):
-                    store(inputs, index, splat(0))
+                call[5], call[6], call[7], call[9] = rows, columns, depth, args[_BIAS_DTYPE]
+                top += rows
         for number in range(1, calls[0] + 1):
             # The threads that a call is to find tasks for. Among many calls, its longest tasks are short enough.
             calls[number * _CALL + 8] = min(args[_THREADS], 2 * args[_THREADS] // calls[0])
@@ -130,10 +112,7 @@ def _stages() -> list[Any]:
             for pair in range(first, min(first + _PAIRS_A_TASK, args[_TOKENS] * args[_CHOSEN])):
                 source, row = advance(pointer(args[_X], FP32), pair // args[_SHARING] * depth), places[pair]
                 for index in range(0, depth if row >= 0 else 0, LANES):
-                    if args[_PACKS]:
-                        store_packed(inputs, row, depth, index, load(source, index))
-                    else:
-                        store(inputs, row * depth + index, load(source, index))
+                    store(inputs, row * depth + index, load(source, index))
             first = claim(args) * _PAIRS_A_TASK
 
     def multiply(args: Any) -> None:
@@ -152,46 +131,3 @@ def _stages() -> list[Any]:
             first = claim(args) * _PAIRS_A_TASK
 
     return [compile_kernel(stage) for stage in (sort, gather, multiply, scatter)]
-
-
-@functools.cache
-def _transposed(dtype: torch.dtype) -> Any:
-    """What the linear kernel is to `[columns, depth]`, for weights of `[depth, columns]` and plain rows."""
-    element = ELEMENTS[dtype]
-
-    def transposed(args: Any) -> None:
-        x, weight, bias = pointer(args[1], FP32), pointer(args[2], element), pointer(args[3], element)
-        out, rows, columns, depth, threads = pointer(args[4], FP32), args[5], args[6], args[7], args[8]
-        sums, lines, vectors = scratch(_SUMS, FP32), scratch(_PIECE, INT64), scratch(OUTER_VECTORS, INT64)
-        for line in range(_PIECE):
-            lines[line] = line * columns
-        span = parts(columns, max(2 * threads, parts(columns, _SPAN)) * _TILE) * _TILE
-        spans = parts(columns, span)
-
-        task = claim(args)
-        while task < parts(rows, _PANEL) * spans:
-            top, left = task // spans * _PANEL, task % spans * span
-            height, width = min(_PANEL, rows - top), min(span, columns - left)
-            for row in range(height):
-                for column in range(0, span, LANES):
-                    biased = args[3] != 0 and column < width
-                    store(sums, row * span + column, load(bias, left + column) if biased else splat(0))
-            for start in range(0, depth, _PIECE):
-                length, weights = min(_PIECE, depth - start), advance(weight, start * columns + left)
-                ahead = advance(weights, _PIECE * columns)
-                for column in range(0, width, _TILE):
-                    # A tile that passes the edge repeats the last vector.
-                    for vector in range(OUTER_VECTORS):
-                        vectors[vector] = min(column + vector * LANES, width - LANES)
-                    for row in range(0, height, OUTER_ROWS):
-                        inputs, target = advance(x, (top + row) * depth + start), advance(sums, row * span + column)
-                        count, fetch = min(OUTER_ROWS, height - row), row == 0 and start + _PIECE < depth
-                        outer_tile(
-                            count, length, inputs, depth, weights, lines, vectors, target, span, 1, ahead, lines, fetch
-                        )
-            for row in range(height):
-                for column in range(0, width, LANES):
-                    store(out, (top + row) * columns + left + column, load(sums, row * span + column))
-            task = claim(args)
-
-    return compile_kernel(transposed, dtype)

@@ -16,18 +16,12 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
 from pagedllm_kernels.contract import FP8
+from pagedllm_kernels.cpu.units import UNIT
 
-_TRIPLE, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-_ENABLED = set(_FEATURES.split(","))
-
-IS_X86 = _TRIPLE.startswith("x86")
-IS_AMD = _CPU.startswith("znver")
-SUPPORTED = _TRIPLE.startswith(("aarch64", "arm64")) or {"+avx2", "+fma", "+f16c"} <= _ENABLED
-LANES = 16 if "+avx512f" in _ENABLED else 8
+LANES = UNIT.lanes
 ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0), FP8: np.uint8(0)}
 FP32, INT32, INT64 = np.float32(0), np.int32(0), np.int64(0)
 
@@ -82,12 +76,12 @@ def emit_load(builder: Any, address: Any, element: Any, count: int = LANES) -> A
     if element == types.int16:
         return builder.fpext(raw(ir.HalfType()), floats)
     if element == types.uint8:
-        return _emit_from_fp8(builder, raw(ir.IntType(8)))
+        return emit_from_fp8(builder, raw(ir.IntType(8)))
     wide = builder.zext(raw(ir.IntType(16)), integers)
     return builder.bitcast(builder.shl(wide, ir.Constant(integers, [16] * count)), floats)
 
 
-def _emit_from_fp8(builder: Any, codes: Any) -> Any:
+def emit_from_fp8(builder: Any, codes: Any) -> Any:
     """A code's bits, moved to their places in fp16, are its number over 256, even if that is subnormal."""
     shorts, halves, floats = (ir.VectorType(kind, codes.type.count) for kind in (ir.IntType(16), ir.HalfType(), FLOAT))
 
@@ -122,8 +116,12 @@ def emit_store(builder: Any, address: Any, value: Any) -> None:
 
 @intrinsic
 def pointer(_: Any, address: Any, example: Any) -> Any:
-    """A pointer to values of `example`'s type."""
+    """A pointer to values of `example`'s type, from a number or another pointer."""
     kind = types.CPointer(example)
+    if isinstance(address, types.CPointer):
+        return kind(address, example), lambda context, builder, _, args: builder.bitcast(
+            args[0], context.get_value_type(kind)
+        )
     return kind(types.int64, example), lambda context, builder, _, args: builder.inttoptr(
         args[0], context.get_value_type(kind)
     )
@@ -211,6 +209,12 @@ def lane_numbers(_: Any) -> Any:
 @intrinsic
 def lane(_: Any, value: Any, index: Any) -> Any:
     return types.float32(vector_type, types.int32), lambda _, builder, __, args: builder.extract_element(*args)
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, rounded once."""
+    return vector_type(vector_type, vector_type, vector_type), lambda _, builder, __, args: emit_fma(builder, *args)
 
 
 @intrinsic
