@@ -1,6 +1,6 @@
 """The kernels for the CPU, in Numba. Arithmetic is fp32 whatever the tensors hold."""
 
-from pagedllm_kernels.cpu import simd, threads
+from pagedllm_kernels.cpu import threads, units
 from pagedllm_kernels.cpu.attention import paged_attention
 from pagedllm_kernels.cpu.cache import new_cache, write_kv
 from pagedllm_kernels.cpu.checksum import checksums
@@ -22,4 +22,4 @@ __all__ = [
     "write_kv",
 ]
 
-SUPPORTED = simd.SUPPORTED and threads.SUPPORTED
+SUPPORTED = units.SUPPORTED and threads.SUPPORTED
