@@ -11,6 +11,7 @@ from weakref import WeakSet
 from pagedllm.devices import is_gpu
 from pagedllm.engine.capacity import divide
 from pagedllm.engine.counters import Counters
+from pagedllm.engine.gain_guard import GainGuard
 from pagedllm.engine.limits import Limits, check_queue
 from pagedllm.engine.mailbox import THREAD_NAME, Mailbox
 from pagedllm.engine.notices import log_start
@@ -66,6 +67,7 @@ class Engine:
         keeps = self.shares_pages and options.enable_prefix_caching and not model.paging.state_tokens
         digest = weights.digest if weights and keeps else None
         self._guard = WeightGuard(digest, host.on_any_rank, options.block_size, counters)
+        self._gain_guard = GainGuard(model, editable=weights is not None)
         self._mailbox = Mailbox()
         self._commands: deque[Callable[[], None]] = deque()
         self._done = 0  # commands carried out
@@ -105,7 +107,9 @@ class Engine:
         caller = threading.get_ident()
 
         def add() -> None:
-            self._guard.admit(requests, undisturbed=blocking and self._host.alone and is_only_thread(caller))
+            undisturbed = blocking and self._host.alone and is_only_thread(caller)
+            self._guard.admit(requests, undisturbed)
+            self._gain_guard.admit(undisturbed)
             self._stepper.add(requests, call=self._done)
             wait_for_caller()
 
@@ -167,10 +171,12 @@ class Engine:
                     self._commands.popleft()()
                 self._guard.check(self._stepper.scheduler)
                 if self._stepper.scheduler.has_work:
+                    self._gain_guard.check()
                     self._stepper.step()
             except BaseException as cause:
                 self._stepper.failed = True
                 self._stepper.fail_all(f"A step of the engine failed with {type(cause).__name__}: {cause}", cause)
+        self._gain_guard.rest()
         if self._retired:
             self._stepper.free()
         while self._watchers:

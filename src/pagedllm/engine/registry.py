@@ -20,6 +20,7 @@ from pagedllm.interrupts import holding
 from pagedllm.models import changes
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import AGAIN, Probe
+from pagedllm.models.readers import dora
 from pagedllm.models.support import tensor_parallel_ranks
 from pagedllm.models.weights import Weights, reassigned
 from pagedllm.options import Options
@@ -183,6 +184,7 @@ class Attachment:
                 vars(model)["_pagedllm"] = _Anchor(self)
                 _attachments[model] = ref(self)
         elif verdict.model is not None and verdict.model.needs_trials:
+            dora.refresh(dora.gains_of(model))
             Probe(model, verdict.model, AGAIN).check(verdict.model)
         if verdict.model is None:
             raise UnsupportedError(verdict.refusal)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pagedllm.models import peft_hooks
-from pagedllm.models.readers import bitsandbytes, dense, peft, torchao
+from pagedllm.models.readers import bitsandbytes, compressed_tensors, dense, peft, torchao
 from pagedllm.models.readers.common import Reading
 from pagedllm.models.user_code import forward_slot, hooks, is_plain, is_plain_or_placed
 from pagedllm_kernels import Kernels, Linear
@@ -44,7 +44,7 @@ def _read(module: Any) -> Reading | None:
     if isinstance(installed, functools.partial) and installed.func is _linear:
         return None if hooks(module) else installed.args[1]
     if not is_plain_or_placed(module):
-        return None
+        return compressed_tensors.read(module)
     return dense.read(module) or torchao.read(module) or bitsandbytes.read(module) or peft.read(module, _read)
 
 

@@ -1,10 +1,12 @@
-"""What must be known of quantised layers. They run their own library's code, which is never imported here."""
+"""What must be known of any quantised layer, whether `readers/` knows its kind or it runs its library's code."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from pagedllm.models.readers import compressed_tensors
 
 _ORDINARY = (Tensor, nn.Parameter)
 
@@ -47,7 +49,7 @@ def rounds_activations(model: nn.Module) -> bool:
     bitsandbytes rounds a 4-bit layer's inputs to bf16 on some CPUs, and an 8-bit layer's to int8, except in the columns
     where any row of the batch has an outlier.
     """
-    return any(map(_from_bitsandbytes, model.modules()))
+    return any(_from_bitsandbytes(each) or compressed_tensors.rounds_activations(each) for each in model.modules())
 
 
 def settings_in_eval_mode(module: nn.Module) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from pagedllm.models import private_names, quantised, users_hooks
+from pagedllm.models.readers import compressed_tensors
 from pagedllm.models.user_code import from_library
 
 # It is shown each module, with the very attributes that its twin is made from.
@@ -52,6 +53,7 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
         for key, hook in attributes["_forward_hooks"].items():
             if private_names.is_output_recorder(hook):
                 del state["_forward_hooks"][key]
+        compressed_tensors.adapt(twins[id(module)])
         users_hooks.hand_over(module, attributes, state)
     return twins[id(model)]
 

@@ -23,6 +23,12 @@ _LIBRARIES = {
     "transformers_modules",
     "trl",
 }
+# A quantised linear's forward, and what unpacking a model involves. The library's other hooks change attention.
+_COMPRESSED_TENSORS = (
+    "compressed_tensors.quantization.lifecycle.forward",
+    "compressed_tensors.offload.module",
+    "compressed_tensors.compressors.model_compressors.model_compressor",
+)
 CALLS = ("__call__", "_call_impl", "forward")  # the methods that a call of a module goes through
 
 
@@ -83,4 +89,4 @@ def from_library(code: Any) -> bool:
 
 
 def is_library(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _LIBRARIES
+    return module_name.partition(".")[0] in _LIBRARIES or module_name in _COMPRESSED_TENSORS

@@ -52,4 +52,4 @@ def _adapter(module: Any, name: str, base: Linear) -> Adapter | None:
     plain = is_class(norms, _LORA, "DoraLinearLayer") and is_plain_or_placed(norms) and lies_plainly(norms.weight)
     if not plain or norms.weight.shape != (columns,) or norms.fan_in_fan_out != base.transposed:
         return None
-    return adapter._replace(gains=dora.gains(norms, base, adapter))
+    return adapter._replace(gains=dora.gains_from(dora.Sources(norms.weight, base, adapter)))

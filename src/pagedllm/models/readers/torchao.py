@@ -29,4 +29,5 @@ def read(module: Any) -> Reading | None:
         zeros = None
     name: Any = "fp8" if codes.dtype == FP8 else "int8"
     kind = Quantisation(name, columns, depth, weight.scale, group, group_columns, zeros)
-    return quantised(codes, module.bias, kind, autocasts=not is_int8)
+    # An fp8 layer adds its bias outside autocast's product, which gives the sum the bias's dtype again.
+    return quantised(codes, module.bias, kind, autocasts=not is_int8 and (name != "fp8" or module.bias is None))
