@@ -1,15 +1,24 @@
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
 from transformers.models.cohere import modeling_cohere
+from transformers.models.llama.modeling_llama import LlamaMLP
 
+import architectures
 import pagedllm
 import tiny
 from gate import gate
 from pagedllm import LLM, EngineError, UnsupportedError
-from pagedllm_kernels.cpu import Decoder, matmul
+from pagedllm.engine import registry
+from pagedllm.models.programs import tracing
+from pagedllm_kernels import cpu
+from pagedllm_kernels.cpu import Decoder
+from pagedllm_kernels.program import Attend, Call
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
@@ -25,53 +34,186 @@ def trained(family="llama", **changes):
     return model
 
 
-def fused_runs(model):
-    """The lengths of the runs of layers that went to the kernels, in a call that matched stock."""
+def programs_run(model, rows=ROWS):
+    """Those of one step, in a call that matched stock."""
     llm = LLM(model)
     with mock.patch.object(Decoder, "run", autospec=True, side_effect=Decoder.run) as run:
-        tiny.assert_logits_are_stocks(llm, model, ROWS, 8)
-    return [len(call.args[-1]) for call in run.call_args_list[: run.call_count // llm.stats().steps]]
+        tiny.assert_logits_are_stocks(llm, model, rows, 8)
+    return [call.args[0]._program for call in run.call_args_list[: run.call_count // llm.stats().steps]]
+
+
+def layers_in(programs):
+    return [count for program in programs if (count := sum(isinstance(step, Attend) for step in program.steps))]
+
+
+def left_to_torch(programs):
+    return {step.name.partition(",")[0] for program in programs for step in program.steps if isinstance(step, Call)}
+
+
+def paged(model):
+    return registry.attachment(model).engine(model).model
 
 
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("llama", {"attention_bias": True, "mlp_bias": True}),
-        ("mistral", {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
         ("qwen2", {}),
-        ("qwen3", {"head_dim": 48}),
-        ("gemma", {"head_dim": 32}),
+        ("gemma", {"head_dim": 24}),
         ("gemma2", {}),
         ("gemma3_text", {}),
+        ("gpt2", {}),
+        ("gpt_neox", {}),
+        ("cohere", {}),
+        ("qwen3_moe", {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     ],
 )
-def test_recognised_layers_run_as_one_call(family, changes):
-    assert fused_runs(trained(family, **changes)) == [2]
+def test_all_layers_and_the_last_norm_run_as_one_program(family, changes):
+    programs = programs_run(trained(family, **changes))
+    assert (len(programs), layers_in(programs), left_to_torch(programs)) == (1, [2], set())
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
+def test_recurrent_layers_are_part_of_the_program(name):
+    programs = programs_run(architectures.build(name), tiny.prompts(1, 2, 40))
+    assert (len(programs), left_to_torch(programs)) == (1, set())
 
 
 def test_a_layer_with_a_hook_stays_as_it_is():
     model = trained(num_hidden_layers=4)
     model.model.layers[1].mlp.up_proj.register_forward_hook(lambda module, args, out: out * 1.001)
-    assert fused_runs(pagedllm.enable(model, per_token_hooks=True)) == [1, 2]
+    assert layers_in(programs_run(pagedllm.enable(model, per_token_hooks=True))) == [1, 2]
+    assert paged(model).report.unfused == {"model.layers.1": "mlp.up_proj has a hook or code of your own"}
 
 
-@pytest.mark.parametrize("changes", [{"hidden_act": "gelu"}, {"head_dim": 24}, {"intermediate_size": 100}], ids=str)
-def test_other_layers_are_not_fused(changes):
-    assert fused_runs(trained(**changes)) == []
+@pytest.mark.parametrize(
+    ("activation", "left"),
+    [
+        (nn.Mish(), {"mish"}),
+        (nn.ReLU(inplace=True), set()),
+        (nn.Softplus(beta=2), set()),
+        (nn.Softplus(threshold=1), {"softplus"}),
+        (nn.Hardtanh(inplace=True), {"mlp"}),
+        (nn.Sequential(nn.Softmax(-1), nn.RMSNorm(96, 1e-3), nn.Tanh()), set()),
+        (nn.PReLU(), {"_prelu_kernel"}),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_what_the_vocabulary_lacks_runs_as_torch_inside_the_program(activation, left):
+    model = trained()
+    model.model.layers[0].mlp.act_fn = activation
+    programs = programs_run(model)
+    assert (layers_in(programs), left_to_torch(programs)) == ([2], left)
 
 
-def test_a_layer_that_only_looks_familiar_is_not_fused(monkeypatch):
-    # The library's own function, so that only the trial can tell.
-    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", modeling_cohere.rotate_half)
-    with pytest.warns(UserWarning, match="fused layers .now the model's own code.*off stock's"):
-        assert fused_runs(trained()) == []
+def test_a_linear_that_the_kernels_cannot_read_leaves_its_neighbours_fused():
+    model = trained(intermediate_size=100)
+    nn.utils.parametrizations.weight_norm(model.model.layers[0].self_attn.o_proj)
+    programs = programs_run(model)
+    assert (layers_in(programs), left_to_torch(programs)) == ([2], {"mm", "self_attn.o_proj"})
 
 
-def test_long_bf16_steps_go_to_torch_where_the_cpu_has_instructions_for_them(monkeypatch):
-    monkeypatch.setattr(matmul, "_blas_dtypes", lambda: (torch.float32, torch.bfloat16))
-    model = trained().bfloat16()
-    (row,) = tiny.prompts(200)
+def remote(forward):
+    """A class that counts as a checkpoint's own code, which is traced as a library's is."""
+    names = {"__name__": "transformers_modules.remote", "torch": torch, "LlamaMLP": LlamaMLP}
+    exec(f"class Remote(LlamaMLP):\n def forward(self, x):\n  y = LlamaMLP.forward(self, x)\n  {forward}", names)
+    model = trained()
+    model.model.layers[1].mlp.__class__ = names["Remote"]
+    return model
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "return y * 2 if x.abs().max() > 1e9 else y",
+        "return torch.tensor(y.tolist()) * 2",
+        "return torch.from_numpy(y.detach().numpy() * 2)",
+        "y.detach().numpy()[:] *= 2; return y",
+        "y[y > 1] = 1; return y",
+        "y[(y > 1).nonzero(as_tuple=True)] = 1; return y",
+        "return y * (y.double() + 1e9 - 1e9 > 0)",
+        "return y.view(torch.int32).bitwise_and(-16).view(torch.float32)",
+    ],
+)
+def test_code_that_goes_by_values_is_run_and_not_replayed(forward):
+    programs = programs_run(remote(forward))
+    assert layers_in(programs) == [2]
+    assert left_to_torch(programs)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "z = y.unflatten(-1, (-1, 2)); z[..., 0] += z[..., 1]; return y",
+        "z = y.clone(); y.mul_(3); return z + y.flip(-1).roll(3, -1)",
+        "y[..., :5] = 0.5; y[..., 7:9].copy_(x[..., :2]); return y",
+        "return y.masked_fill(y >= x, -1).clamp(-2, 2) + y.amax(-1, keepdim=True)",
+        "self.mean = y.mean(1); return y / y.norm(dim=-1, keepdim=True)",
+        "return y.scatter(-1, y.topk(3).indices, 0) * torch.tensor(0.5)",
+    ],
+)
+def test_writes_through_views_are_followed(forward):
+    programs = programs_run(remote(forward))
+    assert (layers_in(programs), left_to_torch(programs)) == ([2], set())
+
+
+def test_code_that_writes_to_a_buffer_still_does():
+    model = remote("self.calls += 1; return y")
+    model.model.layers[1].mlp.register_buffer("calls", torch.zeros(()))
     llm = LLM(model)
+    llm.generate(tiny.as_prompts(ROWS), tiny.greedy(1))
+    assert "model.layers.1.mlp" in paged(model).report.in_torch
+
+
+@pytest.mark.parametrize("forward", ["y + 1e-6 * y.roll(1, 1)", "y + 1e-6 * y.mean(1, keepdim=True)"])
+def test_mixing_tokens_too_slightly_for_a_trial_is_refused(forward):
+    with pytest.raises(UnsupportedError, match="model.layers.1 mixes tokens"):
+        LLM(remote(f"return {forward}"))
+
+
+def test_a_layer_is_fused_as_it_is_and_not_as_its_name_says(monkeypatch):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", modeling_cohere.rotate_half)
+    assert layers_in(programs_run(trained())) == [2]
+
+
+def test_a_program_that_fails_the_trial_is_not_used(monkeypatch):
+    run = Decoder.run
+    monkeypatch.setattr(Decoder, "run", lambda *given: [2 * output for output in run(*given)])
+    with pytest.warns(UserWarning, match="fused layers .now the model's own code.*off stock's"):
+        assert programs_run(trained()) == []
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}], ids=["lora", "dora"])
+def test_an_optimiser_step_on_an_adapter_needs_no_new_trace(settings):
+    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **settings)
+    model = get_peft_model(trained(), config)
+    optimiser = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.5)
+    inputs = {**tiny.padded(ROWS[:2]), "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    before = tiny.assert_paged_is_stock(model, **inputs)
+    report = paged(model.get_base_model()).report
+    assert report.programs
+    assert not (report.in_torch or report.unfused)
+
+    model(input_ids=before.sequences, labels=before.sequences).loss.backward()
+    optimiser.step()
+    with mock.patch.object(tracing, "trace", side_effect=tracing.trace) as trace:
+        after = tiny.assert_paged_is_stock(model, **inputs)
+    assert not trace.called
+    assert not torch.allclose(after.logits[0], before.logits[0], atol=0.01)
+
+
+def test_a_model_that_was_made_in_inference_mode_is_fused():
+    with torch.inference_mode():
+        model = trained("gemma2")
+        assert left_to_torch(programs := programs_run(model)) == set()
+    assert layers_in(programs) == [2]
+
+
+def test_without_invariance_long_bf16_steps_go_to_torch_where_the_cpu_has_instructions_for_them(monkeypatch):
+    monkeypatch.setattr(cpu.decoder, "blas_is_faster", lambda x: len(x) > 100)
+    model = trained("gpt2").bfloat16()
+    (row,) = tiny.prompts(200)
+    llm = LLM(model, batch_invariant=False)
     with mock.patch.object(Decoder, "run", autospec=True, side_effect=Decoder.run) as run:
         (output,) = llm.generate(tiny.as_prompts([row]), tiny.greedy(2, logprobs=tiny.VOCAB))
     assert run.call_count == 1
@@ -92,22 +234,42 @@ def test_converting_the_model_under_a_request_fails_it_cleanly(dtype):
             call.result()
 
 
+def with_lora():
+    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    return get_peft_model(trained(), config).get_base_model()
+
+
+KINDS = {
+    "llama": lambda: trained(intermediate_size=720),
+    "gemma3": lambda: trained("gemma3_text", intermediate_size=720, final_logit_softcapping=30.0),
+    "gpt2": lambda: trained("gpt2"),
+    "experts": lambda: trained("qwen3_moe", num_experts=6, num_experts_per_tok=2, moe_intermediate_size=32),
+    "hybrid": lambda: architectures.build("qwen3_5_text"),
+    "lora": with_lora,
+}
+
+
 @pytest.mark.parametrize("device", tiny.DEVICES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_batch_invariant_logits_have_the_same_bits_alone_batched_chunked_and_cached(family, dtype, device):
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [*((kind, torch.bfloat16) for kind in KINDS), ("llama", torch.float32), ("llama", torch.float16)],
+    ids=str,
+)
+def test_logits_have_the_same_bits_alone_batched_chunked_and_cached(kind, dtype, device):
     def scores(rows, **options):
-        model = trained(family, intermediate_size=720, final_logit_softcapping=30.0).to(device, dtype)
-        outputs = LLM(model, batch_invariant=True, **options).generate(tiny.as_prompts(rows), params)
+        # It is the default on a CPU.
+        options |= {"max_model_len": 512} | ({} if device == "cpu" else {"batch_invariant": True})
+        outputs = LLM(copy.deepcopy(model), **options).generate(tiny.as_prompts(rows), params)
         return tiny.table(outputs[-1].outputs[0].logprobs), outputs[-1].num_cached_tokens
 
+    model = KINDS[kind]().to(device, dtype)
     params, rows = tiny.greedy(6, logprobs=tiny.VOCAB), tiny.prompts(*range(1, 20), 45, shared=290)
     alone, _ = scores(rows[-1:])
     crowded, cached = scores(rows, max_num_batched_tokens=100)
-    assert cached > 0
+    assert cached > 0 or kind == "hybrid"
     assert torch.equal(crowded, alone)
 
 
-def test_batch_invariant_is_refused_where_a_layer_is_not_fused():
-    with pytest.raises(UnsupportedError, match="batch_invariant"):
-        LLM(tiny.model("gpt2"), batch_invariant=True)
+def test_batch_invariant_is_refused_where_a_sum_is_left_to_torch():
+    with pytest.raises(UnsupportedError, match=r"batch_invariant.*model\.layers\.0\.mm"):
+        LLM(tiny.model(intermediate_size=100), batch_invariant=True)

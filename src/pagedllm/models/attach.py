@@ -9,6 +9,7 @@ import pagedllm_kernels
 from pagedllm.errors import UnsupportedError
 from pagedllm.models import attention, ladder, latent, placement, positions, rope, stages
 from pagedllm.models.changes import autocast_dtype
+from pagedllm.models.fusion import Fusion
 from pagedllm.models.modes import without_gradients
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import FIRST, Probe
@@ -61,9 +62,15 @@ def _probed(model: Any, options: Options) -> PagedModel:
     # On the reference kernels, so that no model is refused for a fault of the faster ones.
     probe = Probe(model, paged)
     paged = probe.discover(paged)
+    new_shadow, tried = functools.partial(_shadow, model), paged.needs_trials or code.remote
+    if kernels is not pagedllm_kernels.reference or tried:
+        fusion = Fusion(paged, new_shadow)
+        # A trial would miss a slight mixing, above all in half precision. A stage sees only its own layers.
+        if fusion.mixing and tried and not options.per_token_hooks and links is None:
+            raise refuse(model, f"{fusion.mixing[0]} mixes tokens outside attention, or goes by their place in the row")
     if kernels is not pagedllm_kernels.reference:
-        paged = ladder.Ladder(model, paged, probe, functools.partial(_shadow, model), options).fastest(kernels)
-    if paged.needs_trials or code.remote:
+        paged = ladder.Ladder(model, paged, probe, new_shadow, options).fastest(kernels, fusion)
+    if tried:
         Probe(model, paged, FIRST).check(paged)
     if options.batch_invariant and not paged.invariant:
         if faults := ladder.describe_faults(paged.choices):

@@ -19,17 +19,16 @@ from pagedllm_kernels.program import Call
 class Fusion:
     def __init__(self, plain: PagedModel, new_shadow: Callable[[], Any]) -> None:
         """`plain` has passed the probe. All ranks must call this together."""
-        self._plan = Plan()
         try:
-            if plain.fusable:
-                visits = tracing.trace(replace(plain, shadow=new_shadow()))
-                self._plan = runs.plan(new_shadow(), visits, len(plain.layers))
+            visits = tracing.trace(replace(plain, shadow=new_shadow()))
+            self._plan = runs.plan(new_shadow(), visits, len(plain.layers))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            self._plan.unfused["the layers"] = f"tracing them failed: {cause_of(error)}"
+            self._plan = Plan(unfused={"the layers": f"tracing them failed: {cause_of(error)}"})
+        self.mixing = self._plan.mixing
         if not plain.fusable:
-            self._plan.unfused["the layers"] = "a library's function has been patched"
+            self._plan = Plan(unfused={"the layers": "a library's function has been patched"})
         self._units = [unit for chain in self._plan.chains for unit in chain]
         self.has_layers = any(tracing.is_layer(plain.shadow, unit.visit.name) for unit in self._units)
 

@@ -16,7 +16,7 @@ from pagedllm.models.programs.install import install
 from pagedllm.models.programs.runs import LayerRun
 from pagedllm.options import Options
 from pagedllm_kernels import Kernels
-from pagedllm_kernels.selfcheck.needs import AttentionShape, Choice, Needs, Selection
+from pagedllm_kernels.selfcheck.needs import AttentionShape, Choice, Needs, Selection, StateForm
 
 _NAMES = {"gpu": "Triton", "cpu": "Numba", "reference": "plain PyTorch"}
 _PLAIN, _OWN_CODE = _NAMES["reference"], "the model's own code"
@@ -36,10 +36,9 @@ class Ladder:
         self._model, self._plain, self._probe, self._new_shadow = model, plain, probe, new_shadow
         self._options = options
 
-    def fastest(self, kernels: Kernels) -> PagedModel:
+    def fastest(self, kernels: Kernels, fusion: Fusion) -> PagedModel:
         name, choose = name_of(kernels), self._chooser(kernels)
         failed: dict[str, Choice] = {}
-        fusion = Fusion(self._plain, self._new_shadow)
         # The stages of a pipeline run the probe together, whatever layers each has.
         fusable = self._plain.fusable and (fusion.has_layers or self._plain.stages > 1)
         for fuse in (True, False) if fusable else (False,):
@@ -79,6 +78,11 @@ class Ladder:
             attention=[shape for pair in shapes for shape in pair],
             own_layers=[shape for place, pair in enumerate(shapes) if own is None or place in own for shape in pair],
             programs=[run.program for run in runs],
+            states={
+                (mixer.name, place): StateForm(state.shape, state.dtype)
+                for mixer in plain.mixers
+                for place, state in enumerate(mixer.states)
+            },
             head=linears.read(shadow.get_output_embeddings()) if whole else None,
             experts=[(part, plain.autocast or part.weight.dtype) for part in experts.parts(shadow)],
             logits=self._probe.logits if plain.has_head else None,
@@ -97,6 +101,7 @@ class Ladder:
         # On a CPU it costs nothing. On a GPU its cost has not been measured.
         invariant = bool(runs) and (not on_triton if asked is None else asked)
         whole = whole and selection.takes_head
+        mixers.install(shadow, plain.mixers)
         for run in runs:
             install(shadow, run, kernels, invariant)
         if selection.takes_experts and plain.fusable:
@@ -106,7 +111,6 @@ class Ladder:
             linears.install(shadow, kernels, invariant)
         elif whole:
             linears.install(shadow.get_output_embeddings(), kernels, invariant)
-        mixers.install(shadow, plain.mixers)
         invariant = invariant and whole and not plain.runs_user_code
         return replace(plain, shadow=shadow, kernels=kernels, fused=bool(runs), invariant=invariant)
 

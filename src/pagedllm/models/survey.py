@@ -77,7 +77,7 @@ def _for_text(model: Any) -> dict[str, nn.Module]:
         f"{name}."
         for name, module in model.named_modules()
         if isinstance(module, PreTrainedModel) and module not in inner and decoder not in module.modules()
-        if module.config is not decoder.config
+        if module.config is not getattr(decoder, "config", module.config)
     )
     return {name: module for name, module in model.named_modules() if not f"{name}.".startswith(towers)}
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from pagedllm.models import attention
@@ -30,7 +31,9 @@ class Rows(NamedTuple):
         return math.prod((*self.before, self.each, *self.after))
 
     def flatten(self, tensor: Tensor) -> Tensor:
-        """To `[tokens, width]`."""
+        """To `[tokens, width]`. A complex number takes two columns."""
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor)
         if math.prod(self.before) > 1:
             tensor = tensor.unflatten(len(self.before), (-1, self.each)).movedim(len(self.before), 0)
         return tensor.reshape(-1, self.width)

@@ -30,7 +30,8 @@ def install(shadow: nn.Module, run: LayerRun, kernels: Kernels, invariant: bool)
 
 def _own_forward(layer: nn.Module) -> Callable[..., Any]:
     """Of a copy, since a cycle would keep the weights alive after the model is deleted."""
-    return functools.partial(type(layer).forward, copy.copy(layer))
+    forward: Callable[..., Any] = getattr(copy.copy(layer), forward_slot(layer))
+    return forward
 
 
 def _wait(path: Sequence[Any], result: Any, *arguments: Any, **named: Any) -> Any:

@@ -18,6 +18,7 @@ from pagedllm_kernels.program import Map, Pick, Reduce, Run, Value
 # A lane's bits: the source, the token from one on or zero for any, and the column.
 _SOURCE, _TOKEN = 40, 32
 _TOKEN_BITS, _COLUMN_BITS = 0xFF << _TOKEN, (1 << _TOKEN) - 1
+MIXES = "it mixes tokens, or goes by their place in the row"
 
 
 class UntraceableError(Exception):
@@ -25,7 +26,7 @@ class UntraceableError(Exception):
 
 
 class MixesTokensError(UntraceableError):
-    pass
+    """Such code gives another answer on a packed row."""
 
 
 class Sketch:
@@ -84,7 +85,7 @@ class Sketch:
         if mixed or not even or any((pattern != pattern[0]).any() for pattern in patterns):
             for operand in operands:
                 self.require_known(operand)
-            raise MixesTokensError("it mixes tokens, or goes by their place in the row")
+            raise MixesTokensError(MIXES)
 
         def lanes_of(value: Value) -> Tensor:
             placed = np.empty((len(order), value.width * rows // len(order)), np.int64)

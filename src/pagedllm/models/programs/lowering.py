@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pagedllm.models.programs import products
+from pagedllm.models.programs import pairs, products
 from pagedllm.models.programs.calls import Callee, Rows, Weight
 from pagedllm.models.programs.events import Event, Ref, Slot, Span, Trace, leaves, refs_in, thaw
 from pagedllm.models.programs.lanes import MixesTokensError, UntraceableError
@@ -22,7 +22,7 @@ from pagedllm_kernels.program import Call, Value
 # They only move numbers about, as views do.
 _MOVES = {"cat", "stack", "clone", "_unsafe_view", "repeat", "flip", "roll", "unsafe_split", "unsafe_split_with_sizes"}
 # Their results depend on how memory is laid out.
-_REINTERPRETS = {"as_strided", "view.dtype", "view_as_real", "view_as_complex", "_conj", "_neg_view"}
+_REINTERPRETS = {"as_strided", "view.dtype", "_conj", "_neg_view"}
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1, "zero": 0}
 _FILLS_WITH_LAST = {"full", "full_like", "new_full", "fill", "scalar_tensor"}
 _EMPTIES = {"empty", "empty_like", "new_empty"}
@@ -131,7 +131,7 @@ class _Lowering:
         if _REINTERPRETS & {name.rstrip("_"), function.__name__} or (in_place and not name.endswith("_")):
             raise UntraceableError(f"it calls {name}")
         if reshapes or (in_place and not twins.is_writable(outs[0])):
-            raise UntraceableError("it changes a weight, an input or a tensor's shape in place")
+            raise UntraceableError(f"it changes a weight, a state, an input or a shape in place, with {name}")
         if function.is_view or name in _MOVES:
             return twins.move(event)
         results = self._compute(name.removesuffix("_"), event)
@@ -140,8 +140,14 @@ class _Lowering:
 
     def _compute(self, name: str, event: Event) -> Any:
         sketch, form = self._sketch, self._forms[refs_in(event.result)[0].number]
-        if form.dtype not in EXACT:
-            raise UntraceableError(f"it computes in {form.dtype}")
+        given = refs_in(event.arguments, event.named)
+        dtypes = [self._forms[ref.number].dtype for ref in given]
+        if name == "mul" and dtypes == [torch.complex64] * 2:
+            for ref in given:
+                self._twins.require_known(ref)
+            return pairs.multiply(sketch, *map(self._twins.lanes, given))
+        if unusual := {form.dtype, *dtypes} - set(EXACT):
+            raise UntraceableError(f"it computes in {unusual.pop()}")
         if name in _FILLS or name in _EMPTIES:
             return sketch.filled(_FILLS.get(name, UntraceableError("it reads memory that it never wrote")), form.shape)
         last = event.arguments.items[-1][1] if event.arguments.items else None
@@ -168,7 +174,11 @@ class _Lowering:
             raise error
         if not (dtypes <= {*DTYPES, torch.bool} or name in _GIVE_PLACES):
             raise error
-        self._call(event.function, event, name)
+        try:
+            self._call(event.function, event, name)
+        except MixesTokensError:
+            # It may only be routing by what was counted over all tokens, which changes no answer.
+            raise error from None
 
     def _call(self, function: Any, event: Event | Span, label: str) -> None:
         twins, given = self._twins, leaves(event.arguments) + leaves(event.named)

@@ -5,7 +5,7 @@ The mixer is traced as if each token were a request that decodes. The kernels th
 
 import copy
 import functools
-import inspect
+import sys
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -17,19 +17,19 @@ from transformers.activations import ACT2FN
 from pagedllm.models.mixers import Mixer, by_place, cache_of
 from pagedllm.models.programs.tape import ESCAPE, Tape
 from pagedllm.models.shadow import contents
+from pagedllm.models.user_code import forward_slot
 
 
 def install(shadow: nn.Module, mixers: Sequence[Mixer], tape: Tape) -> None:
     stand_ins = {name: functools.partial(function, tape) for name, function in _STAND_INS.items()}
     for mixer in mixers:
         module = shadow.get_submodule(mixer.name)
-        forward = copy.copy(module).forward
-        if isinstance(forward, MethodType):
-            file = _file_of(forward.__func__)
-            # Only transformers' own functions are known to mean what their names say.
-            if file.get("__name__", "").startswith("transformers.models."):
-                forward = MethodType(_with_names(forward.__func__, file, stand_ins), forward.__self__)
-        vars(module)["forward"] = functools.partial(_mix, tape, mixer, forward)
+        forward = getattr(copy.copy(module), slot := forward_slot(module))
+        # Only transformers' own functions are known to mean what their names say.
+        if isinstance(forward, MethodType) and type(module).__module__.startswith("transformers.models."):
+            file = vars(sys.modules[type(module).__module__])
+            forward = MethodType(_with_names(forward.__func__, file, stand_ins), forward.__self__)
+        vars(module)[slot] = functools.partial(_mix, tape, mixer, forward)
 
 
 def _mix(tape: Tape, mixer: Mixer, forward: Any, *arguments: Any, **named: Any) -> Any:
@@ -96,7 +96,10 @@ def _with_names(function: Any, file: dict[str, Any], stand_ins: dict[str, Any]) 
     names = dict(file)
 
     def copied(item: Any, path: frozenset[int] = frozenset()) -> Any:
-        if not isinstance(item, FunctionType) or id(item) in path or _file_of(item) is not file:
+        if isinstance(item, nn.Module):  # a function, wrapped so that a hub's kernel can take its place
+            held = map(contents, getattr(type(item).forward, "__closure__", None) or ())
+            item = next((each for each in held if getattr(each, "__globals__", None) is file), item)
+        if not isinstance(item, FunctionType) or id(item) in path or not (item.__closure__ or item.__globals__ is file):
             return item
         cells = tuple(CellType(copied(contents(cell), path | {id(item)})) for cell in item.__closure__ or ())
         space = names if item.__globals__ is file else item.__globals__
@@ -106,7 +109,3 @@ def _with_names(function: Any, file: dict[str, Any], stand_ins: dict[str, Any]) 
 
     names.update({name: stand_ins.get(name) or copied(item) for name, item in file.items()})
     return copied(function)
-
-
-def _file_of(function: Any) -> dict[str, Any]:
-    return getattr(inspect.unwrap(function), "__globals__", {})

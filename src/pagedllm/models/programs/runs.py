@@ -12,13 +12,13 @@ from torch import nn
 from pagedllm.models import positions
 from pagedllm.models.programs.calls import Callee, Rows
 from pagedllm.models.programs.events import Ref, Slot, Trace, leaves, refs_in
-from pagedllm.models.programs.lanes import UntraceableError
+from pagedllm.models.programs.lanes import MIXES, UntraceableError
 from pagedllm.models.programs.lowering import Lowered, lower
 from pagedllm.models.programs.schedule import needed, schedule
 from pagedllm.models.programs.tape import Visit
 from pagedllm.models.programs.tracing import is_layer
 from pagedllm.models.user_code import hooks, is_library, is_plain_or_placed
-from pagedllm_kernels.program import Pick, Program, RowOp, Value, reads
+from pagedllm_kernels.program import Call, Pick, Program, RowOp, Value, reads
 
 Path = tuple[Any, ...]  # the keys that lead from a call's arguments, by place and by name, to a tensor
 
@@ -52,6 +52,7 @@ class Plan:
     chains: list[list[Unit]] = field(default_factory=list)
     unfused: dict[str, str] = field(default_factory=dict)  # why, by the layer's name
     around: list[str] = field(default_factory=list)  # the other modules that ran, and stay as they are
+    mixing: list[str] = field(default_factory=list)  # the layers whose result, for one token, was seen to use another
     own_attentions: list[int] = field(default_factory=list)
 
 
@@ -78,6 +79,7 @@ def plan(shadow: nn.Module, visits: Sequence[Visit], attentions: int) -> Plan:
 
     made = Plan(unfused={name: why for name, why in reasons.items() if is_layer(shadow, name)})
     made.around = [name for name in reasons if name not in made.unfused]
+    made.mixing = [visit.name for visit in visits if visit.trace is not None and _mixes(lowered[visit.trace])]
     fused = {number for visit in visits if visit.name not in reasons for number in visit.attentions}
     made.own_attentions = sorted(set(range(attentions)) - fused)
     calls, before = Counter(visit.name for visit in visits), None
@@ -101,6 +103,12 @@ def _lowered(trace: Trace) -> Lowered | UntraceableError:
     read = {value for step in steps for value in reads(step)}
     inputs = {ref: given for ref, given in found.inputs.items() if given[0] in read}
     return Lowered(inputs, steps, found.outputs) if inputs else UntraceableError("it computes nothing from its input")
+
+
+def _mixes(lowered: Lowered | UntraceableError) -> bool:
+    if isinstance(lowered, UntraceableError):
+        return str(lowered) == MIXES
+    return any(isinstance(step, Call) and step.name.endswith(MIXES) for step in lowered.steps)
 
 
 def _objection(shadow: nn.Module, visit: Visit, first: Visit, lowered: Lowered) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pagedllm.models.programs import pairs
 from pagedllm.models.programs.calls import Rows, Weight
 from pagedllm.models.programs.events import Event, Form, Ref, Slot, Trace, refs_in, thaw
 from pagedllm.models.programs.lanes import Sketch, UntraceableError
@@ -15,6 +16,7 @@ from pagedllm_kernels.program import Load, Value
 EXACT = (*DTYPES, torch.bool, torch.int32, torch.int64)  # the dtypes that a value can stand for
 CASTS = ("_to_copy",)
 _KEEP_A_STATE = (*CASTS, "clone", "detach", "alias")
+_FOR_TWINS = {"view_as_complex": pairs.as_complex, "view_as_real": pairs.as_real}
 # Each token loads such a weight, and repeats any arithmetic on it.
 _MOST_LOADED = 2**16
 
@@ -59,12 +61,12 @@ class Twins:
 
     def require_known(self, ref: Ref) -> None:
         if isinstance(found := self.peek(ref), Tensor):
-            self.sketch.require_known(found)
+            self.sketch.require_known(pairs.as_real(found) if found.is_complex() else found)
 
     def assign(self, ref: Ref, lanes: Tensor) -> None:
         """With the real tensor's strides, so that the same views can be taken."""
         form = self.form(ref)
-        twin = torch.empty_strided(form.shape, form.strides, dtype=torch.int64, device="cpu")
+        twin = torch.empty_strided(form.shape, form.strides, dtype=lanes.dtype, device="cpu")
         if 0 in form.strides:
             twin = twin.contiguous()
         self._known[ref] = twin.copy_(lanes.reshape(form.shape))
@@ -93,14 +95,15 @@ class Twins:
         if form.slot is not None:
             return None
         try:
-            if not form.plain or form.dtype not in EXACT:
+            if not form.plain or form.dtype not in (*EXACT, torch.complex64):
                 raise UntraceableError(f"it takes a tensor of {form.dtype}, or of a special kind")
-            rows = Rows.of(form.shape, self.sketch.tokens)
+            rows = Rows.of(form.shape + (2,) * form.dtype.is_complex, self.sketch.tokens)
         except UntraceableError as error:
             self.give_up(ref, error)
             return None
-        value = self.sketch.value(rows.width, form.dtype)
-        self.assign(ref, rows.restore(self.sketch.lanes(value)))
+        value = self.sketch.value(rows.width, torch.float32 if form.dtype.is_complex else form.dtype)
+        lanes = rows.restore(self.sketch.lanes(value))
+        self.assign(ref, pairs.as_complex(lanes.contiguous()) if form.dtype.is_complex else lanes)
         if form.origin == "input":
             self._given.append(self.lanes(ref))
         return value, rows
@@ -108,6 +111,8 @@ class Twins:
     def give_out(self, ref: Ref) -> tuple[Value, Rows]:
         """The value from which torch can have that tensor."""
         self.require_known(ref)
+        if self.form(ref).dtype not in EXACT:
+            raise UntraceableError(f"it computes in {self.form(ref).dtype}")
         rows = Rows.of(self.form(ref).shape, self.sketch.tokens)
         return self.sketch.row(rows.flatten(self.lanes(ref)), self.form(ref).dtype), rows
 
@@ -141,9 +146,9 @@ class Twins:
 
     def move(self, event: Event) -> None:
         """Do to the lanes what the op does to the numbers."""
-        outs = refs_in(event.result)
+        outs, function = refs_in(event.result), _FOR_TWINS.get(_name(event.function), event.function)
         try:
-            moved = event.function(*thaw(event.arguments, self.lanes), **thaw(event.named, self.lanes))
+            moved = function(*thaw(event.arguments, self.lanes), **thaw(event.named, self.lanes))
         except RuntimeError:  # lanes that stand for nothing known have no memory to view
             for ref in refs_in(event.arguments):
                 self.require_known(ref)
@@ -165,7 +170,7 @@ class Twins:
         """Rounding to the model's own half precision is only a loss. Any other rounding may be meant."""
         source = self.form(ref).dtype
         if source not in EXACT or dtype not in EXACT:
-            return False
+            return source == dtype
         return dtype in (source, torch.float32, self._dtype) or (source not in DTYPES and dtype != torch.bool)
 
     def _is_unknown(self, ref: Ref) -> bool:
