@@ -85,6 +85,7 @@ class Engine:
 
     def send(self, prompt: list[int], length: int) -> Any:
         config = self._genai.GenerationConfig(max_new_tokens=length, ignore_eos=True, do_sample=False)
+        config.set_eos_token_id(0)  # it is ignored, but a model without one would be refused
         if self._looks_up:
             config.num_assistant_tokens, config.max_ngram_size = _LOOKUP_TOKENS, 3
         ids = importlib.import_module("numpy").array([prompt], dtype="int64")

@@ -1,4 +1,4 @@
-"""Run a workload on vLLM, with its defaults. This script has never been run against vLLM itself."""
+"""Run a workload on vLLM, with its defaults. This has been run against its CPU build, but never on a GPU."""
 
 import importlib
 import json
