@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from pagedllm_kernels.program import Decoder, Program
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8 = torch.float8_e4m3fn  # for caches and quantised weights
@@ -147,66 +150,6 @@ class Experts(NamedTuple):
         return (count, inner, outer) if self.transposed else (count, outer, inner)
 
 
-class Norm(NamedTuple):
-    """RMSNorm over a width that is a multiple of 16, times `offset + weight`."""
-
-    weight: Tensor
-    eps: float
-    offset: float = 0.0
-
-
-class Rotation(NamedTuple):
-    """RoPE's factors, each `[tokens, head_dim]`. It turns each head's first half into its second."""
-
-    cos: Tensor
-    sin: Tensor
-
-
-class DecoderLayer(NamedTuple):
-    """Pre-norm attention with RoPE, then a pre-norm gated MLP. `head_dim` is a multiple of 16."""
-
-    attention_norm: Norm
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
-    mlp_norm: Norm
-    gate: Linear
-    up: Linear
-    down: Linear
-    head_dim: int
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
-    gelu: bool = False  # its tanh form, in place of SiLU
-    query_norm: Norm | None = None  # of each head, before RoPE
-    key_norm: Norm | None = None
-    attention_output_norm: Norm | None = None  # before the residual is added
-    mlp_output_norm: Norm | None = None
-    # Where other ranks hold the rest of the heads and of the MLP: adds theirs to `output`'s or `down`'s result.
-    # It works in place, and returns its argument.
-    reduce: Callable[[Tensor], Tensor] | None = None
-
-
-class Decoder(Protocol):
-    """A run of layers. If it is `invariant`, a row's bits depend on its own request's tokens alone."""
-
-    def pays(self, hidden: Tensor) -> bool:
-        """Whether it beats the layers' own code on this input. It always does if it is invariant."""
-
-    def run(
-        self,
-        hidden: Tensor,
-        rotations: Sequence[Rotation],
-        layouts: Sequence[Layout],
-        caches: Sequence[tuple[Tensor, Tensor]],
-    ) -> Tensor:
-        """The output for `hidden`, `[tokens, width]`, which is left as it was; in its dtype or in fp32.
-
-        There is a rotation, a layout and a cache for each layer. Equal rotations or layouts are the same object.
-        """
-
-
 class Kernels(Protocol):
     """One implementation. A slot that no token was written to may hold NaN, and never reaches a result."""
 
@@ -220,8 +163,8 @@ class Kernels(Protocol):
         """
 
     @property
-    def Decoder(self) -> Callable[[Sequence[DecoderLayer], bool], Decoder]:
-        """From the layers, and whether it is to be invariant."""
+    def Decoder(self) -> "Callable[[Program, bool], Decoder]":
+        """From a program, and whether it is to be invariant."""
 
     def new_cache(
         self,
@@ -293,9 +236,6 @@ class Kernels(Protocol):
         `choices` is int64 `[tokens, chosen]`. `x` is `[tokens, chosen, depth]`, or `[tokens, 1, depth]` to give all
         of a token's experts the same row. A choice that names no expert gives zeros, whatever its row holds.
         """
-
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """Of `x`, `[..., width]`, in its dtype. It is always invariant."""
 
     def sample(self, logits: Tensor, draws: Tensor, marks: Tensor, allowed: Tensor) -> Tensor:
         """An int32 token, or `NO_TOKEN`, for each row of `logits`, `[rows, vocab]`, which is left as it was.

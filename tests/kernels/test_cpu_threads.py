@@ -8,15 +8,15 @@ import pytest
 
 import pagedllm_kernels
 
-NORM = """
+PRODUCT = """
 import resource, signal, sys, torch
-from pagedllm_kernels import Norm, cpu, reference
+from pagedllm_kernels import Linear, cpu, reference
 assert cpu.__file__.startswith(sys.argv[1])
 if sys.argv[2] == "full":
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-x, norm = torch.randn(3, 32), Norm(torch.randn(32), 1e-6)
-torch.testing.assert_close(cpu.rms_norm(x, norm), reference.rms_norm(x, norm))
+x, part = torch.randn(3, 32), Linear(torch.randn(16, 32), None)
+torch.testing.assert_close(cpu.linear(x, part, True), reference.linear(x, part))
 """
 
 
@@ -31,7 +31,7 @@ def test_kernels_compile_where_no_cache_can_be_written(tmp_path, obstacle):
         home.touch()
         (package / "cpu" / "__pycache__").touch()
     variables = os.environ | dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(home))
-    command = [sys.executable, "-B", "-c", NORM, tmp_path, obstacle]
+    command = [sys.executable, "-B", "-c", PRODUCT, tmp_path, obstacle]
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert not list(tmp_path.rglob("*.nbc"))

@@ -1,18 +1,31 @@
-"""Every implementation's fused layers against the reference. The tests of fusion hold those to stock."""
+"""Every implementation's programs against the reference. The tests of fusion hold those to stock."""
 
 import pytest
 import torch
 
-from kernel_cases import CPU, IMPLEMENTATIONS, int32_views, load_implementation, nan_filled_cache
-from pagedllm_kernels import FP8, AttentionBatch, DecoderLayer, Layout, Linear, Norm, Rotation, reference
+from handmade import Builder, Layers
+from kernel_cases import CPU, IMPLEMENTATIONS, int32_views, load_implementation, maker, nan_filled_cache
+from pagedllm_kernels import FP8, AttentionBatch, Layout, Linear, reference
+from pagedllm_kernels.program import Attend, Context
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 # The root mean square of the error, as a share of the result's.
 TOLERANCE = {FP32: 1e-5, FP16: 4e-3, BF16: 3e-2}
-WIDTH, HEADS, KV_HEADS, HEAD_DIM, INNER, WINDOW = 80, 4, 2, 48, 720, 9
-STYLES = ["llama", "qwen", "gemma"]
+WIDTH, WINDOW = 80, 9
+LLAMA = {"width": WIDTH, "heads": 4, "kv_heads": 2, "head_dim": 48, "inner": 720}
+SMALL = {**LLAMA, "heads": 2, "kv_heads": 1, "head_dim": 24, "inner": 48}
+STYLES = {
+    "llama": LLAMA,
+    "qwen": {**LLAMA, "bias": True},
+    "gemma": {**LLAMA, "gemma": True, "softcap": 2.0},
+    "glm": {**SMALL, "turned": 12, "interleaved": True, "joined": True, "sinks": True},
+    "ranks": {**SMALL, "inner": 720, "unturned": True, "ranks": True},
+    "lora": {**SMALL, "rank": 3},
+    "experts": {**SMALL, "experts": 5, "chosen": 2},
+    "hybrid": {**SMALL, "hybrid": (3, 16)},
+}
 
 
 @pytest.fixture(params=IMPLEMENTATIONS)
@@ -35,40 +48,16 @@ def keep_short(implementation, case, interpreted):
         pytest.skip("left to a GPU")
 
 
-def maker(dtype, device):
-    generator = torch.Generator().manual_seed(0)
-    return lambda *shape, scale=1.0: (scale * torch.randn(shape, generator=generator)).to(device, dtype)
-
-
-def layers(style, random):
-    def linear(columns, depth):
-        return Linear(random(columns, depth, scale=depth**-0.5), random(columns) if style == "qwen" else None)
-
-    def norm(width):
-        return Norm(random(width, scale=0.5), 1e-2, float(style == "gemma"))
-
-    def layer(window):
-        made = DecoderLayer(
-            *(norm(WIDTH), *(linear(heads * HEAD_DIM, WIDTH) for heads in (HEADS, KV_HEADS, KV_HEADS))),
-            *(linear(WIDTH, HEADS * HEAD_DIM), norm(WIDTH), linear(INNER, WIDTH), linear(INNER, WIDTH)),
-            *(linear(WIDTH, INNER), HEAD_DIM, 0.2, window),
-        )
-        if style != "llama":
-            made = made._replace(query_norm=norm(HEAD_DIM), key_norm=norm(HEAD_DIM))
-        if style == "gemma":
-            made = made._replace(softcap=2.0, gelu=True, attention_output_norm=norm(WIDTH), mlp_output_norm=norm(WIDTH))
-        return made
-
-    return [layer(None), layer(WINDOW)]
-
-
 def run(kernels, device, dtype, style, steps, invariant=False, padding=0, fp8=False):
     """Each step gives, for each of three requests, how many more tokens it computes. Returns each one's output."""
     random = maker(dtype, device)
-    decoder = kernels.Decoder(layers(style, random), invariant)
-    inputs, turns = random(3, 160, WIDTH), random(2, 160, HEAD_DIM // 2).float().repeat(1, 1, 2)
+    layers = Layers(STYLES[style], random, dtype)
+    decoder = kernels.Decoder(layers.build([None, WINDOW]), invariant)
+    inputs, turns = random(3, 160, WIDTH), random(160, layers.cos.width).float()
+    states = {name: torch.zeros(4, *shape, dtype=kind, device=device) for name, (shape, kind) in layers.states.items()}
     # Both layers use one pool, through tables of different widths. Page 0 stays NaN.
-    cache = nan_filled_cache(kernels, 0, 64, KV_HEADS, 16, HEAD_DIM, HEAD_DIM, FP8 if fp8 else dtype, device)
+    dims = layers.shape["kv_heads"], 16, *[layers.shape["head_dim"]] * 2
+    cache = nan_filled_cache(kernels, 0, 64, *dims, FP8 if fp8 else dtype, device)
     tables = torch.arange(1, 31).view(10, 3).T, torch.arange(31, 64).view(3, 11)
     outputs, done = [[], [], []], torch.zeros(3, dtype=torch.long)
     for step in map(torch.tensor, steps):
@@ -82,10 +71,11 @@ def run(kernels, device, dtype, style, steps, invariant=False, padding=0, fp8=Fa
             slots, *views = int32_views(slots, starts, done[live], live, table, device=device)
             layouts.append(Layout(slots, AttentionBatch(*views, int(step.max()))))
         owners, positions = (torch.nn.functional.pad(index, (0, padding)) for index in (owners, positions))
-        rotations = [Rotation(turn[positions].cos().to(dtype), turn[positions].sin().to(dtype)) for turn in turns]
-        hidden = inputs[owners, positions]
-        output = decoder.run(hidden, rotations if style == "gemma" else rotations[:1] * 2, layouts, [cache] * 2)
-        assert torch.equal(hidden, inputs[owners, positions])
+        given = [inputs[owners, positions], turns[positions].cos().to(dtype), turns[positions].sin().to(dtype)]
+        given[0][starts[-1] :] = torch.nan
+        (output,) = decoder.run(given, Context(layouts, [cache] * 2, layouts[0], states.get))
+        assert torch.equal(given[0][: starts[-1]], inputs[owners, positions][: starts[-1]])
+        assert output.dtype == dtype
         for parts, part in zip(outputs, output[: starts[-1]].cpu().split(step.tolist()), strict=True):
             parts.append(part)
     return [torch.cat(parts) for parts in outputs]
@@ -98,10 +88,37 @@ def assert_near(actual, expected, dtype):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_layers_match_the_reference(implementation, dtype, style):
-    keep_short(implementation, (dtype, style), [(FP16, "gemma"), (FP32, "qwen")])
-    steps = [(70, 3, 0), (1, 1, 5), (1, 0, 0)]
+    small = STYLES[style]["head_dim"] == SMALL["head_dim"]
+    keep_short(implementation, (dtype, style), [(FP16, "gemma"), (FP32, "qwen"), *[(FP32, style)] * small])
+    if style == "experts" and dtype == BF16:
+        pytest.skip("rounding changes the choices")
+    steps = [(11, 3, 0), (1, 1, 2)] if small else [(70, 3, 0), (1, 1, 5), (1, 0, 0)]
     expected = run(reference, CPU, dtype, style, steps)
     assert_near(torch.cat(run(*implementation, dtype, style, steps, padding=2)), torch.cat(expected), dtype)
+
+
+def test_latent_attention_and_a_layer_that_reads_anothers_pages(implementation):
+    def attended(kernels, device):
+        b = Builder(maker(FP32, device), FP32)
+        query, key, value = (b.input(width) for width in (3 * 48, 16, 32))
+        first = b.add(Attend(b.value(3 * 32), query, key, b.norm(value), 3, FP32, 0.2))
+        slopes = b.random(3).abs()
+        second = b.add(Attend(b.value(3 * 32), query, None, None, 3, FP32, 0.1, 4, chunked=True, slopes=slopes))
+        slots, *views = int32_views(*map(torch.tensor, (range(7), (0, 7), (7,), (0,), [[0]])), device=device)
+        layout, cache = (
+            Layout(slots, AttentionBatch(*views, 7)),
+            nan_filled_cache(kernels, 0, 1, 1, 16, 16, 32, FP32, device),
+        )
+        inputs = [b.random(7, each.width) for each in (query, key, value)]
+        inputs[2][5, 3] = torch.inf  # which spoils that token and those after it, and no earlier one
+        results = kernels.Decoder(b.program(first, second), False).run(
+            inputs, Context([layout] * 2, [cache] * 2, layout, None)
+        )
+        return torch.cat(results, 1).cpu()
+
+    expected = attended(reference, CPU)
+    assert expected[:5].isfinite().all()
+    torch.testing.assert_close(attended(*implementation), expected, equal_nan=True, atol=1e-5, rtol=1e-5)
 
 
 def test_layers_keep_keys_and_values_in_fp8(implementation, dtype):
@@ -116,7 +133,7 @@ def test_layers_keep_keys_and_values_in_fp8(implementation, dtype):
     assert (actual - expected).float().norm() < share * (unrounded - expected).float().norm()
 
 
-@pytest.mark.parametrize("style", ["qwen", "gemma"])
+@pytest.mark.parametrize("style", ["qwen", "gemma", "hybrid"])
 def test_invariant_layers_give_the_same_bits_in_any_batch(implementation, dtype, style):
     keep_short(implementation, (dtype, style), [(FP16, "qwen")])
     whole, *_ = run(*implementation, dtype, style, [(72, 0, 0)], invariant=True)
@@ -134,10 +151,3 @@ def test_linear_matches_the_reference_and_can_be_invariant(implementation, dtype
         assert actual.dtype == dtype
         assert_near(actual, reference.linear(x, part), dtype)
     assert torch.equal(actual[:, -1:], kernels.linear(x[:, -1:], part, True))
-
-
-def test_rms_norm_matches_the_reference(implementation, dtype):
-    kernels, device = implementation
-    random = maker(dtype, device)
-    x, norm = random(1, 7, 1168, scale=300), Norm(random(1168), 1e-6, 1.0)
-    assert_near(kernels.rms_norm(x, norm), reference.rms_norm(x, norm), dtype)

@@ -4,8 +4,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+import kernel_cases
+from handmade import Builder, Layers
 from kernel_cases import IMPLEMENTATIONS, int32_views, load_implementation
-from pagedllm_kernels import AttentionBatch, DecoderLayer, Layout, Linear, Norm, Rotation, SharedPrefixes, reference
+from pagedllm_kernels import AttentionBatch, Layout, Linear, SharedPrefixes, reference
+from pagedllm_kernels.program import Context, tensors_of
 
 
 @pytest.fixture(params=IMPLEMENTATIONS[1:])
@@ -138,42 +141,50 @@ def test_without_tensor_cores_the_library_gives_what_our_kernels_do(implementati
         assert_close(actual, own)
 
 
-def one_layer(random, width, inner):
-    def linear(columns, depth):
-        return Linear(random(columns, depth) / depth**0.25, random(columns))
-
-    norm = Norm(random(width), 1e-6, 1.0)
-    projections = linear(32, width), linear(16, width), linear(16, width), linear(width, 32)
-    return DecoderLayer(
-        norm, *projections, norm, linear(inner, width), linear(inner, width), linear(width, inner), 16, 1.0
-    )
+def one_layer(device, width, **more):
+    shape = {"width": width, "inner": 144, "heads": 2, "kv_heads": 1, "head_dim": 16, "bias": True} | more
+    return Layers(shape, kernel_cases.maker(torch.float32, device), torch.float32).build([None])
 
 
-def prefill(kernels, layer, hidden):
-    tokens, pages, device = len(hidden), len(hidden) // 16 + 1, hidden.device
+def prefill(kernels, program, tokens, device):
+    pages, random = tokens // 16 + 1, maker(device)
     columns = range(tokens), (0, tokens), (tokens,), (0,), [range(pages)]
     slots, *views = int32_views(*map(torch.tensor, columns), device=device)
-    turns = maker(device)(tokens, 16)
-    cache = kernels.new_cache(pages, 1, 16, 16, 16, hidden.dtype, device)
-    rotation, batch = Rotation(turns.cos(), turns.sin()), AttentionBatch(*views, tokens)
-    return kernels.Decoder([layer], False).run(hidden, [rotation], [Layout(slots, batch)], [cache])
+    layout = Layout(slots, AttentionBatch(*views, tokens))
+    context = Context([layout], [kernels.new_cache(pages, 1, 16, 16, 16, torch.float32, device)], layout, None)
+    return kernels.Decoder(program, False).run([random(tokens, each.width) for each in program.inputs], context)[0]
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(3, 784), (520, 32)], ids=["split-projections", "library-products"])
-def test_a_layer_matches_the_reference_at_either_extreme(implementation, tokens, width):
+@pytest.mark.parametrize(
+    ("tokens", "width", "more"),
+    [(3, 784, {}), (520, 32, {"ranks": True}), (2, 32, {"heads": 160, "gemma": True})],
+    ids=["split-projections", "library-products", "heads-among-programs"],
+)
+def test_a_layer_matches_the_reference_at_the_extremes(implementation, tokens, width, more):
     kernels, device = implementation
-    random = maker(device)
-    layer, hidden = one_layer(random, width, 144), random(tokens, width)
+    program = one_layer(device, width, **more)
 
-    assert_close(prefill(kernels, layer, hidden), prefill(reference, layer, hidden))
+    assert_close(prefill(kernels, program, tokens, device), prefill(reference, program, tokens, device))
+
+
+def test_autocast_reaches_a_call_but_not_the_librarys_products(implementation):
+    kernels, device = implementation
+    b, seen = Builder(kernel_cases.maker(torch.float32, device), torch.float32), []
+    (result,) = b.product(b.input(32), Linear(b.random(16, 32), None))
+    program = b.program(*b.call(lambda x: seen.append(torch.is_autocast_enabled(device.type)) or [x], result))
+    expected = prefill(kernels, program, 600, device)
+
+    with torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(prefill(kernels, program, 600, device), expected)
+    assert seen == [False, True]
 
 
 @pytest.mark.parametrize("change", [torch.float16, "meta"], ids=["converted", "moved"])
 def test_a_changed_weight_is_refused(implementation, change):
     kernels, device = implementation
-    layer = one_layer(maker(device), 32, 32)
-    decoder = kernels.Decoder([layer], False)
-    torch.utils.swap_tensors(layer.down.weight, layer.down.weight.to(change))
+    program = one_layer(device, 32)
+    decoder, weight = kernels.Decoder(program, False), tensors_of(program)[-2]
+    torch.utils.swap_tensors(weight, weight.to(change))
 
     with pytest.raises(RuntimeError, match="converted or moved"):
-        decoder.run(torch.empty(1, 32, device=device), [], [], [])
+        decoder.run([torch.empty(1, 32, device=device)], None)

@@ -13,11 +13,13 @@ pytest.importorskip("triton")
 from triton.runtime.build import compile_module_from_src
 
 import faults
-from kernel_cases import load_implementation
-from pagedllm_kernels import FP8, DecoderLayer, Experts, Linear, Norm
+from handmade import Layers
+from kernel_cases import load_implementation, maker
+from pagedllm_kernels import FP8, Experts, Linear
 from pagedllm_kernels.causes import cause_of
-from pagedllm_kernels.selfcheck import attention, choice, layer, products, sampler
-from pagedllm_kernels.selfcheck.needs import AttentionShape, Logits, Needs
+from pagedllm_kernels.program import Call
+from pagedllm_kernels.selfcheck import attention, choice, products, program, sampler
+from pagedllm_kernels.selfcheck.needs import AttentionShape, Logits, Needs, StateForm
 from pagedllm_kernels.selfcheck.tolerance import difference
 from pagedllm_kernels.selfcheck.trial import Inputs, Judge
 
@@ -69,19 +71,39 @@ def test_missing_python_headers_are_named_only_if_they_are_missing(monkeypatch, 
     assert "Python.h" in cause_of_building("#include <Python.h>\n#error")
 
 
+def test_equal_layers_share_their_trials_and_no_trial_runs_a_call():
+    load_implementation("triton-interpreted")
+
+    def trials(layers):
+        shape = {"width": 32, "inner": 32, "heads": 2, "kv_heads": 1, "head_dim": 16, "ranks": True}
+        made = Layers(shape, maker(torch.float32, CPU), torch.float32).build([None] * layers)
+        steps = [each._replace(function=calls.append) if isinstance(each, Call) else each for each in made.steps]
+        attention = [AttentionShape(CPU, torch.float32, 2, 1, 16, 16, 16, 16)]
+        return set(program.trials_of(made._replace(steps=tuple(steps)), Needs(attention=attention)))
+
+    judge, calls = Judge(), []
+    for trial in trials(2):
+        trial.run(judge)
+    assert (judge.faults, calls) == ({}, [])
+    assert trials(2) == trials(5)
+
+
 @pytest.mark.slow
 def test_right_kernels_pass_at_the_sizes_that_a_card_gets(monkeypatch):
     load_implementation("triton-interpreted")
-    for module in (attention, layer, products, sampler):
+    for module in (attention, products, program, sampler):
         monkeypatch.setattr(module, "is_interpreted", lambda: False)
     inputs, dtype = Inputs(CPU), torch.float16
-    square, norm = Linear(inputs.normal(32, 32, dtype=dtype), None), Norm(torch.ones(32, dtype=dtype), 1e-6)
-    key = Linear(square.weight[:16], square.weight[0, :16])
+    square = Linear(inputs.normal(32, 32, dtype=dtype), None)
+    dense = {"width": 32, "inner": 32, "heads": 2, "kv_heads": 1, "head_dim": 16}
+    kinds = dense, {**dense, "hybrid": (2, 16), "experts": 3, "chosen": 2}
+    made = [Layers(kind, maker(dtype, CPU), dtype) for kind in kinds]
     shape = AttentionShape(CPU, dtype, 2, 1, 16, 16, 16, 16, fp8=True)
     needs = Needs(
         attention=[shape],
         own_layers=[shape],
-        fused_layers=[(DecoderLayer(norm, square, key, key, square, norm, square, square, square, 16, 0.25), shape)],
+        programs=[each.build([None]) for each in made],
+        states={name: StateForm(*form) for name, form in made[1].states.items()},
         head=square,
         experts=[(Experts(inputs.normal(3, 16, 32, dtype=dtype), None), dtype)],
         logits=Logits(CPU, dtype, 1000),

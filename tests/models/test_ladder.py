@@ -23,10 +23,12 @@ from pagedllm_kernels.selfcheck import choice, verdicts
 
 # ruff: noqa: F811
 
-UNFUSED, EXPERTS = {"hidden_act": "relu"}, {"family": "mixtral", "num_local_experts": 4}
+EXPERTS, HYBRID = {"family": "mixtral", "num_local_experts": 4}, {"family": "qwen3_5_text"}
 
 
 def small(device, **changes):
+    if changes == HYBRID:
+        return architectures.build(changes["family"]).to(device)
     return tiny.model(device=device, num_hidden_layers=1, **changes)
 
 
@@ -50,10 +52,9 @@ def failed(paged):
         ("product", {}, "PyTorch's product", True, set()),
         ("gated product", {}, "PyTorch's product", True, set()),
         ("head", {}, "PyTorch's product", True, set()),
-        ("RoPE", {}, "the model's own code", False, set()),
-        ("norm", {}, "the model's own code", False, set()),
+        ("recurrence", HYBRID, "the model's own code", False, set()),
+        ("row-wise ops", {}, "the model's own code", False, set()),
         ("sampler", {}, "plain PyTorch", True, {"sample"}),
-        ("KV write", UNFUSED, "plain PyTorch", False, {"write_kv"}),
         ("experts", EXPERTS, "the model's own code", False, set()),
     ],
 )
@@ -63,6 +64,14 @@ def test_a_kernel_that_miscomputes_is_replaced(device, monkeypatch, kernel, chan
     assert f"For {kernel} (now {replacement})" in warning
     assert "the reference's" in warning
     assert (failed(paged), paged.fused, paged.kernels.WAITING) == ({kernel: replacement}, fused, waiting)
+
+
+def test_the_kv_write_is_checked_when_layers_come_to_run_their_own_code(device, monkeypatch):
+    for kernel in ("row-wise ops", "KV write"):
+        faults.replace(monkeypatch, kernel, faults.miscompute)
+    _, paged = generate(small(device))
+    assert failed(paged) == {"row-wise ops": "the model's own code", "KV write": "plain PyTorch"}
+    assert (paged.fused, paged.kernels.WAITING) == (False, {"write_kv"})
 
 
 def test_split_attention_gives_way_to_unsplit_attention(device, monkeypatch):
@@ -131,7 +140,7 @@ def test_a_verdict_is_kept_for_its_shape_and_pages(device):
         trials, paged = trials_of(small(device), **options)
         assert {getattr(trial.shape, field) for trial in trials} == {value}
         assert paged.kernels is gpu
-    assert [type(trial).__name__ for trial in trials_of(small(device, intermediate_size=80))[0]] == ["LayerTrial"]
+    assert [type(trial).__name__ for trial in trials_of(small(device, intermediate_size=80))[0]] == ["ProductTrial"] * 2
 
 
 def test_a_wrong_result_is_remembered_until_the_kernels_change(device, monkeypatch):
@@ -191,7 +200,7 @@ kernels, _ = load_implementation("triton-interpreted")
 pagedllm_kernels.for_device = lambda _: kernels
 verdicts.load = verdicts.save = lambda *_: None
 if os.environ["RANK"] == "0":
-    faults.replace(pytest.MonkeyPatch(), "RoPE", faults.fail_to_compile)
+    faults.replace(pytest.MonkeyPatch(), "row-wise ops", faults.fail_to_compile)
     faults.replace(pytest.MonkeyPatch(), "KV write", faults.miscompute)
 llm = pagedllm.LLM(sys.argv[1], dtype="float32", **{sys.argv[2]: 2})
 rows = tiny.prompts(5)

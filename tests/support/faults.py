@@ -12,6 +12,7 @@ import pagedllm_kernels
 from kernel_cases import IMPLEMENTATIONS, load_implementation
 from pagedllm_kernels import gpu
 from pagedllm_kernels.gpu import decoder
+from pagedllm_kernels.gpu.rowwise.kernel import RowKernel
 from pagedllm_kernels.selfcheck import verdicts
 
 # Where the decoder or the engine finds each kernel.
@@ -20,10 +21,10 @@ PLACES = {
     "KV write": [(gpu, "write_kv")],
     "product": [(decoder, "project")],
     "gated product": [(decoder, "gated")],
-    "RoPE": [(decoder, "rotate_and_write")],
-    "norm": [(decoder, "add_and_norm")],
+    "row-wise ops": [(RowKernel, "launch")],
+    "recurrence": [(decoder, "delta_rule")],
     "head": [(gpu, "linear")],
-    "experts": [(gpu, "expert_linear")],
+    "experts": [(gpu, "expert_linear"), (decoder, "expert_linear")],
     "sampler": [(gpu, "sample")],
 }
 
@@ -75,8 +76,8 @@ def miscompute_when_split(real, *args, **named):
     return real(*args, **named) if invariant else miscompute(real, *args, **named)
 
 
-def fail_to_compile(real, first, *args, **named):
-    _unfit_kernel[(1,)](first if isinstance(first, torch.Tensor) else first[0])
+def fail_to_compile(real, *args, **named):
+    _unfit_kernel[(1,)](next(each for each in args if isinstance(each, torch.Tensor)))
 
 
 @triton.jit

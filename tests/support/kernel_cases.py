@@ -39,6 +39,12 @@ def order_interpreters_sums():
     interpreter.interpreter_builder.create_dot = dot
 
 
+def maker(dtype, device):
+    """A function that makes random tensors, the same on any device."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape, scale=1.0: (scale * torch.randn(shape, generator=generator)).to(device, dtype)
+
+
 def laid_out(tensor, layout, device):
     """A copy of `tensor`, `[tokens, heads, dim]`, with the named strides. NaN fills any gaps."""
     tokens, heads, dim = tensor.shape

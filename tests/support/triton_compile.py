@@ -19,9 +19,11 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
-from pagedllm_kernels import FP8, AttentionBatch, DecoderLayer, Layout, Linear, Norm, Rotation, SharedPrefixes, gpu
+from handmade import Layers
+from pagedllm_kernels import FP8, AttentionBatch, Layout, Linear, SharedPrefixes, gpu
 from pagedllm_kernels.draws import BIASES, DRAW_WIDTH
 from pagedllm_kernels.gpu import tiles
+from pagedllm_kernels.program import Context
 
 TARGETS = {
     **{f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (75, 80, 86, 89, 90, 120)},
@@ -68,7 +70,7 @@ class Launches(TorchDispatchMode):
         if name in ("mm", "addmm"):
             self.seen.append({"name": "library"})
             return args[-2].new_empty(len(args[-2]), args[-1].shape[1])
-        if not (op.is_view or "empty" in name or name in ("_unsafe_view", "fill_")):  # a new cache's cell
+        if not (op.is_view or "empty" in name or name in ("_unsafe_view", "promote_types", "fill_")):  # a new cell
             self.seen.append({"name": name})
         return op(*args, **(kwargs or {}))
 
@@ -100,31 +102,17 @@ def run_attention(layer, dtype, query_lengths=(40, 1), heads_first=True, window=
     gpu.paged_attention(query, *caches, batch, 0.1, window, layer.get("softcap"), chunked="chunked" in layer, **options)
 
 
+def make_layers(layer, dtype):
+    return Layers(layer, lambda *shape, scale=1: torch.empty(shape, dtype=dtype), dtype)
+
+
 def run_decoder(layer, dtype, query_lengths=(1,), invariant=False, layers=1, **batch):
-    width, inner, dim, tokens = layer["width"], layer["inner"], layer["head_dim"], sum(query_lengths)
-    empty = functools.partial(torch.empty, dtype=dtype)
-
-    def linear(columns, depth, bias=False):
-        return Linear(empty(columns, depth), empty(columns) if bias else None)
-
-    norm, head_norm = Norm(empty(width), 1e-6), Norm(empty(dim), 1e-6)
-    made = DecoderLayer(
-        norm,
-        *(linear(layer[name] * dim, width, layer.get("bias")) for name in ("heads", "kv_heads", "kv_heads")),
-        *(linear(width, layer["heads"] * dim), norm, linear(inner, width), linear(inner, width), linear(width, inner)),
-        *(dim, 0.1, None, layer.get("softcap")),
-    )
-    if layer.get("gemma"):
-        made = made._replace(gelu=True, query_norm=head_norm, key_norm=head_norm)
-        made = made._replace(attention_output_norm=norm, mlp_output_norm=norm)
+    made, dim = make_layers(layer, dtype), layer["head_dim"]
+    program, layout = made.build([None] * layers), Layout(*make_batch(query_lengths, **batch))
     cache = gpu.new_cache(5, layer["kv_heads"], 16, dim, dim, FP8 if layer.get("fp8") else dtype, torch.device("cpu"))
-    rotation = Rotation(empty(tokens, dim), empty(tokens, dim))
-    gpu.Decoder([made] * layers, invariant).run(
-        empty(tokens, width),
-        [rotation] * layers,
-        [Layout(*make_batch(query_lengths, **batch))] * layers,
-        [cache] * layers,
-    )
+    states = {name: torch.empty(2, *shape, dtype=kind) for name, (shape, kind) in made.states.items()}
+    inputs = [torch.empty(sum(query_lengths), value.width, dtype=dtype) for value in program.inputs]
+    gpu.Decoder(program, invariant).run(inputs, Context([layout] * layers, [cache] * layers, layout, states.get))
 
 
 def run_head(layer, dtype, rows=1, offset=0):

@@ -6,7 +6,6 @@ from pagedllm_kernels.gpu.checksum import checksums
 from pagedllm_kernels.gpu.decoder import Decoder
 from pagedllm_kernels.gpu.experts import expert_linear
 from pagedllm_kernels.gpu.matmul import linear
-from pagedllm_kernels.gpu.norm import rms_norm
 from pagedllm_kernels.gpu.sampler import sample
 
 # The reference's layout suits: contiguous, so one head's part of a page is one run of memory.
@@ -20,7 +19,6 @@ __all__ = [
     "linear",
     "new_cache",
     "paged_attention",
-    "rms_norm",
     "sample",
     "write_kv",
 ]

@@ -75,33 +75,44 @@ def _write_kv_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     """A row is one head of one token. Each program copies `ROWS` of them."""
-    key_cache, value_cache = follow(key_cell, CACHED), follow(value_cell, CACHED)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     tokens, heads = rows // KV_HEADS, rows % KV_HEADS
     dims = tl.arange(0, WIDTH)[None, :]
     slot = tl.load(slots + tokens, mask=tokens < token_count, other=-1)
-    live = slot >= 0
-    key_mask, value_mask = live & (dims < KEY_DIM), live & (dims < VALUE_DIM)
 
     key += head_offsets(tokens, heads, key_token_stride, key_head_stride, KEY_UNIT)
     value += head_offsets(tokens, heads, value_token_stride, value_head_stride, VALUE_UNIT)
-    keys = tl.load(key + dims * key_dim_stride, mask=key_mask)
-    values = tl.load(value + dims * value_dim_stride, mask=value_mask, other=0.0)
-    finite = all_finite(values, value_cache)
-    places = pool_rows(slot, heads, KV_HEADS, PAGE_SIZE)
-    store_cached(key_cache + places * KEY_DIM + dims, tl.where(finite, keys.to(tl.float32), float("nan")), key_mask)
-    store_cached(value_cache + places * VALUE_DIM + dims, tl.where(finite, values.to(tl.float32), 0.0), value_mask)
+    keys = tl.load(key + dims * key_dim_stride, mask=(slot >= 0) & (dims < KEY_DIM)).to(tl.float32)
+    values = tl.load(value + dims * value_dim_stride, mask=(slot >= 0) & (dims < VALUE_DIM)).to(tl.float32)
+    store_heads(
+        key_cell, keys, dims, KEY_DIM, value_cell, values, dims, VALUE_DIM, slot, heads, KV_HEADS, PAGE_SIZE, CACHED
+    )
 
 
 @triton.jit
-def all_finite(values: tl.tensor, cache: tl.tensor) -> tl.tensor:
-    """For each row of `values`, as `[rows, 1]`, once it is in `cache`. Only fp8 cannot overflow."""
-    if cache.dtype.element_ty != tl.uint8:
-        values = values.to(cache.dtype.element_ty)
-    return tl.min((tl.abs(values.to(tl.float32)) < float("inf")).to(tl.int32), 1)[:, None] > 0
-
-
-@triton.jit
-def pool_rows(slots: tl.tensor, heads: tl.tensor, KV_HEADS: tl.constexpr, PAGE_SIZE: tl.constexpr) -> tl.tensor:
-    """Where each pair of slot and head lies in a cache, counted in heads."""
-    return ((slots // PAGE_SIZE).to(tl.int64) * KV_HEADS + heads) * PAGE_SIZE + slots % PAGE_SIZE
+def store_heads(
+    key_cell: tl.tensor,
+    keys: tl.tensor,
+    key_dims: tl.tensor,
+    KEY_DIM: tl.constexpr,
+    value_cell: tl.tensor,
+    values: tl.tensor,
+    value_dims: tl.tensor,
+    VALUE_DIM: tl.constexpr,
+    slots: tl.tensor,
+    heads: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    CACHED: tl.constexpr,
+) -> None:
+    """As `write_kv`, from fp32 tiles whose last axis runs along a head."""
+    key_cache, value_cache = follow(key_cell, CACHED), follow(value_cell, CACHED)
+    live = (slots >= 0) & (heads < KV_HEADS)
+    places = ((slots // PAGE_SIZE).to(tl.int64) * KV_HEADS + heads) * PAGE_SIZE + slots % PAGE_SIZE
+    stored = tl.where(value_dims < VALUE_DIM, values, 0.0)
+    if tl.uint8 != CACHED:  # only fp8 cannot overflow
+        stored = stored.to(CACHED).to(tl.float32)
+    finite = tl.min((tl.abs(stored) < float("inf")).to(tl.int32), -1, keep_dims=True) > 0
+    keys, values = tl.where(finite, keys, float("nan")), tl.where(finite, values, 0.0)
+    store_cached(key_cache + places * KEY_DIM + key_dims, keys, live & (key_dims < KEY_DIM))
+    store_cached(value_cache + places * VALUE_DIM + value_dims, values, live & (value_dims < VALUE_DIM))

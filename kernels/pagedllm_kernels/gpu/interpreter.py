@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from pagedllm_kernels.gpu import norm, rope
+from pagedllm_kernels.gpu.rowwise import source
 from pagedllm_kernels.gpu.tiles import ProductTiles, Tiles, chip_of
 
 _LARGE_TILE = 4096
@@ -33,7 +33,9 @@ def hasten() -> None:
 
     def launch_afresh(*args: Any, **kwargs: Any) -> Any:
         patched.clear()
-        return launch(*args, **kwargs)
+        # A card overflows silently too, and the lanes that are masked may hold anything.
+        with np.errstate(all="ignore"):
+            return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
@@ -51,7 +53,7 @@ def hasten_real_models() -> None:
     short, medium, large = ((ProductTiles(rows, 512, 512, 4, 1),) * 2 for rows in (16, 64, 128))
     for size, products in chip.products.items():
         chip.products[size] = products._replace(short=short, medium=medium, large=large)
-    norm._LEAST_ELEMENTS = rope._ELEMENTS_PER_PROGRAM = 16384
+    source.USUAL_LANES = source.MOST_LANES = 16384
 
     builder = interpreter.interpreter_builder
     splat = builder.create_splat

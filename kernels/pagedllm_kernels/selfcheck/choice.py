@@ -10,14 +10,14 @@ from torch import Tensor
 
 from pagedllm_kernels import gpu, reference
 from pagedllm_kernels.contract import AttentionBatch, Kernels
-from pagedllm_kernels.gpu import decoder
+from pagedllm_kernels.gpu.library import library_gated, library_project
 from pagedllm_kernels.selfcheck import verdicts
 from pagedllm_kernels.selfcheck.attention import AttentionTrial, WriteTrial
 from pagedllm_kernels.selfcheck.checksum import ChecksumTrial
 from pagedllm_kernels.selfcheck.compiling import compile_for
-from pagedllm_kernels.selfcheck.layer import LayerTrial
 from pagedllm_kernels.selfcheck.needs import Choice, Needs, Selection
 from pagedllm_kernels.selfcheck.products import ExpertsTrial, HeadTrial
+from pagedllm_kernels.selfcheck.program import trials_of
 from pagedllm_kernels.selfcheck.sampler import SamplerTrial
 from pagedllm_kernels.selfcheck.trial import (
     ATTENTION,
@@ -26,9 +26,9 @@ from pagedllm_kernels.selfcheck.trial import (
     GATED_PRODUCT,
     HEAD,
     KV_WRITE,
-    NORM,
     PRODUCT,
-    ROPE,
+    RECURRENCE,
+    ROWWISE,
     SAMPLER,
     UNSPLIT_ATTENTION,
     Judge,
@@ -43,8 +43,8 @@ _REPLACEMENTS = {
     KV_WRITE: _PLAIN,
     PRODUCT: _LIBRARY,
     GATED_PRODUCT: _LIBRARY,
-    ROPE: _OWN_CODE,
-    NORM: _OWN_CODE,
+    ROWWISE: _OWN_CODE,
+    RECURRENCE: _OWN_CODE,
     HEAD: _LIBRARY,
     EXPERTS: _OWN_CODE,
     SAMPLER: _PLAIN,
@@ -69,7 +69,7 @@ class SelfCheck:
             trials += unsplit
         faults, tried = self._faults, {name for trial in trials for name in trial.kernels}
         # Only our own products are invariant.
-        needed = {ROPE, NORM, UNSPLIT_ATTENTION, *[PRODUCT, GATED_PRODUCT] * needs.invariant}
+        needed = {ROWWISE, RECURRENCE, EXPERTS, UNSPLIT_ATTENTION, *[PRODUCT, GATED_PRODUCT] * needs.invariant}
         fuses = not needed & faults.keys()
         return Selection(
             _without(faults),
@@ -100,7 +100,7 @@ class SelfCheck:
 def _trials(needs: Needs) -> list[Trial]:
     trials: list[Trial] = [AttentionTrial(shape.device, shape, needs.invariant) for shape in needs.attention]
     trials += [WriteTrial(shape.device, shape) for shape in needs.own_layers]
-    trials += [LayerTrial.of(layer, shape, needs.invariant) for layer, shape in needs.fused_layers]
+    trials += [trial for program in needs.programs for trial in trials_of(program, needs)]
     trials += [ExpertsTrial.of(part, dtype) for part, dtype in needs.experts]
     trials += [ChecksumTrial(shape.device) for shape in needs.attention]
     if needs.head is not None:
@@ -127,9 +127,9 @@ def _without(faults: dict[str, str]) -> Kernels:
     simpler: dict[str, Any] = {"paged_attention": _unsplit_attention} if ATTENTION in faults else {}
     in_layers = simpler.copy()
     if PRODUCT in faults:
-        in_layers["project"] = decoder.library_project
+        in_layers["project"] = library_project
     if GATED_PRODUCT in faults:
-        in_layers["gated"] = decoder.library_gated
+        in_layers["gated"] = library_gated
     if in_layers:
         simpler["Decoder"] = functools.partial(gpu.Decoder, replaced=in_layers)
     operations = {UNSPLIT_ATTENTION: "paged_attention", KV_WRITE: "write_kv", SAMPLER: "sample", CHECKSUM: "checksums"}

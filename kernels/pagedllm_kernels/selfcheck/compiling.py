@@ -17,6 +17,7 @@ from typing import Any
 import triton
 
 from pagedllm_kernels import gpu
+from pagedllm_kernels.gpu.rowwise.kernel import GENERATED
 from pagedllm_kernels.selfcheck.trial import Judge, Result, Trial
 
 _MOST_THREADS = 8
@@ -54,7 +55,7 @@ def _launches_only_compile() -> Iterator[None]:
 
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{gpu.__name__}.")]
     found = {id(each): each for module in modules for each in vars(module).values()}
-    kernels = [each for each in found.values() if isinstance(each, triton.JITFunction)]
+    kernels = [each for each in (*found.values(), *GENERATED) if isinstance(each, triton.JITFunction)]
     for kernel in kernels:
         kernel.run = functools.partial(run, kernel.run)
     try:

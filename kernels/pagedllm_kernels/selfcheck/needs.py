@@ -1,13 +1,13 @@
 """What a model's steps will ask of the kernels, and what they get. This file alone can be imported without Triton."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
-from pagedllm_kernels.contract import DecoderLayer, Experts, Kernels, Linear
-from pagedllm_kernels.program import Program
+from pagedllm_kernels.contract import Experts, Kernels, Linear
+from pagedllm_kernels.program import Program, StateName
 
 
 class AttentionShape(NamedTuple):
@@ -35,12 +35,17 @@ class Logits(NamedTuple):
     vocab: int
 
 
+class StateForm(NamedTuple):
+    shape: tuple[int, ...]  # for one request
+    dtype: torch.dtype
+
+
 @dataclass(frozen=True, kw_only=True)
 class Needs:
     attention: Sequence[AttentionShape] = ()
     own_layers: Sequence[AttentionShape] = ()  # of those that run the model's own code
-    fused_layers: Sequence[tuple[DecoderLayer, AttentionShape]] = ()
     programs: Sequence[Program] = ()  # the shapes of their attention are among `attention`
+    states: Mapping[StateName, StateForm] = field(default_factory=dict)  # those that the programs name
     head: Linear | None = None
     experts: Sequence[tuple[Experts, torch.dtype]] = ()  # each with the dtype of its input
     logits: Logits | None = None

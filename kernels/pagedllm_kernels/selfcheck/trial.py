@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 # The kernels, as the user is told of them.
 ATTENTION, UNSPLIT_ATTENTION, KV_WRITE = "attention", "unsplit attention", "KV write"
-PRODUCT, GATED_PRODUCT, ROPE, NORM = "product", "gated product", "RoPE", "norm"
+PRODUCT, GATED_PRODUCT, ROWWISE, RECURRENCE = "product", "gated product", "row-wise ops", "recurrence"
 HEAD, EXPERTS, SAMPLER, CHECKSUM = "head", "experts", "sampler", "checksum"
 
 

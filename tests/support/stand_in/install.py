@@ -220,15 +220,14 @@ def _numba_as_launches(card):
     def launched(function, product=False):
         return lambda *arguments, **named: card.launch(function, arguments, named, product, follows=True)
 
-    def decoder(layers, invariant=False):
-        run = cpu.Decoder(layers, invariant).run
-        return SimpleNamespace(pays=lambda hidden: True, run=launched(lambda *given: run(*given).clone(), True))
+    def decoder(program, invariant=False):
+        return SimpleNamespace(pays=lambda hidden: True, run=launched(cpu.Decoder(program, invariant).run, True))
 
     def sample(logits, draws, marks, allowed):
         for table in (marks, allowed):
             cell_of(table)
         return launched(cpu.sample)(logits, draws, marks, allowed)
 
-    names = ("write_kv", "paged_attention", "linear", "rms_norm", "expert_linear")
+    names = ("write_kv", "paged_attention", "linear", "expert_linear")
     launches = {name: launched(getattr(cpu, name)) for name in names}
     return SimpleNamespace(**vars(cpu) | launches | {"Decoder": decoder, "sample": sample, "WAITING": frozenset()})
