@@ -167,7 +167,7 @@ def test_code_that_writes_to_a_buffer_still_does():
 
 @pytest.mark.parametrize("forward", ["y + 1e-6 * y.roll(1, 1)", "y + 1e-6 * y.mean(1, keepdim=True)"])
 def test_mixing_tokens_too_slightly_for_a_trial_is_refused(forward):
-    with pytest.raises(UnsupportedError, match="model.layers.1 mixes tokens"):
+    with pytest.raises(UnsupportedError, match=r"model\.layers\.1 mixes tokens"):
         LLM(remote(f"return {forward}"))
 
 
@@ -192,7 +192,7 @@ def test_an_optimiser_step_on_an_adapter_needs_no_new_trace(settings):
     before = tiny.assert_paged_is_stock(model, **inputs)
     report = paged(model.get_base_model()).report
     assert report.programs
-    assert not (report.in_torch or report.unfused)
+    assert (report.in_torch, report.unfused) == ({}, {})
 
     model(input_ids=before.sequences, labels=before.sequences).loss.backward()
     optimiser.step()
