@@ -1,7 +1,6 @@
 import re
 
 import pytest
-from transformers.models.cohere import modeling_cohere
 from typer.testing import CliRunner
 
 import tiny
@@ -67,15 +66,17 @@ def test_check_describes_a_supported_model(folder):
     assert re.search(r"fused layers: +(Numba|Triton), as they give stock's logits", result.stdout)
 
 
-@pytest.mark.filterwarnings("ignore:pagedllm has replaced")
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [(modeling_cohere.rotate_half, "% off stock's"), (lambda x: x.flip(-1), "has been patched")],
-    ids=["a library's", "the user's"],
-)
-def test_check_says_why_a_kernel_was_replaced(folder, monkeypatch, function, reason):
-    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", function)
-    assert re.search(f"fused layers: +the model's own code, as .*{reason}", run("check", folder).stdout)
+def test_check_says_why_layers_are_not_fused(folder, monkeypatch):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", lambda x: x.flip(-1))
+    assert re.search("fused layers: +the model's own code, as .*has been patched", run("check", folder).stdout)
+
+
+def test_check_prints_the_program_and_what_it_leaves_to_torch(tmp_path):
+    tiny.model(hidden_act="mish").save_pretrained(tmp_path)
+    steps = (
+        r"model\.layers\.0 and 1 more:.*product: 64 to 64, 32, 32.*attention.*left to torch: mish.*product: 96 to 64"
+    )
+    assert re.search(steps, run("check", tmp_path).stdout, re.DOTALL)
 
 
 def test_check_says_why_a_model_is_not_supported(tmp_path):

@@ -44,7 +44,7 @@ def test_a_split_model_answers_as_one_process_and_each_rank_holds_its_share(kind
         for report in workers(llm).ask("report"):
             assert report.weight_bytes == pytest.approx(share, rel=0.04)
             assert report.kv_bytes == pool == llm.stats().kv_bytes / (shards * stages)
-            assert report.fused == (kind == "dense")
+            assert report.fused
         processes = [psutil.Process(process.pid) for process in workers(llm).processes]
         addresses = {connection.laddr.ip for process in processes for connection in process.net_connections()}
         assert addresses == {"127.0.0.1"}
