@@ -48,7 +48,7 @@ def compute(op: RowOp, values: dict[Value, Tensor], like: Tensor) -> Tensor:
             inside = grouped(places, groups).nan_to_num().clamp(0, x.width // groups - 1)
             return grouped(x, groups).gather(2, inside.long()).flatten(1)
         case Put(_, x, places, new, groups):
-            result, columns = grouped(x, groups), torch.arange(x.width // groups, device=like.device)
+            result, every = grouped(x, groups), torch.arange(x.width // groups, device=like.device)
             for place, value in zip(grouped(places, groups).split(1, 2), grouped(new, groups).split(1, 2), strict=True):
-                result = torch.where(columns == place, value, result)
+                result = torch.where(every == place, value, result)
             return result.flatten(1)

@@ -39,7 +39,7 @@ class Fusion:
         """The calls of attention that are left in layers' own code, by their place among all."""
         return self._plan.own_attentions
 
-    def has_all_sums(self, shadow: nn.Module) -> bool:
+    def has_all_sums(self, shadow: Any) -> bool:
         """Whether torch is left with nothing whose rounding depends on the batch, once the kernels have the linears."""
         around = map(shadow.get_submodule, self._plan.around)
         harmless = all(isinstance(each, nn.Embedding) or not each._parameters or linears.read(each) for each in around)

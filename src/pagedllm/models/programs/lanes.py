@@ -112,7 +112,7 @@ class Sketch:
         return value
 
     def map(self, name: str, dtype: torch.dtype, *operands: Tensor | float) -> Tensor:
-        given = torch.broadcast_tensors(*(x if isinstance(x, Tensor) else self.filled(x) for x in operands))  # type: ignore[no-untyped-call]
+        given = torch.broadcast_tensors(*(x if isinstance(x, Tensor) else self.filled(x) for x in operands))
         arranged, width, lanes_of = self.arrange(*(each.reshape(-1, 1) for each in given))
         self.add(Map(out := self.value(width, dtype), name, tuple(arranged)))
         return lanes_of(out).view(given[0].shape)

@@ -55,7 +55,7 @@ class _Lowering:
         self._inside(call)
         if any(isinstance(leaf, Slot) for _, leaf in leaves(call.result)):
             raise UntraceableError("it returns more than tensors")
-        outputs = {}
+        outputs: dict[Ref, tuple[Value, Rows]] = {}
         for ref in refs_in(call.result):
             value, rows = twins.give_out(ref)
             if any(value == given for given, _ in (*inputs.values(), *outputs.values())):

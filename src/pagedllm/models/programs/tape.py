@@ -102,7 +102,7 @@ class Tape:
         result = forward(*arguments, **named)
         with self.paused():
             kept = versions == [tensor._version for tensor in given]
-            views = any(torch._C._is_alias_of(new, old) for new in tensors_in(result) for old in given)
+            views = any(share_memory(new, old) for new in tensors_in(result) for old in given)
             within = name.removeprefix(self._visit.name).lstrip(".")
             outer.append(Span(within, *frozen, self._freeze(result), tuple(self._events), kept and not views))
         self._events = outer
@@ -176,6 +176,10 @@ def tensors_in(item: Any) -> list[Tensor]:
     return [tensor for each in inner for tensor in tensors_in(each)]
 
 
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
 def _writes(function: Any) -> bool:
     return not isinstance(function, str) and function._schema.is_mutable
 
@@ -188,7 +192,7 @@ def _is_composite(function: Any) -> bool:
 
 class _Ops(TorchDispatchMode):
     def __init__(self, tape: Tape) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._tape = tape
 
     @classmethod

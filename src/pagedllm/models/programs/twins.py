@@ -10,6 +10,7 @@ from pagedllm.models.programs import pairs
 from pagedllm.models.programs.calls import Rows, Weight
 from pagedllm.models.programs.events import Event, Form, Ref, Slot, Trace, refs_in, thaw
 from pagedllm.models.programs.lanes import Sketch, UntraceableError
+from pagedllm.models.programs.tape import share_memory
 from pagedllm_kernels import DTYPES
 from pagedllm_kernels.program import Load, Value
 
@@ -80,7 +81,7 @@ class Twins:
             size > 1 and not step for size, step in zip(found.shape, found.stride(), strict=True)
         ):
             return False
-        return not any(torch._C._is_alias_of(found, other) for other in (*self._given, *self._loaded.values()))
+        return not any(share_memory(found, other) for other in (*self._given, *self._loaded.values()))
 
     def give_up(self, ref: Ref, error: UntraceableError) -> None:
         self._known[ref] = self.sketch.filled(error, self.form(ref).shape)
