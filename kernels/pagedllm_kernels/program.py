@@ -235,13 +235,10 @@ def writes(step: Step | RowOp) -> tuple[Value, ...]:
 def tensors_of(part: object) -> list[Tensor]:
     """The user's tensors in a program, a step or a weight, each once."""
     found: dict[int, Tensor] = {}
-
-    def visit(item: object) -> None:
-        if isinstance(item, Tensor):
+    pending = [part]
+    while pending:
+        if isinstance(item := pending.pop(), Tensor):
             found[id(item)] = item
         elif isinstance(item, tuple) and not isinstance(item, Value | Pick | Map):
-            for inner in item:
-                visit(inner)
-
-    visit(part)
+            pending += reversed(item)
     return list(found.values())

@@ -24,6 +24,10 @@ MIXES = "it mixes tokens, or goes by their place in the row"
 class UntraceableError(Exception):
     """It says what a program cannot express."""
 
+    def copy(self) -> "UntraceableError":
+        """Without the frames. One that is kept would make a cycle of them, and keep the weights alive."""
+        return type(self)(*self.args)
+
 
 class MixesTokensError(UntraceableError):
     """Such code gives another answer on a packed row."""
@@ -52,10 +56,11 @@ class Sketch:
 
     def lane_of(self, source: float | UntraceableError) -> int:
         """That of a constant, or of a number that is not known. Computing with the second raises it."""
-        key = source if isinstance(source, UntraceableError) else repr(float(source))
+        source = source.copy() if isinstance(source, UntraceableError) else float(source)
+        key = repr(source)
         if key not in self._known:
             self._known[key] = len(self._sources) << _SOURCE
-            self._sources.append(source if isinstance(source, UntraceableError) else float(source))
+            self._sources.append(source)
         return int(self._known[key])
 
     def filled(self, source: float | UntraceableError, shape: Sequence[int] = ()) -> Tensor:
@@ -64,7 +69,7 @@ class Sketch:
     def require_known(self, lanes: Tensor) -> None:
         for number in np.unique(lanes.numpy() >> _SOURCE):
             if isinstance(source := self._sources[number], UntraceableError):
-                raise source
+                raise source.copy()
 
     def arrange(self, *operands: Tensor) -> tuple[list[Value | float], int, Callable[[Value], Tensor]]:
         """Each operand is `[items, any]`, and an item's lanes are computed together.
@@ -132,7 +137,7 @@ class Sketch:
         found: list[Value | float] = []
         for number in distinct:
             if isinstance(source := self._sources[number], UntraceableError):
-                raise source
+                raise source.copy()
             found.append(source)
         first = found[0]
         whole = not isinstance(first, Value) or np.array_equal(columns, np.arange(first.width))

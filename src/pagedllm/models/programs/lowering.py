@@ -82,7 +82,7 @@ class _Lowering:
             try:
                 self._call(span.name, span, f"{span.name}, as {error}")
             except UntraceableError:
-                raise error from None
+                raise error.copy() from None
 
     def _event(self, event: Event) -> None:
         function = event.function
@@ -171,14 +171,14 @@ class _Lowering:
         sizes = [leaf for _, leaf in leaves(event.arguments) + leaves(event.named) if type(leaf) is int and leaf > 0]
         dtypes = {self._forms[ref.number].dtype for ref in refs_in(event.result)}
         if any(size % self._sketch.tokens == 0 for size in sizes):
-            raise error
+            raise error.copy()
         if not (dtypes <= {*DTYPES, torch.bool} or name in _GIVE_PLACES):
-            raise error
+            raise error.copy()
         try:
             self._call(event.function, event, name)
         except MixesTokensError:
             # It may only be routing by what was counted over all tokens, which changes no answer.
-            raise error from None
+            raise error.copy() from None
 
     def _call(self, function: Any, event: Event | Span, label: str) -> None:
         twins, given = self._twins, leaves(event.arguments) + leaves(event.named)

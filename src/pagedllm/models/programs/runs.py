@@ -98,7 +98,7 @@ def _lowered(trace: Trace) -> Lowered | UntraceableError:
     try:
         found = lower(trace)
     except UntraceableError as error:
-        return UntraceableError(*error.args)  # without the frames
+        return error.copy()
     steps = needed(found.steps, [value for value, _ in found.outputs.values()])
     read = {value for step in steps for value in reads(step)}
     inputs = {ref: given for ref, given in found.inputs.items() if given[0] in read}

@@ -71,6 +71,12 @@ class Tape:
         finally:
             self._paused = before
 
+    def finish(self) -> list[Visit]:
+        """Stand-ins in cycles may outlive the trace, so the tape lets go of the weights."""
+        visits, self.visits, self._visit = self.visits, [], None
+        self._makers.clear()
+        return visits
+
     def add_states(self, states: Mapping[StateName, Tensor]) -> None:
         self._states |= {id(state): (name, state) for name, state in states.items()}
 

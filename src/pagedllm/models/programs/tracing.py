@@ -49,7 +49,8 @@ def trace(paged: PagedModel) -> list[Visit]:
     finally:
         for module, slot in wrapped:
             del vars(module)[slot]  # each is a cycle, which would keep the weights alive
-    return tape.visits
+        visits = tape.finish()
+    return visits
 
 
 def is_layer(shadow: nn.Module, name: str) -> bool:
@@ -67,12 +68,10 @@ def _units(module: nn.Module, prefix: str = "") -> Iterator[str]:
 
 
 def _token_count(paged: PagedModel) -> int:
-    settings = (value for module in paged.shadow.modules() for value in vars(module).values())
+    settings = (x for module in paged.shadow.modules() for name, x in vars(module).items() if name != "layer_idx")
     sizes = {size for tensor in paged.shadow.parameters() for size in tensor.shape}
     sizes |= {value for value in settings if type(value) is int and value > 0}
     sizes |= {size for layer in paged.layers for size in (layer.kv_heads, layer.key_dim, layer.value_dim)}
-    # The layers' own numbers are among these, and no width.
-    sizes -= {getattr(module, "layer_idx", None) for module in paged.shadow.modules()}
     return next((prime for prime in _PRIMES if all(size % prime for size in sizes)), _PRIMES[-1])
 
 
