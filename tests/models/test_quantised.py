@@ -1,10 +1,11 @@
-"""Models that bitsandbytes and torchao have quantised, with the real libraries."""
+"""Models that bitsandbytes, torchao and compressed-tensors have quantised, with the real libraries."""
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
 
 import pagedllm
+import quantisers
 import tiny
 from pagedllm import LLM
 from pagedllm.engine import registry
@@ -135,3 +136,39 @@ def test_generating_leaves_nf4_trainable(folders, training):
         one(tokens, labels=tokens).loss.backward()
     for actual, expected in zip(model.parameters(), untouched.parameters(), strict=True):
         torch.testing.assert_close((actual.data, actual.grad), (expected.data, expected.grad), atol=0, rtol=0)
+
+
+def compressed(folder, *settings):
+    model = tiny.model(intermediate_size=128)
+    compressor = quantisers.compress(model, *settings)
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    compressor.update_config(folder)
+    return [AutoModelForCausalLM.from_pretrained(folder) for _ in range(2)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["awq", "fp8"])
+def test_a_compressed_checkpoint_stays_packed_until_stock_runs_it(tmp_path, kind):
+    model, stock = compressed(tmp_path, *quantisers.COMPRESSED[kind])
+    before, llm = checksums(model), LLM(model)
+
+    assert_llm_is_stock(llm, stock, "torchao")
+
+    assert checksums(model) == before
+    assert registry.attachment(model).engine(model).model.fused
+    assert torch.equal(tiny.stock_logprobs(model, ROWS[0]), tiny.stock_logprobs(stock, ROWS[0]))
+    assert checksums(model) != before
+
+    assert_llm_is_stock(llm, stock, "torchao")
+
+    engine = registry.attachment(model).engine(model)
+    assert engine.model.fused
+    assert registry.attachment(model).engine(model) is engine
+
+
+def test_one_scale_for_a_whole_batchs_activations_is_refused(tmp_path):
+    inputs = {"num_bits": 8, "strategy": "tensor", "dynamic": True}
+    model, _ = compressed(tmp_path, *quantisers.COMPRESSED["bytewise-int8"], inputs)
+    with pytest.raises(pagedllm.UnsupportedError, match="one scale for a whole batch"):
+        model.generate(**tiny.padded(ROWS), max_new_tokens=2, backend="paged")

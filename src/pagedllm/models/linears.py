@@ -44,8 +44,9 @@ def _read(module: Any) -> Reading | None:
     if isinstance(installed, functools.partial) and installed.func is _linear:
         return None if hooks(module) else installed.args[1]
     if not is_plain_or_placed(module):
-        return compressed_tensors.read(module)
-    return dense.read(module) or torchao.read(module) or bitsandbytes.read(module) or peft.read(module, _read)
+        return None
+    base = dense.read(module) or torchao.read(module) or bitsandbytes.read(module) or compressed_tensors.read(module)
+    return base or peft.read(module, _read)
 
 
 def _linear(kernels: Kernels, reading: Reading, invariant: bool, *args: Tensor, **named: Tensor) -> Tensor:

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from pagedllm.errors import UnsupportedError
-from pagedllm.models.readers import dense
 from pagedllm.models.readers.common import Reading, is_class, quantised
-from pagedllm.models.user_code import forward_slot, is_plain_or_placed
+from pagedllm.models.user_code import forward_slot
 from pagedllm_kernels import FP8, Quantisation
 
 _BYTEWISE = ("int-quantized", "float-quantized", "naive-quantized")
@@ -24,14 +23,21 @@ _BYTEWISE = ("int-quantized", "float-quantized", "naive-quantized")
 _TENSORS = {"weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "bias"}
 
 
+class PackedLinear(nn.Linear):
+    """What a shadow's linear becomes if its packed weight can be read, so that it is a plain module like any other."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _unpacking(nn.Linear.forward, self, input)
+
+
 def read(module: Any) -> Reading | None:
-    scheme = _scheme(module)
-    if type(module) is not nn.Linear or scheme is None or rounds_activations(module) or not _only_wrapped(module):
-        return None
-    if module.quantization_status == "decompressed":
-        return dense.read(module)
+    return _read(module) if type(module) is PackedLinear else None
+
+
+def _read(module: Any) -> Reading | None:
+    scheme = module.quantization_scheme
     tensors = {name: tensor for name, tensor in (module._parameters | module._buffers).items() if tensor is not None}
-    if module.quantization_status != "compressed" or scheme.weights is None or not tensors.keys() <= _TENSORS:
+    if scheme.weights is None or not tensors.keys() <= _TENSORS:
         return None
     settings, columns, depth = scheme.weights, module.out_features, module.in_features
     codes, scales = tensors.get("weight_packed", tensors.get("weight")), tensors.get("weight_scale")
@@ -69,8 +75,17 @@ def adapt(twin: nn.Module) -> None:
             "This model quantises its activations with one scale for a whole batch, so each request would change the "
             'others\' answers. Use backend="transformers", or a checkpoint with static scales or one for each token.'
         )
-    own = vars(twin).get(slot := forward_slot(twin))
-    if _scheme(twin) is not None and twin.quantization_status == "compressed" and isinstance(own, MethodType):
+    if _scheme(twin) is None:
+        return
+    own: Any = vars(twin).get(slot := forward_slot(twin))
+    is_linear = type(twin) is nn.Linear and _written_as(own, "set_forward_quantized.<locals>.quantized_forward")
+    packed, unpacked = (twin.quantization_status == status for status in ("compressed", "decompressed"))
+    if is_linear and not rounds_activations(twin) and (unpacked or (packed and _read(twin))):
+        twin.__class__ = PackedLinear if packed else nn.Linear
+        vars(twin)[slot] = MethodType(type(twin).forward, twin)
+        if slot == "forward":
+            del vars(twin)[slot]
+    elif packed and isinstance(own, MethodType):
         vars(twin)[slot] = functools.partial(_unpacking, own.__func__, copy.copy(twin))
 
 
@@ -79,9 +94,8 @@ def _unwrap(twin: Any) -> None:
     if str(cache.onload_device) != str(cache.offload_device):
         raise UnsupportedError("compressed-tensors has offloaded some of this model's weights. Load it whole.")
     state.update(_parameters=dict(cache.offloaded_values), _buffers=dict(twin._buffers.offloaded_values))
-    wrapper, inner = getattr(state.get("forward"), "__func__", None), state.get("_original_forward_func")
-    if inner is not None and getattr(wrapper, "__wrapped__", None) is inner:
-        state["forward"] = MethodType(inner, twin)
+    if _written_as(state.get("forward"), "offload_module.<locals>.forward"):
+        state["forward"] = MethodType(inner := state["_original_forward_func"], twin)
         if inner is type(twin).forward:
             del state["forward"]
 
@@ -104,17 +118,6 @@ def _activations(module: nn.Module) -> list[Any]:
     return [] if scheme is None else [each for each in (scheme.input_activations, scheme.output_activations) if each]
 
 
-def _only_wrapped(module: nn.Module) -> bool:
-    """Whether it would be plain, but for the `forward` that the library gives to each quantised module."""
-    wrapper = vars(module).get(slot := forward_slot(module))
-    if isinstance(wrapper, functools.partial) and wrapper.func is _unpacking:
-        wrapper = wrapper.args[0]
-    wrapper = getattr(wrapper, "__func__", wrapper)
-    is_own = getattr(getattr(wrapper, "__code__", None), "co_name", None) == "quantized_forward"
-    if not is_own or getattr(wrapper, "__wrapped__", None) is not nn.Linear.forward:
-        return False
-    bare = copy.copy(module)
-    del vars(bare)[slot]
-    if slot != "forward":
-        vars(bare)[slot] = MethodType(nn.Linear.forward, bare)
-    return is_plain_or_placed(bare)
+def _written_as(function: Any, name: str) -> bool:
+    """A wrapper takes the name of what it wraps, but its code does not."""
+    return getattr(getattr(function, "__code__", None), "co_qualname", None) == name
