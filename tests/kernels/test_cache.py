@@ -23,6 +23,7 @@ class Case:
     value_layout: str = "fused"
     first_page: int = 0
     fp8: bool = False
+    in_order: bool = False  # as a prompt's slots are
 
 
 CASES = {
@@ -41,6 +42,8 @@ CASES = {
     "wider-keys": Case(key_dim=192, dtype=torch.bfloat16),
     "odd-heads": Case(kv_heads=5, key_dim=7, value_dim=13, dtype=torch.float32),
     "head-512": Case(kv_heads=1, key_dim=512, value_dim=512),
+    "prompt-bf16": Case(dtype=torch.bfloat16, in_order=True),
+    "prompt-fp8-odd-heads": Case(kv_heads=3, page_size=32, key_dim=43, value_dim=21, fp8=True, in_order=True),
     "past-element-2**31": Case(first_page=2**31 // (2 * 16 * 128)),
 }
 
@@ -54,6 +57,9 @@ def make_inputs(case):
     generator = torch.Generator().manual_seed(0)
     key = torch.randn(case.tokens, case.kv_heads, case.key_dim, generator=generator).to(case.dtype)
     value = torch.randn(case.tokens, case.kv_heads, case.value_dim, generator=generator).to(case.dtype)
+    if case.in_order:
+        value[20, 0, 3] = torch.nan
+        return key, value, torch.arange(case.tokens) + 13
     return key, value, torch.randperm(PAGES * case.page_size, generator=generator)[: case.tokens]
 
 

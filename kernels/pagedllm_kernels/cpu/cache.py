@@ -13,11 +13,31 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels.cpu.launches import Argument, Op, launch
-from pagedllm_kernels.cpu.simd import ELEMENTS, FP32, INT32, LANES, advance, parts, pointer, read, write
+from pagedllm_kernels.cpu.narrowing import store_rounded
+from pagedllm_kernels.cpu.simd import (
+    ELEMENTS,
+    FP32,
+    INT32,
+    INT64,
+    LANES,
+    advance,
+    compiled,
+    lane,
+    load,
+    parts,
+    pointer,
+    read,
+    scratch,
+    splat,
+    total,
+    write,
+)
 from pagedllm_kernels.cpu.threads import claim, compile_kernel
+from pagedllm_kernels.cpu.tiles import transpose_tile
 
 # A task takes one head of so many tokens, which in a prompt fill whole cache lines of keys.
 _TASK_TOKENS = 16
+_TURNED = LANES * LANES
 _NAN = np.float32("nan")
 
 
@@ -76,21 +96,62 @@ def _kernel(dtype: torch.dtype) -> Any:
         key_dim, kv_heads, page_size, value_dim, value_row = args[7], args[8], args[9], args[10], args[11]
         task = claim(args)
         while task < parts(tokens, _TASK_TOKENS) * kv_heads:
-            first, head = task // kv_heads * _TASK_TOKENS, task % kv_heads
-            for token in range(first, min(first + _TASK_TOKENS, tokens)):
-                if slots[token] < 0:
+            token, head = task // kv_heads * _TASK_TOKENS, task % kv_heads
+            end = min(token + _TASK_TOKENS, tokens)
+            while token < end:
+                slot, row = slots[token], token * kv_heads + head
+                page, offset = slot // page_size * kv_heads + head, slot & (page_size - 1)
+                # In a prompt, a vector's worth of tokens lie side by side in a page.
+                count = LANES if token + LANES <= end and offset + LANES <= page_size else 1
+                for later in range(1, count):
+                    count = count if slots[token + later] == slot + later else 1
+                token += count
+                if slot < 0:
                     continue
-                page, offset, row = slots[token] // page_size, slots[token] % page_size, token * kv_heads + head
-                target = advance(value_cache, ((page * kv_heads + head) * page_size + offset) * value_row)
-                finite = True
-                for index in range(value_dim):
-                    write(target, index, value[row * value_dim + index])
-                    finite &= abs(read(target, index)) < math.inf
-                for index in range(0 if finite else value_dim):
-                    write(target, index, 0)
-                target = advance(key_cache, (page * kv_heads + head) * key_dim * page_size + offset)
-                for index in range(key_dim):
-                    write(target, index * page_size, key[row * key_dim + index] if finite else _NAN)
+                keys = advance(key_cache, page * key_dim * page_size + offset)
+                _write_keys(advance(key, row * key_dim), kv_heads * key_dim, keys, page_size, count, key_dim, element)
+                for later in range(count):
+                    values = advance(value_cache, (page * page_size + offset + later) * value_row)
+                    if not _write_value(advance(value, (row + later * kv_heads) * value_dim), values, value_dim):
+                        for index in range(key_dim):
+                            write(keys, index * page_size + later, _NAN)
             task = claim(args)
 
     return compile_kernel(write_kv, dtype)
+
+
+@compiled
+def _write_keys(source: Any, stride: int, target: Any, page_size: int, count: int, dim: int, element: Any) -> None:
+    """Of one token, or of `LANES` of them."""
+    turned, rows, rounded = scratch(_TURNED, FP32), scratch(LANES, INT64), scratch(LANES, element)
+    for token in range(LANES):
+        rows[token] = token * stride
+    for first in range(0, dim - LANES + 1, LANES):
+        if count == 1:
+            store_rounded(rounded, 0, load(source, first))
+            for index in range(LANES):
+                target[(first + index) * page_size] = rounded[index]
+        else:
+            transpose_tile(advance(source, first), rows, turned, LANES)
+            for index in range(LANES):
+                store_rounded(target, (first + index) * page_size, load(turned, index * LANES))
+    for index in range(dim & -LANES, dim):
+        for token in range(count):
+            write(target, index * page_size + token, source[token * stride + index])
+
+
+@compiled
+def _write_value(source: Any, target: Any, dim: int) -> bool:
+    """Whether it is finite as it is stored. If not, it becomes zeros."""
+    # Zero times a number is zero only if that is finite.
+    zeros = splat(0)
+    for index in range(0, dim - LANES + 1, LANES):
+        store_rounded(target, index, load(source, index))
+        zeros = zeros + load(target, index) * splat(0)
+    finite: bool = lane(total(zeros), 0) == 0
+    for index in range(dim & -LANES, dim):
+        write(target, index, source[index])
+        finite &= abs(read(target, index)) < math.inf
+    for index in range(0 if finite else dim):
+        write(target, index, 0)
+    return finite

@@ -38,7 +38,7 @@ class Decoder:
         given.append(0 if context.adapters is None else context.adapters.data_ptr())
         given += batch.query_starts.data_ptr(), batch.table_rows.data_ptr(), len(batch.table_rows)
         layouts = {id(layout): layout for layout in context.layouts}
-        plans = {key: Plan(layout.batch, tokens, *lowering.largest, self._invariant) for key, layout in layouts.items()}
+        plans = {key: Plan(layout.batch, tokens, *lowering.largest) for key, layout in layouts.items()}
         for (keys, values), layout in zip(context.caches, context.layouts, strict=True):
             given += keys.data_ptr(), values.data_ptr(), layout.slots.data_ptr(), *plans[id(layout)].arguments
         given += map(Tensor.data_ptr, weights)

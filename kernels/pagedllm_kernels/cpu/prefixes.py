@@ -1,59 +1,67 @@
-"""Planning a step's attention: which starts of contexts get a pass of their own, and in how many segments."""
+"""Where contexts are cut, and which of their segments a step takes in a pass of their own.
 
-import math
+Every context is cut at the same positions. Each *segment* has a softmax of its own, and those are merged in order.
+Inside one, the softmax advances a *part* at a time. So any thread may take any segment, and a request may take over
+from its group after any part, with no change to the bits.
+"""
 
 import torch
 
-from pagedllm_kernels.contract import AttentionBatch, SharedPrefixes
+from pagedllm_kernels.contract import AttentionBatch
+from pagedllm_kernels.cpu.simd import compiled
+from pagedllm_kernels.cpu.softmax import PART, record_size
 
+_LEAST_SEGMENT = 4 * PART
+# Segments double in length after twice so many, and then after each so many. So a long context leaves few records.
+_EQUAL_SEGMENTS = 8
 _TASKS_PER_THREAD = 3
-_LEAST_SEGMENT = 128
-_MOST_SEGMENTS = 32
-# With more rows than this, a request has tasks enough of its own.
-_FEW_ROWS = 16
-# A row's partial result is its sums, and then a cache line for its peak and its mass.
-PARTIAL_EXTRA = 16
+# With more tokens than this, a request has tasks enough of its own.
+_FEW_TOKENS = 16
+
+
+def _segment_of(position: int) -> int:
+    skipped, length = 0, _LEAST_SEGMENT
+    while position >= 2 * _EQUAL_SEGMENTS * length:
+        skipped, length = skipped + _EQUAL_SEGMENTS, 2 * length
+    return skipped + position // length
+
+
+segment_of = compiled(_segment_of)
+
+
+@compiled
+def segment_start(segment: int) -> int:
+    doublings = max(segment // _EQUAL_SEGMENTS - 1, 0)
+    return (segment - doublings * _EQUAL_SEGMENTS) * _LEAST_SEGMENT << doublings
 
 
 class Plan:
-    """It keeps alive what its `arguments` point to.
+    """It serves any layer with no more `heads` and no longer a `value_row`, and keeps alive the records that it names.
 
     A shared prefix is read once for its whole group. Where there are too few requests to occupy the threads, each
-    one's past is treated as the prefix of a group of its own, so that it can be split.
+    one's whole context is treated as the prefix of a group of its own, so that it can be split.
     """
 
-    SIZE = 13
+    SIZE = 14
 
-    def __init__(
-        self, batch: AttentionBatch, tokens: int, heads: int, kv_heads: int, value_row: int, invariant: bool
-    ) -> None:
-        requests, threads = len(batch.table_rows), torch.get_num_threads()
+    def __init__(self, batch: AttentionBatch, tokens: int, heads: int, kv_heads: int, value_row: int) -> None:
+        requests, threads, shared = batch.table_rows.shape[0], torch.get_num_threads(), batch.shared
         tensors = (batch.query_starts, batch.context_lengths, batch.page_table, batch.table_rows)
-        self.arguments = [*(tensor.data_ptr() for tensor in tensors), requests, batch.page_table.shape[1]]
-        prefixes, groups, wanted = (
-            None if invariant else batch.shared,
-            0,
-            math.ceil(_TASKS_PER_THREAD * threads / kv_heads),
-        )
-        if prefixes is not None:
-            groups = int(prefixes.starts.diff().count_nonzero())
-        elif not invariant and threads > 1 and 0 < 2 * requests <= wanted and _is_long_and_thin(batch):
-            order = torch.arange(requests + 1, dtype=torch.int32, device="cpu")
-            prefixes, groups = SharedPrefixes(batch.context_lengths - batch.query_starts.diff(), order, order), requests
-        self.has_prefixes = groups > 0
-        if prefixes is None or not groups:
-            self.arguments += [0] * 7
+        self.arguments = [*[tensor.data_ptr() for tensor in tensors], requests, batch.page_table.shape[1]]
+        longest = 0
+        if shared is not None:
+            longest, span = max(shared.lengths.tolist(), default=0) // PART * PART, 1
+            # Rows under a window see different parts of a shared prefix, or none of it.
+            groups = (*[tensor.data_ptr() for tensor in shared], shared.starts.shape[0] - 1, 0)
+        elif threads > 1 and 0 < 2 * requests <= -(-_TASKS_PER_THREAD * threads // kv_heads):
+            longest, span = max(batch.context_lengths.tolist()), min(batch.max_query_length, tokens)
+            longest *= longest > _LEAST_SEGMENT and span <= _FEW_TOKENS
+            groups = (0, 0, 0, requests, requests)
+        self.has_prefixes = longest > 0
+        if not self.has_prefixes:
+            self.arguments += [0] * (self.SIZE - len(self.arguments))
             return
-        segments = max(
-            1, min(math.ceil(wanted / groups), int(prefixes.lengths.max()) // _LEAST_SEGMENT, _MOST_SEGMENTS)
-        )
-        partials = torch.empty(tokens * heads * segments, value_row + PARTIAL_EXTRA, dtype=torch.float32, device="cpu")
-        self._tensors = (*prefixes, partials)
-        # Rows under a window see different parts of a shared prefix, or none of it.
-        listed = len(prefixes.starts) - 1
-        counts = listed, 0 if prefixes is batch.shared else listed
-        self.arguments += [*(tensor.data_ptr() for tensor in self._tensors), segments, *counts]
-
-
-def _is_long_and_thin(batch: AttentionBatch) -> bool:
-    return batch.max_query_length <= _FEW_ROWS and max(batch.context_lengths.tolist()) >= 2 * _LEAST_SEGMENT
+        segments = _segment_of(longest - 1) + 1
+        size = requests * span * heads * segments * record_size(value_row)
+        self._records = torch.empty(size, dtype=torch.float32, device="cpu")
+        self.arguments += [self._records.data_ptr(), span, segments, *groups]

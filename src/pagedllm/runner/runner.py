@@ -52,7 +52,9 @@ class Runner:
         self._most_slots = 0
         self.depth = steps_ahead(model)
         self.pool = Pool(model, options.block_size)
-        self._finder = None if model.invariant or model.paging.windows[0] else GroupFinder(options.block_size)
+        # Only a GPU's attention has to give up shared prefixes to be invariant.
+        shares = not (model.invariant and self._gpus) and not model.paging.windows[0]
+        self._finder = GroupFinder(options.block_size) if shares else None
         ample = max(_AMPLE_SEATS, options.max_num_seqs), -(-self._longest // options.block_size)
         room = ample if self._gpus else (1, 1)
         self._seats = self._on_callers_thread(lambda: Seats(model.device, model.placement.parts, room))
