@@ -53,6 +53,10 @@ class ProductTiles(NamedTuple):
     stages: int
     # Given no limit, NVIDIA's assembler may spill to stay under a low one of its own.
     registers: int | None = None
+    ranks: int = 16  # of an adapter, at a time
+    shares: int = 1  # of the depth, in the product with an adapter's `down`
+    precision: str = "ieee"  # of the fp32 product with its `up`
+    deal: int = 0  # see `dealing.py`
 
 
 class Products(NamedTuple):
@@ -63,21 +67,33 @@ class Products(NamedTuple):
     large: tuple[ProductTiles, ProductTiles]
     few_rows: int  # past this many, a lone product is left to the vendor's library
     tensor_cores: bool = True
+    # The rest is for adapters and quantised weights.
+    packed: ProductTiles | None = None  # for streaming 4-bit codes past a few rows. Bytes take half the depth.
+    room: int = 80 * 1024  # the bytes of a program's tiles, in all its stages
+    most_ranks: int = 32
+    wide_precision: str = "ieee"  # the quickest that is about as exact as fp32
+    typed_registers: int | None = None  # for a short tile, so that three programs share a multiprocessor
 
 
 # A short tile takes 16 KB of weights a stage, and leaves room for several programs on a multiprocessor.
 _SHORT = ProductTiles(16, 64, 128, 4, 3, 128), ProductTiles(16, 32, 128, 4, 3, 128)
+_PACKED = ProductTiles(16, 64, 128, 4, 5, deal=8)
 _NVIDIA_PRODUCTS = Products(
     _SHORT,
     (ProductTiles(64, 64, 64, 4, 5, 255), ProductTiles(64, 32, 64, 4, 5, 255)),
     (ProductTiles(128, 128, 64, 8, 3), ProductTiles(128, 64, 64, 8, 3)),
     few_rows=64,
+    packed=_PACKED,
+    room=96 * 1024,
+    most_ranks=64,
+    wide_precision="tf32x3",
+    typed_registers=168,
 )
-_HOPPER_PRODUCTS = Products(
-    _SHORT,
-    (ProductTiles(64, 64, 128, 4, 3), ProductTiles(64, 64, 64, 4, 4)),
-    (ProductTiles(128, 256, 64, 8, 4), ProductTiles(128, 128, 64, 8, 4)),
-    few_rows=64,
+_HOPPER_PRODUCTS = _NVIDIA_PRODUCTS._replace(
+    medium=(ProductTiles(64, 64, 128, 4, 3), ProductTiles(64, 64, 64, 4, 4)),
+    large=(ProductTiles(128, 256, 64, 8, 4), ProductTiles(128, 128, 64, 8, 4)),
+    packed=_PACKED._replace(deal=2),
+    room=112 * 1024,
 )
 _AMD_PRODUCTS = Products(
     (ProductTiles(16, 64, 128, 4, 2), ProductTiles(16, 32, 128, 2, 2)),
@@ -88,7 +104,7 @@ _AMD_PRODUCTS = Products(
 _SCALAR = ProductTiles(16, 64, 32, 4, 3), ProductTiles(16, 32, 32, 4, 3)
 _FP32_PRODUCTS = Products(_SCALAR, _SCALAR, _SCALAR, few_rows=16, tensor_cores=False)
 # The library does use these cards' tensor cores. Without them, even one tile of rows is bound by arithmetic.
-_BEFORE_AMPERE_PRODUCTS = _FP32_PRODUCTS._replace(few_rows=0)
+_BEFORE_AMPERE_PRODUCTS = _FP32_PRODUCTS._replace(few_rows=0, packed=ProductTiles(4, 64, 64, 4, 2))
 
 
 class Chip(NamedTuple):
@@ -97,6 +113,7 @@ class Chip(NamedTuple):
     tall_attention: dict[tuple[int, int], Tiles]
     products: dict[int, Products]  # by bytes an element
     converts_fp8: bool = False
+    permutes_bytes: bool = False  # with PTX's `prmt`
 
 
 def padded(dim: int) -> int:
@@ -119,8 +136,10 @@ def chip_of(device: torch.device) -> Chip:
         target = triton.runtime.driver.active.get_current_target()
     if target.backend == "hip":
         return Chip(processors, _AMD, {}, {2: _AMD_PRODUCTS, 4: _FP32_PRODUCTS})
+    products = {2: _BEFORE_AMPERE_PRODUCTS if target.arch < 80 else _NVIDIA_PRODUCTS, 4: _FP32_PRODUCTS}
+    chip = Chip(processors, _NVIDIA, _NVIDIA_TALL, products, converts_fp8=target.arch >= 89, permutes_bytes=True)
     if target.arch < 80:
-        return Chip(processors, _BEFORE_AMPERE, {}, {2: _BEFORE_AMPERE_PRODUCTS, 4: _FP32_PRODUCTS})
+        return chip._replace(attention=_BEFORE_AMPERE, tall_attention={})
     if target.arch == 90:
-        return Chip(processors, _HOPPER, _HOPPER_TALL, {2: _HOPPER_PRODUCTS, 4: _FP32_PRODUCTS}, converts_fp8=True)
-    return Chip(processors, _NVIDIA, _NVIDIA_TALL, {2: _NVIDIA_PRODUCTS, 4: _FP32_PRODUCTS}, target.arch >= 89)
+        return chip._replace(attention=_HOPPER, tall_attention=_HOPPER_TALL, products=products | {2: _HOPPER_PRODUCTS})
+    return chip

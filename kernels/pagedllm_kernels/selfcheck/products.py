@@ -1,17 +1,26 @@
-"""The trials of the head and of experts. Their weights are too large to make up, so these read the model's own."""
+"""The trials of the head and of experts, and what every trial of a product needs.
+
+Those two have weights too large to make up, so they read the model's own.
+"""
 
 import functools
+import itertools
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from pagedllm_kernels import gpu, reference
-from pagedllm_kernels.contract import Adapter, Experts, Linear
+from pagedllm_kernels.contract import DTYPES, Adapter, Experts, Linear, Quantisation, ScaleCodes
 from pagedllm_kernels.gpu.library import library_project
-from pagedllm_kernels.gpu.matmul import products_for, suits_library
+from pagedllm_kernels.gpu.matmul import suits_library
+from pagedllm_kernels.gpu.product_tiles import products_for
+from pagedllm_kernels.gpu.tiles import chip_of, tiles_in
 from pagedllm_kernels.selfcheck.tolerance import difference
 from pagedllm_kernels.selfcheck.trial import EXPERTS, HEAD, Inputs, Judge, Trial, is_interpreted
+
+# The size of a random code's number.
+_TYPICAL_NUMBERS = {"int8": 80, "uint8": 80, "fp8": 100, "uint4": 5, "table4": 1}
 
 
 @dataclass(frozen=True)
@@ -26,9 +35,12 @@ class HeadTrial(Trial):
         return cls(head.weight.device, head, form_of(head), invariant)
 
     def run(self, judge: Judge) -> None:
-        inputs, weight = Inputs(self.device), self.head.weight
-        for rows in row_counts(self.head):
-            x = inputs.normal(rows, weight.shape[1], dtype=weight.dtype)
+        inputs, dtypes = Inputs(self.device), [self.head.weight.dtype]
+        if self.head.quantisation is not None:
+            # Codes do not show the dtype of their inputs. The interpreter has no arithmetic in bf16.
+            dtypes = [dtype for dtype in DTYPES if dtype != torch.bfloat16 or not is_interpreted()]
+        for dtype, rows in itertools.product(dtypes, row_counts(self.head)):
+            x = inputs.normal(rows, self.head.shape[1], dtype=dtype)
             if self.invariant or not suits_library(x, self.head):
                 judge.hold(
                     HEAD,
@@ -93,19 +105,52 @@ def random_like(part: Linear, inputs: Inputs) -> Linear:
         )
 
     depth = part.shape[1]
+    if part.quantisation is None:
+        part = part._replace(weight=like(part.weight, spread=depth**-0.5))
+    else:
+        part = _random_codes(part, part.quantisation, inputs)
     return part._replace(
-        weight=like(part.weight, spread=depth**-0.5),
         bias=None if part.bias is None else like(part.bias),
         adapters=tuple(map(adapter_like, part.adapters)),
     )
+
+
+def _random_codes(part: Linear, kind: Quantisation, inputs: Inputs) -> Linear:
+    def octets(count: int) -> Tensor:
+        return inputs.integers(tiles_in(count, 8), low=-(2**63), high=2**63 - 1).view(torch.uint8)[:count]
+
+    def bits_like(tensor: Tensor) -> Tensor:
+        return octets(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+
+    def near(size: float, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return inputs.normal(*shape, dtype=dtype, mean=size, spread=size / 3)
+
+    codes = octets(kind.columns * kind.depth * kind.bits // 8)
+    if kind.codes == "fp8":
+        codes.masked_fill_(codes & 0x7F == 0x7F, 0)  # NaN
+    scale = kind.depth**-0.5 / _TYPICAL_NUMBERS[kind.codes]
+    if (coded := kind.scale_codes) is None:
+        scales = near(scale, *kind.scales.shape, dtype=kind.scales.dtype)
+    else:
+        scales, table = bits_like(kind.scales), inputs.normal(256, dtype=torch.float32)
+        coded = ScaleCodes(table, near(scale / 3, *coded.factors.shape), near(scale, *coded.offset.shape))
+    zeros = None if kind.zeros is None else bits_like(kind.zeros)
+    table = None if kind.table is None else inputs.normal(16, dtype=torch.float32)
+    kind = kind._replace(scales=scales, zeros=zeros, table=table, scale_codes=coded)
+    return part._replace(weight=codes.view(part.weight.dtype).view(part.weight.shape), quantisation=kind)
 
 
 def row_counts(part: Linear) -> list[int]:
     """Those on both sides of each change of tiles, and of the last whose depth is split."""
     if is_interpreted():
         return [3]
-    products = products_for(part.weight, part)
-    edges = products.short[0].rows, products.medium[0].rows, products.few_rows
+    # A quantised weight's tiles go by its inputs, which may be in any precision.
+    tables = chip_of(part.weight.device).products
+    edges = set()
+    for products in tables.values() if part.quantisation else [products_for(part.weight, part)]:
+        edges |= {products.short[0].rows, products.medium[0].rows, products.few_rows}
+        if part.quantisation and products.packed:
+            edges.add(products.packed.rows)
     return sorted({1, *(edge + more for edge in edges for more in (0, 1))} - {0})
 
 
