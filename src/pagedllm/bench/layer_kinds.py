@@ -109,7 +109,6 @@ def _reloaded(model: Any, quantization_config: Any) -> Any:
         device_map={"": model.device},
         quantization_config=quantization_config,
     )
-    quantised.name_or_path = model.name_or_path  # it would be "None", which `LLM` would look for on the hub
     return quantised
 
 

@@ -77,7 +77,9 @@ def borrow(model: Any, dtype: str | torch.dtype, model_kwargs: dict[str, Any] | 
 
 def find_tokenizer(given: Any, model: Any, trust_remote_code: bool, model_kwargs: dict[str, Any] | None) -> Any:
     """The tokenizer that is given or named, else the model's own, else `None`."""
-    tokenizer = (model.name_or_path or None) if given is None else given
+    # transformers calls a model that it loaded from a state dict "None".
+    own = None if model.name_or_path in ("", "None") else model.name_or_path
+    tokenizer = own if given is None else given
     if isinstance(tokenizer, str | os.PathLike):
         places = (*_PLACES, *(("revision", "subfolder") if given is None else ()))
         arguments = {key: value for key, value in (model_kwargs or {}).items() if key in places}
