@@ -52,7 +52,7 @@ def test_the_benchmark_runs(run, tmp_path):
     tiny.model().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     assert "1 of 1 answers equal" in run(
-        "-m", "pagedllm", "bench", "--model", tmp_path, "--workload", "single", "--peer", "stock"
+        "-m", "pagedllm", "bench", "--model", tmp_path, "--workload", "single", "--peer", "stock", "--dtype", "float32"
     )
 
 

@@ -47,7 +47,19 @@ def test_a_mistake_ends_with_one_line(folder, tmp_path):
 
 @pytest.mark.slow
 def test_bench_reports_each_contender(folder):
-    result = run("bench", "--model", folder, "--workload", "shared", "--workload", "calls", "--repeats", "1")
+    result = run(
+        "bench",
+        "--model",
+        folder,
+        "--workload",
+        "shared",
+        "--workload",
+        "calls",
+        "--repeats",
+        "1",
+        "--dtype",
+        "float32",
+    )
     assert result.exit_code == 0, result.exception
     for line in (r"paged \d+\.\d%, contiguous", "shared: ", "floor ", r"stock, batches of \d+ .*x as fast"):
         assert re.search(line, result.stdout)

@@ -16,6 +16,7 @@ from pagedllm import LLM
 from pagedllm.models import experts, shards
 from pagedllm.models.shadow import make_shadow
 from pagedllm_kernels import Experts, reference
+from pagedllm_kernels.program import ExpertProduct
 
 FAMILIES = {
     "mixtral": {"num_local_experts": 4},
@@ -41,12 +42,18 @@ def products():
     kernels = pagedllm_kernels.for_device(torch.device("cpu"))
     if kernels is reference:
         pytest.skip("the Numba kernels do not support this processor")
-    with mock.patch.object(kernels, "expert_linear", wraps=kernels.expert_linear) as spy:
+    with (
+        mock.patch.object(kernels, "expert_linear", wraps=kernels.expert_linear) as spy,
+        mock.patch.object(kernels.Decoder, "run", autospec=True, side_effect=kernels.Decoder.run) as spy.programs,
+    ):
         yield spy
 
 
 def weights_read(products):
-    return {id(call.args[2].weight) for call in products.call_args_list}
+    """By a module's own call, or inside a program."""
+    steps = [step for call in products.programs.call_args_list for step in call.args[0]._program.steps]
+    parts = [step.part for step in steps if isinstance(step, ExpertProduct)]
+    return {id(part.weight) for part in parts + [call.args[2] for call in products.call_args_list]}
 
 
 def on_kernels(module, kernels=reference):
