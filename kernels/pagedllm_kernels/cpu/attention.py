@@ -143,18 +143,17 @@ def _kernel(dtype: torch.dtype, is_latent: bool) -> Any:
             if not count:
                 continue
             leader = members[group_starts[unit]] if is_first and is_shared else unit
-            tokens = starts[leader + 1] - starts[leader]
-            prefix = 0 if not groups else prefixes[leader] & -PART if is_shared else lengths[leader]
+            tokens, pages = starts[leader + 1] - starts[leader], advance(table, table_rows[leader] * table_width)
+            prefix = 0  # so much is the first pass's: the whole parts that a group shares, or all of a split context
+            if groups:
+                prefix = prefixes[leader] & -PART if is_shared else lengths[leader]
             segments = segment_of(prefix - 1) + 1 if prefix else 0
             blocks, splits = parts(count * tokens * sharing, BLOCK), segments if is_first else 1
             while task < passed + blocks * splits * kv_heads:
                 rest, kv_head = divmod(task - passed, kv_heads)
                 # A prompt's last block takes longest, so it goes first.
                 top, segment = (blocks - 1 - rest // splits) * BLOCK, rest % splits
-                rows, pages = (
-                    min(BLOCK, count * tokens * sharing - top),
-                    advance(table, table_rows[leader] * table_width),
-                )
+                rows = min(BLOCK, count * tokens * sharing - top)
                 number, head = divmod(top, sharing)
                 for row in range(rows):
                     request, token = (members[group_starts[unit] + number], 0) if count > 1 else (leader, number)

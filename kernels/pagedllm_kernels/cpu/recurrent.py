@@ -19,6 +19,7 @@ from pagedllm_kernels.cpu.simd import (
     LANES,
     advance,
     compiled,
+    fma,
     load,
     parts,
     pointer,
@@ -192,7 +193,7 @@ def _delta_token(
     for index in range(key_dim):
         row, factor = advance(state, index * value_dim), key[index] * decay[index * decay_step]
         for column in range(0, whole, LANES):
-            store(deltas, column, load(deltas, column) - load(row, column) * splat(factor))
+            store(deltas, column, fma(load(row, column), splat(-factor), load(deltas, column)))
         for column in range(whole, columns):
             deltas[column] -= read(row, column) * factor
     for column in range(columns):
@@ -200,9 +201,9 @@ def _delta_token(
     for index in range(key_dim):
         row, kept, added, asked = advance(state, index * value_dim), decay[index * decay_step], key[index], query[index]
         for column in range(0, whole, LANES):
-            vector = load(row, column) * splat(kept) + load(deltas, column) * splat(added)
+            vector = fma(load(deltas, column), splat(added), load(row, column) * splat(kept))
             store_rounded(row, column, vector)
-            store(sums, column, load(sums, column) + vector * splat(asked))
+            store(sums, column, fma(vector, splat(asked), load(sums, column)))
         for column in range(whole, columns):
             number = read(row, column) * kept + deltas[column] * added
             write(row, column, number)
