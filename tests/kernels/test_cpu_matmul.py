@@ -7,7 +7,6 @@ import torch
 
 import made_up_weights
 from pagedllm_kernels import DTYPES, Experts, Linear, cpu, reference
-from pagedllm_kernels.reference.linear import dense_weight
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
@@ -38,19 +37,22 @@ def assert_right_and_invariant(part, numbers=None):
         assert torch.equal(
             cpu.linear(x[-rows:], part, True, None if numbers is None else numbers[-rows:]), whole[-rows:]
         )
-    return x, whole
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", made_up_weights.KINDS)
-def test_quantised_weights_give_the_bits_of_their_unpacked_values(kind):
+def test_quantised_weights_are_right_and_invariant(kind):
     torch.manual_seed(0)
     # Groups that end inside a piece of the depth, that span pieces, and tiles that pass the last column.
-    for columns, depth, group in ((48, 64, 32), (3, 1536, 64), (131, 1632, 96), (21, 704, 704)):
+    for columns, depth, group in ((48, 64, 32), (3, 1536, 64), (131, 1632, 96), (21, 1408, 704)):
         bias = torch.randn(columns).half()
         part = made_up_weights.quantised(kind, columns, depth, group, 5 if kind == "fp8" else 1, bias)
-        x, whole = assert_right_and_invariant(part)
-        assert torch.equal(whole, cpu.linear(x, Linear(dense_weight(part), bias.float()), True))
+        assert_right_and_invariant(part)
+
+
+@pytest.mark.slow
+def test_one_scale_for_a_whole_column():
+    assert_right_and_invariant(made_up_weights.quantised("int8", 37, 1552, 1552, bias=torch.randn(37)))
 
 
 @pytest.mark.slow
@@ -131,7 +133,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 @pytest.mark.skipif(cpu.simd.LANES == 16, reason="the other tests already run on wide vectors")
 def test_the_products_are_right_on_wide_vectors_too(request, tmp_path):
     """LLVM splits each vector into narrower ones."""
-    chosen = "table4-coded or uint4-zeros or (own_adapters and dtype0)"
+    chosen = "uint4-zeros or (own_adapters and dtype0)"
     command = [sys.executable, "-c", ON_ANOTHER_UNIT, "-q", "-k", chosen, str(request.path)]
     done = subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -21,11 +21,13 @@ from pagedllm_kernels.cpu.unpacking import FORMATS, QUAD, SLOTS, Format, emit_jo
 VECTORS = 4
 # A weight's group is `place * reciprocal >> RECIPROCAL_BITS`, as a division would be too slow.
 RECIPROCAL_BITS = 40
+# What a tile does to the numbers that it unpacks: nothing, multiply by scales, or first take zero points off too.
+UNSCALED, SCALED, SHIFTED = range(3)
 
 _FLOATS, _BYTES, _NUMBER = types.CPointer(types.float32), types.CPointer(types.uint8), types.int64
 _ZERO = ir.Constant(VECTOR, [0.0] * LANES)
-# (rows, length, x, x's stride, copy, addend, its stride, out, its stride, ahead, pace)
-_Work = types.Tuple((_NUMBER, _NUMBER, _FLOATS, _NUMBER, _FLOATS, _FLOATS, _NUMBER, _FLOATS, _NUMBER, _BYTES, _NUMBER))
+# (rows, length, x, x's stride, copy, addend, its stride, out, ahead, the bytes between the tile's columns, pace)
+_Work = types.Tuple((_NUMBER, _NUMBER, _FLOATS, _NUMBER, _FLOATS, _FLOATS, _NUMBER, _FLOATS, _BYTES, _NUMBER, _NUMBER))
 
 
 class _Strided:
@@ -46,7 +48,7 @@ class _Tile:
     def __init__(self, builder: Any, work: Any, rows: int, kind: Format) -> None:
         self._builder, self._rows, self._kind = builder, rows, kind
         fields = [builder.extract_value(work, index) for index in range(1, len(_Work))]
-        self._length, x, x_stride, self.copy, *self._ends, self._ahead, self._pace = fields
+        self._length, x, x_stride, self.copy, *self._ends, self._ahead, self.stride, self._pace = fields
         self._x = _Strided(builder, x, x_stride, rows)
 
     def run(self, starts: list[tuple[Any, int]], turn: Callable[[Any, list[Any]], None]) -> None:
@@ -55,22 +57,29 @@ class _Tile:
         pointers, moves = zip(*((start, step) for start in self._x.starts), *starts, strict=True)
 
         def body(number: Any, carried: list[Any]) -> list[Any]:
-            ahead, *places = (emit_opaque(builder, place) for place in carried[: 1 + len(pointers)])
-            self._inputs, self._sums = places[:own], carried[1 + len(pointers) :]
-            for _ in range(LANES * step * self._kind.bits // 512):
-                emit_prefetch(builder, ahead)
-                ahead = emit_opaque(builder, builder.gep(ahead, [self._pace]))
+            places = [emit_opaque(builder, place) for place in carried[: len(pointers)]]
+            self._inputs, self._sums = places[:own], carried[len(pointers) :]
+            self._prefetch(emit_opaque(builder, number))
             turn(number, places[own:])
-            moved = [builder.gep(place, [I64(move)]) for place, move in zip(places, moves, strict=True)]
-            return [ahead, *moved, *self._sums]
+            return [builder.gep(place, [I64(move)]) for place, move in zip(places, moves, strict=True)] + self._sums
 
-        initial = [self._ahead, *pointers, *[_ZERO] * (self._rows * VECTORS)]
-        sums = emit_accumulate(builder, builder.udiv(self._length, I64(step)), initial, body)[1 + len(pointers) :]
-        addend, addend_stride, out, out_stride = self._ends
+        initial = [*pointers, *[_ZERO] * (self._rows * VECTORS)]
+        sums = emit_accumulate(builder, builder.udiv(self._length, I64(step)), initial, body)[len(pointers) :]
+        addend, addend_stride, out = self._ends
         for row in range(self._rows):
             before = emit_load(builder, builder.gep(addend, [builder.mul(addend_stride, I64(row))]), types.float32)
             after = builder.fadd(before, _add_quads(builder, sums[row * VECTORS : (row + 1) * VECTORS]))
-            emit_store(builder, builder.gep(out, [builder.mul(out_stride, I64(row))]), after)
+            emit_store(builder, builder.gep(out, [I64(row * LANES)]), after)
+
+    def _prefetch(self, number: Any) -> None:
+        """As many lines as a step's weights fill. The columns take turns, and each moves on by the pace."""
+        builder, lines = self._builder, LANES * self._kind.step * self._kind.bits // 512
+        done = builder.mul(number, I64(lines))
+        across = builder.mul(builder.urem(done, I64(LANES)), self.stride)
+        place = builder.gep(self._ahead, [builder.add(across, builder.mul(builder.udiv(done, I64(LANES)), self._pace))])
+        for _ in range(lines):
+            emit_prefetch(builder, place)
+            place = emit_opaque(builder, builder.gep(place, [self.stride]))
 
     def inputs(self, quad: int) -> list[Any]:
         """That quad of each row, in every slot."""
@@ -95,17 +104,17 @@ def _add_quads(builder: Any, vectors: list[Any]) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def unpacking_tile(_: Any, form: Any, has_zeros: Any, keeps: Any, work: Any, source: Any) -> Any:
+def unpacking_tile(_: Any, form: Any, scaling: Any, keeps: Any, work: Any, source: Any) -> Any:
     """`out[:rows] = addend[:rows] + x[:rows, :length] @ weights.T`. If it `keeps` them, it unpacks them into `copy`.
 
-    `form` is a constant place in `FORMATS`. `source` is (weights, their stride in bytes, scales, zeros, table, the
-    place of the first weight in its group, the reciprocal of a group). Scales and zeros are `[groups, LANES]`, and
-    make up for the format's `factor`. For each cache line that it reads it prefetches at `ahead`, `pace` bytes on.
+    `form`, a place in `FORMATS`, and `scaling` are constants. `source` is (weights, scales, zeros, table, the place of the first weight
+    in its group, the reciprocal of a group). Scales and zeros are `[groups, LANES]`, and make up for the format's
+    `factor`. With a `pace` of 64, it prefetches a whole tile at `ahead`, and with less, the start of each column.
     """
     kind = FORMATS[form.literal_value]
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        start, stride, scales, zeros, table, offset, reciprocal = (builder.extract_value(args[4], n) for n in range(7))
+        start, scales, zeros, table, offset, reciprocal = (builder.extract_value(args[4], n) for n in range(6))
         table = emit_table(builder, table) if kind.name == "table4" else None
         slot = ir.VectorType(ir.IntType(8), 16).as_pointer()
 
@@ -114,18 +123,22 @@ def unpacking_tile(_: Any, form: Any, has_zeros: Any, keeps: Any, work: Any, sou
                 loaded = emit_load(builder, builder.gep(values, [group]), types.float32)
                 return emit_within(builder, loaded, loaded, [vector] * QUAD)
 
-            scale, zero = of_group(scales) if kind.bits < 16 else None, has_zeros.literal_value and of_group(zeros)
+            scale, zero = (
+                of_group(each) if scaling.literal_value >= least else None
+                for each, least in ((scales, SCALED), (zeros, SHIFTED))
+            )
             for first in range(0, kind.step * kind.bits // 8, 16):
                 places = (columns.at(pointers, column, first) for column in range(vector, LANES, VECTORS))
                 raw = emit_join(builder, [builder.load(builder.bitcast(place, slot), align=1) for place in places])
                 for numbers in kind.unpack(builder, emit_pin(builder, raw), table):
-                    numbers = builder.fsub(numbers, zero) if zero else numbers
+                    numbers = numbers if zero is None else builder.fsub(numbers, zero)
                     yield numbers if scale is None else builder.fmul(numbers, scale)
 
         def tile_of(rows: int, stores: bool) -> None:
-            tile, columns = _Tile(builder, args[3], rows, kind), _Strided(builder, start, stride, LANES)
+            tile = _Tile(builder, args[3], rows, kind)
+            columns = _Strided(builder, start, tile.stride, LANES)
             # So many vectors take turns, which hides the sums' latency, as far as the registers allow.
-            together = max(1, VECTORS // (1 + (rows > 1)) // (1 + (kind.bits == 4)))
+            together = VECTORS // (1 + (rows > 1 and kind.bits < 16)) // (1 + (kind.bits == 4))
 
             def turn(number: Any, pointers: list[Any]) -> None:
                 place = builder.add(offset, builder.mul(number, I64(kind.step)))
@@ -149,8 +162,8 @@ def unpacking_tile(_: Any, form: Any, has_zeros: Any, keeps: Any, work: Any, sou
         for case in emit_cases(builder, builder.add(builder.extract_value(args[3], 0), args[2]), range(1, most + 2)):
             tile_of(min(case, most), case > most)
 
-    sources = types.Tuple((_BYTES, _NUMBER, _FLOATS, _FLOATS, _FLOATS, _NUMBER, _NUMBER))
-    return types.void(form, has_zeros, _NUMBER, _Work, sources), emit
+    sources = types.Tuple((_BYTES, _FLOATS, _FLOATS, _FLOATS, _NUMBER, _NUMBER))
+    return types.void(form, scaling, _NUMBER, _Work, sources), emit
 
 
 @intrinsic(prefer_literal=True)

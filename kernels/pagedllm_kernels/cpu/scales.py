@@ -11,10 +11,12 @@ from pagedllm_kernels.contract import DTYPES, Quantisation
 from pagedllm_kernels.cpu.launches import Argument
 from pagedllm_kernels.cpu.operands import Place
 from pagedllm_kernels.cpu.simd import FLOAT, I32, I64, LANES, VECTOR, emit_splat, emit_store
+from pagedllm_kernels.cpu.tiles import emit_prefetch
 from pagedllm_kernels.cpu.unpacking import FORMATS
 
 _GROUP, _TABLE, _GROUPS, _GROUP_COLUMNS, _SCALES, _ZEROS, _CODE_TABLE, _FACTORS, _OFFSET = range(9)
 _CODED = len(DTYPES)
+_PREFETCH_BYTES = 64
 _I8, _I16 = ir.IntType(8), ir.IntType(16)
 _WORDS = ir.VectorType(I32, LANES)
 
@@ -51,22 +53,15 @@ def _emit_scales(builder: Any, fields: list[Any], scale_form: int, places: list[
     return builder.bitcast(builder.shl(builder.zext(shorts, _WORDS), emit_splat(builder, I32(16))), VECTOR)
 
 
-def _emit_packed_zeros(builder: Any, fields: list[Any], bits: int, column: Any, width: Any, group: Any) -> Any:
-    """A tile starts at a word's first code."""
-    each, start = 32 // bits, builder.inttoptr(fields[_ZEROS], I32.as_pointer())
-    words = ir.Constant(_WORDS, None)
-    for first in range(0, LANES, each):
-        row = builder.udiv(builder.add(column, _inside(builder, first, width)), I64(each))
-        word = builder.load(builder.gep(start, [builder.add(builder.mul(row, fields[_GROUPS]), group)]))
-        for lane in range(first, first + each):
-            words = builder.insert_element(words, word, I32(lane))
-    codes = builder.lshr(words, ir.Constant(_WORDS, [lane % each * bits for lane in range(LANES)]))
+def _emit_packed_zeros(builder: Any, fields: list[Any], bits: int, columns: list[Any], group: Any) -> Any:
+    each, shifts = I64(32 // bits), ir.Constant(_WORDS, None)
+    places = [builder.add(builder.mul(builder.udiv(column, each), fields[_GROUPS]), group) for column in columns]
+    for lane, column in enumerate(columns):
+        shift = builder.trunc(builder.mul(builder.urem(column, each), I64(bits)), I32)
+        shifts = builder.insert_element(shifts, shift, I32(lane))
+    codes = builder.lshr(_gather(builder, fields[_ZEROS], I32, places), shifts)
     codes = builder.and_(codes, emit_splat(builder, I32(2**bits - 1)))
     return builder.sub(codes, emit_splat(builder, I32(2 ** (bits - 1))))
-
-
-def _inside(builder: Any, lane: int, width: Any) -> Any:
-    return builder.select(builder.icmp_signed("<", I64(lane), width), I64(lane), I64(0))
 
 
 @intrinsic(prefer_literal=True)
@@ -77,29 +72,35 @@ def unpack_scales(
     has_zeros: Any,
     arguments: Any,
     column: Any,
-    width: Any,
+    run: Any,
     groups: Any,
     scales: Any,
     zeros: Any,
 ) -> Any:
-    """Fill `scales` and `zeros` for `unpacking_tile`, for `width` columns from `column` on and a range of `groups`.
+    """Fill `scales` and `zeros` for `unpacking_tile`, for a range of `groups` and columns that are `run` apart.
 
     The first three are constants, and `arguments` points to those of `scale_arguments`.
     """
     kind = FORMATS[form.literal_value]
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        arguments, column, width, groups, scales, zeros = args[3:]
+        arguments, column, run, groups, scales, zeros = args[3:]
         count = _OFFSET + 1 if scale_form.literal_value == _CODED else _ZEROS + 1
         fields = [builder.load(builder.gep(arguments, [I64(index)])) for index in range(count)]
         first, end = builder.extract_value(groups, 0), builder.extract_value(groups, 1)
-        rows = cgutils.alloca_once(builder, I64, size=LANES)
-        for lane in range(LANES):
-            builder.store(builder.add(column, _inside(builder, lane, width)), builder.gep(rows, [I64(lane)]))
-        with builder.if_then(builder.icmp_signed(">", fields[_GROUP_COLUMNS], I64(1))):
-            for place in (builder.gep(rows, [I64(lane)]) for lane in range(LANES)):
-                builder.store(builder.udiv(builder.load(place), fields[_GROUP_COLUMNS]), place)
-        starts = [builder.mul(builder.load(builder.gep(rows, [I64(lane)])), fields[_GROUPS]) for lane in range(LANES)]
+        columns = [builder.add(column, builder.mul(run, I64(lane))) for lane in range(LANES)]
+        before = builder.block
+        with builder.if_then(builder.icmp_signed(">", fields[_GROUP_COLUMNS], I64(1))):  # divisions are slow
+            divided, dividing = [builder.udiv(each, fields[_GROUP_COLUMNS]) for each in columns], builder.block
+        rows = [builder.phi(I64) for _ in columns]
+        for row, plain, shared in zip(rows, columns, divided, strict=True):
+            row.add_incoming(plain, before)
+            row.add_incoming(shared, dividing)
+        starts = [builder.mul(row, fields[_GROUPS]) for row in rows]
+        size = 1 if scale_form.literal_value == _CODED else DTYPES[scale_form.literal_value].itemsize
+        for start in starts:
+            place = builder.add(builder.mul(builder.add(start, end), I64(size)), I64(_PREFETCH_BYTES))
+            emit_prefetch(builder, builder.inttoptr(builder.add(fields[_SCALES], place), _I8.as_pointer()))
 
         with cgutils.for_range(builder, builder.sub(end, first)) as loop:
             group, target = builder.add(first, loop.index), builder.mul(loop.index, I64(LANES))
@@ -111,7 +112,7 @@ def unpack_scales(
                 if kind.name == "int8":
                     found = builder.sext(_gather(builder, fields[_ZEROS], _I8, places), _WORDS)
                 else:
-                    found = _emit_packed_zeros(builder, fields, kind.bits, column, width, group)
+                    found = _emit_packed_zeros(builder, fields, kind.bits, columns, group)
                 found = builder.fmul(builder.sitofp(found, VECTOR), emit_splat(builder, FLOAT(kind.factor)))
                 emit_store(builder, builder.gep(zeros, [target]), found)
 

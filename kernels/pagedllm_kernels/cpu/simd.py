@@ -76,13 +76,13 @@ def emit_load(builder: Any, address: Any, element: Any, count: int = LANES) -> A
     if element == types.int16:
         return builder.fpext(raw(ir.HalfType()), floats)
     if element == types.uint8:
-        return emit_from_fp8(builder, raw(ir.IntType(8)))
+        return builder.fmul(emit_from_fp8(builder, raw(ir.IntType(8))), ir.Constant(floats, [256.0] * count))
     wide = builder.zext(raw(ir.IntType(16)), integers)
     return builder.bitcast(builder.shl(wide, ir.Constant(integers, [16] * count)), floats)
 
 
 def emit_from_fp8(builder: Any, codes: Any) -> Any:
-    """A code's bits, moved to their places in fp16, are its number over 256, even if that is subnormal."""
+    """Their numbers over 256, which is what their bits are once moved to their places in fp16, even if subnormal."""
     shorts, halves, floats = (ir.VectorType(kind, codes.type.count) for kind in (ir.IntType(16), ir.HalfType(), FLOAT))
 
     def short(value: int) -> Any:
@@ -91,9 +91,7 @@ def emit_from_fp8(builder: Any, codes: Any) -> Any:
     bits = builder.and_(builder.shl(builder.sext(codes, shorts), short(7)), short(~0x4000))
     # Only NaN, which is all ones, carries into the exponent's top bit.
     bits = builder.or_(bits, builder.and_(builder.add(bits, short(0x80)), short(0x4000)))
-    return builder.fmul(
-        builder.fpext(builder.bitcast(bits, halves), floats), ir.Constant(floats, [256.0] * floats.count)
-    )
+    return builder.fpext(builder.bitcast(bits, halves), floats)
 
 
 def _emit_to_fp8(builder: Any, value: Any) -> Any:

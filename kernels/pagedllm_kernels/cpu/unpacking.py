@@ -24,7 +24,7 @@ class Format(NamedTuple):
     name: str  # a dtype's, or `Quantisation.codes`
     bits: int
     unpack: Callable[[Any, Any, Any], Iterator[Any]]  # from a builder, a vector of bytes and the table, to its quads
-    factor: float = 1.0  # by which its numbers come out too large
+    factor: float = 1.0  # its numbers come out multiplied by this
 
     @property
     def step(self) -> int:
@@ -142,7 +142,7 @@ FORMATS = (
     Format("float16", 16, _float16),
     Format("int8", 8, _int8, 2.0**24),
     Format("uint8", 8, _uint8, 2.0**24),
-    Format("fp8", 8, _fp8),
+    Format("fp8", 8, _fp8, 2.0**-8),
     Format("uint4", 4, _uint4, 2.0**28),
     Format("table4", 4, _table4_from_vector if UNIT.lookup == "vector" else _table4_from_bytes),
 )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pagedllm.models import peft_hooks
 from pagedllm.models.readers import bitsandbytes, compressed_tensors, dense, peft, torchao
 from pagedllm.models.readers.common import Reading
-from pagedllm.models.user_code import forward_slot, hooks, is_plain, is_plain_or_placed
+from pagedllm.models.user_code import forward_slot, hooks, is_plain_or_placed
 from pagedllm_kernels import Kernels, Linear
 
 
@@ -24,11 +24,6 @@ def install(shadow: nn.Module, kernels: Kernels, invariant: bool) -> None:
     """Make each outermost module that can be read call `kernels.linear`."""
     # The kernel would keep the weight as it is now. No trial shows that while the adapter is still zero.
     _install(shadow, kernels, invariant, {wrapper.get_base_layer() for wrapper in peft_hooks.swappers(shadow)})
-
-
-def suits(module: nn.Module) -> bool:
-    """Whether it is a plain `nn.Linear` with a dense weight."""
-    return type(module) is nn.Linear and is_plain(module) and dense.read(module) is not None
 
 
 def _install(module: nn.Module, kernels: Kernels, invariant: bool, swapped: Collection[nn.Module]) -> None:
