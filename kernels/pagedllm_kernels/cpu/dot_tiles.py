@@ -107,9 +107,9 @@ def _add_quads(builder: Any, vectors: list[Any]) -> Any:
 def unpacking_tile(_: Any, form: Any, scaling: Any, keeps: Any, work: Any, source: Any) -> Any:
     """`out[:rows] = addend[:rows] + x[:rows, :length] @ weights.T`. If it `keeps` them, it unpacks them into `copy`.
 
-    `form`, a place in `FORMATS`, and `scaling` are constants. `source` is (weights, scales, zeros, table, the place of the first weight
-    in its group, the reciprocal of a group). Scales and zeros are `[groups, LANES]`, and make up for the format's
-    `factor`. With a `pace` of 64, it prefetches a whole tile at `ahead`, and with less, the start of each column.
+    `form`, a place in `FORMATS`, and `scaling` are constants. `source` is (weights, scales, zeros, table, the place of
+    the first weight in its group, the reciprocal of a group). Scales and zeros are `[groups, LANES]`, and make up for
+    the format's `factor`. With a `pace` of 64 it prefetches a whole tile at `ahead`, and with less, a part of one.
     """
     kind = FORMATS[form.literal_value]
 

@@ -19,7 +19,8 @@ class MatrixUnit(NamedTuple):
     outer: tuple[int, int]  # the rows and vectors of `outer_tile`
     piece: int  # so deep a tile of unpacked weights stays in L1 while the rows pass by
     cached_inputs: int  # so many stay in L2 while the weights pass through it
-    lookup: Literal["vector", "bytes"]  # a table of 16 values is one vector, or four planes of bytes for x86's pshufb
+    # A table of 16 values is one vector, or four planes of bytes for AVX2's shuffle, or is read a value at a time.
+    lookup: Literal["vector", "bytes", "memory"]
     pins: bool  # a vector is one x86 register, so inline assembly can fix the order of instructions
 
 
@@ -30,7 +31,7 @@ UNITS = (
         "AVX-512", ("x86",), _AVX2 | {"+avx512f", "+avx512bw"}, 16, 4, 6, (6, 4), 384, 96 * 1024, "vector", True
     ),
     MatrixUnit("AVX2", ("x86",), _AVX2, 8, 2, 3, (6, 2), 640, 48 * 1024, "bytes", True),
-    MatrixUnit("Arm", ("aarch64", "arm64"), frozenset(), 8, 2, 3, (6, 2), 640, 48 * 1024, "vector", False),
+    MatrixUnit("Arm", ("aarch64", "arm64"), frozenset(), 8, 2, 3, (6, 2), 640, 48 * 1024, "memory", False),
 )
 
 _PRESENT = [unit for unit in UNITS if _TRIPLE.startswith(unit.triples) and unit.features <= set(_FEATURES.split(","))]

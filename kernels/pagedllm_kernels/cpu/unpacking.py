@@ -48,6 +48,8 @@ def emit_within(builder: Any, a: Any, b: Any, places: Iterable[int]) -> Any:
 
 def emit_table(builder: Any, address: Any) -> Any:
     """The 16 fp32 values at `address`, as this unit looks them up."""
+    if UNIT.lookup == "memory":
+        return address
     kind = ir.VectorType(FLOAT, 16) if UNIT.lookup == "vector" else ir.VectorType(ir.IntType(8), 64)
     table = builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
     if UNIT.lookup == "vector":
@@ -110,15 +112,17 @@ def _uint4(builder: Any, raw: Any, _: Any) -> Iterator[Any]:
         yield from _int8(builder, emit_pin(builder, _zip(builder, low, high, half, BYTES)), None)
 
 
-def _table4_from_vector(builder: Any, raw: Any, table: Any) -> Iterator[Any]:
-    """LLVM makes one permutation of each vector's extractions."""
+def _table4(builder: Any, raw: Any, table: Any) -> Iterator[Any]:
+    """With the table in a vector, LLVM makes one permutation of all these extractions."""
     words = builder.bitcast(raw, _WORDS)
     for quad in range(8):
         shifts = _all(_WORDS, *(quad % 2 * 16 + shift for shift in (4, 0, 12, 8)))
         spread = builder.lshr(emit_within(builder, words, words, [quad // 2] * QUAD), shifts)
         places, values = builder.and_(spread, _all(_WORDS, 15)), ir.Constant(VECTOR, ir.Undefined)
         for lane in map(I32, range(LANES)):
-            value = builder.extract_element(table, builder.extract_element(places, lane))
+            place = builder.extract_element(places, lane)
+            in_memory = UNIT.lookup == "memory"
+            value = builder.load(builder.gep(table, [place])) if in_memory else builder.extract_element(table, place)
             values = builder.insert_element(values, value, lane)
         yield values
 
@@ -144,5 +148,5 @@ FORMATS = (
     Format("uint8", 8, _uint8, 2.0**24),
     Format("fp8", 8, _fp8, 2.0**-8),
     Format("uint4", 4, _uint4, 2.0**28),
-    Format("table4", 4, _table4_from_vector if UNIT.lookup == "vector" else _table4_from_bytes),
+    Format("table4", 4, _table4_from_bytes if UNIT.lookup == "bytes" else _table4),
 )
