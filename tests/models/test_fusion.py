@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate.hooks import attach_execution_device_hook
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers.models.cohere import modeling_cohere
@@ -77,6 +78,13 @@ def test_all_layers_and_the_last_norm_run_as_one_program(family, changes):
 def test_recurrent_layers_are_part_of_the_program(name):
     programs = programs_run(architectures.build(name), tiny.prompts(1, 2, 40))
     assert (len(programs), left_to_torch(programs)) == (1, set())
+
+
+def test_layers_that_a_device_map_has_placed_are_fused():
+    model = trained()
+    attach_execution_device_hook(model, "cpu")
+    programs = programs_run(model)
+    assert (layers_in(programs), left_to_torch(programs)) == ([2], set())
 
 
 def test_a_layer_with_a_hook_stays_as_it_is():

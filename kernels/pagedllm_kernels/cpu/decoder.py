@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pagedllm_kernels.cpu.holding import Weights
 from pagedllm_kernels.cpu.launches import Launches, Variable
 from pagedllm_kernels.cpu.lowering import Lowering
 from pagedllm_kernels.cpu.matmul import blas_is_faster
@@ -16,20 +17,17 @@ from pagedllm_kernels.program import Context, Program, tensors_of
 class Decoder:
     def __init__(self, program: Program, invariant: bool = False) -> None:
         self._program, self._invariant = program, invariant
-        self._weights = tensors_of(program)
-        self._forms = _forms(self._aliases())
+        self._weights = Weights(tensors_of(program))
         self._lowerings: dict[object, Lowering] = {}
 
     def pays(self, hidden: Tensor) -> bool:
         return self._invariant or hidden.dtype == torch.float32 or not blas_is_faster(hidden)
 
     def run(self, inputs: Sequence[Tensor], context: Context) -> list[Tensor]:
-        weights = self._aliases()
-        if _forms(weights) != self._forms:
-            raise RuntimeError("The model was converted or moved while requests were running.")
-        kind = [(keys.shape[2], keys.dtype) for keys, _ in context.caches[:1]]
-        if (lowering := self._lowerings.get(key := repr(kind))) is None:
-            lowering = self._lowerings[key] = Lowering(self._program, self._weights, context)
+        _held, addresses = self._weights.hold()
+        kind = next(((keys.shape[2], keys.dtype) for keys, _ in context.caches), None)
+        if (lowering := self._lowerings.get(kind)) is None:
+            lowering = self._lowerings[kind] = Lowering(self._program, self._weights.tensors, context)
 
         tokens, threads, batch = len(inputs[0]), torch.get_num_threads(), context.requests.batch
         variables = np.zeros(lowering.variables, np.int64)
@@ -41,7 +39,7 @@ class Decoder:
         plans = {key: Plan(layout.batch, tokens, *lowering.largest) for key, layout in layouts.items()}
         for (keys, values), layout in zip(context.caches, context.layouts, strict=True):
             given += keys.data_ptr(), values.data_ptr(), layout.slots.data_ptr(), *plans[id(layout)].arguments
-        given += map(Tensor.data_ptr, weights)
+        given += addresses
         variables[: len(given)] = given
         others = [(variable, tensor.data.float()) for variable, tensor in lowering.widened]
         others += [(variable, context.states(name)) for name, variable in lowering.states.items()]
@@ -65,12 +63,3 @@ class Decoder:
                 rows(variable, value.width).copy_(result)
         outputs = zip(lowering.outputs, self._program.outputs, strict=True)
         return [rows(variable, value.width).to(value.dtype, copy=True) for variable, value in outputs]
-
-    def _aliases(self) -> list[Tensor]:
-        """They keep the memory alive if another thread converts or replaces a weight meanwhile."""
-        with torch._C.DisableTorchFunctionSubclass():
-            return [weight.data for weight in self._weights]
-
-
-def _forms(weights: list[Tensor]) -> list[object]:
-    return [(weight.nbytes, weight.dtype, weight.is_cpu) for weight in weights]

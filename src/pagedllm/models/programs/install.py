@@ -10,7 +10,7 @@ from torch import nn
 from pagedllm.errors import EngineError
 from pagedllm.models import attention
 from pagedllm.models.programs.calls import follow
-from pagedllm.models.programs.events import thaw
+from pagedllm.models.programs.events import Ref, thaw
 from pagedllm.models.programs.runs import LayerRun
 from pagedllm.models.programs.tape import tensors_in
 from pagedllm.models.user_code import forward_slot
@@ -38,7 +38,7 @@ def _wait(path: Sequence[Any], result: Any, *arguments: Any, **named: Any) -> An
     """The last layer of a run does the work, since only then are all the inputs known. Until then, one stands in."""
     attention.current_step().waiting.append(given := (arguments, named))
     hidden = follow(given, path)
-    return thaw(result, lambda _: hidden)
+    return hidden if type(result) is Ref else thaw(result, lambda _: hidden)
 
 
 def _run(
