@@ -98,7 +98,7 @@ def _stages() -> list[Any]:
                 top += rows
         for number in range(1, calls[0] + 1):
             # The threads that a call is to find tasks for. Among many calls, its longest tasks are short enough.
-            calls[number * _CALL + 8] = min(args[_THREADS], 2 * args[_THREADS] // calls[0])
+            calls[number * _CALL + 8] = max(1, min(args[_THREADS], 2 * args[_THREADS] // calls[0]))
         for pair in range(pairs):
             places[pair] = -1
             if 0 <= choices[pair] < experts:
