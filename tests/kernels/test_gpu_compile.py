@@ -37,6 +37,17 @@ WIDEST_FP32 = {**LLAMA, **WIDEST_BF16, "dtype": "float32"}
 GPT_OSS = {**LLAMA, "heads": 64, "head_dim": 64, "sinks": True}
 DEEPSEEK = {**LLAMA, "heads": 128, "kv_heads": 1, "head_dim": 512, "key_dim": 64}
 LLAMA_FP8 = {**LLAMA, "fp8": True}
+LLAMA_70B = {**LLAMA, "heads": 64, "width": 8192, "inner": 28672}
+# Each with its launches in decode.
+KINDS = {
+    "lora": ({**LLAMA, "rank": 16}, 9),
+    "qlora": ({**LLAMA, "rank": 16, "group": 128}, 9),
+    "ranks": ({**LLAMA, "ranks": True}, 13),  # two sums of splits, and two calls
+    "joined": ({**LLAMA_70B, "joined": True, "turned": 64, "interleaved": True}, 10),
+    "widest-norm": ({**LLAMA, "width": 14336, "inner": 1024, "gemma": True}, 9),
+    "experts": ({**LLAMA, "width": 2048, "inner": 768, "experts": 128, "chosen": 8}, 14),
+    "hybrid": ({**LLAMA, "hybrid": (32, 128)}, 16),
+}
 LLAMA_FP16 = {**LLAMA, "dtype": "float16"}
 
 # Between them, these take every size of tile and every choice between our products and the library's.
@@ -71,6 +82,8 @@ BUILDS = {
     "sm_75-widest-fp32": ("sm_75", "attention", WIDEST_FP32, {}),
     "sm_90-chunks-slopes-fp8": ("sm_90", "attention", {**LLAMA_FP8, "chunked": True, "slopes": True}, {"window": 8192}),
     "sm_90-llama-invariant": ("sm_90", "decoder", LLAMA, {"invariant": True}),
+    **{f"sm_90-{name}": ("sm_90", "decoder", layer, {}) for name, (layer, _) in KINDS.items()},
+    **{f"gfx942-{name}": ("gfx942", "decoder", KINDS[name][0], {}) for name in ("widest-norm", "experts")},
     "sm_90-gemma": ("sm_90", "decoder", GEMMA, {}),
     "sm_80-qwen": ("sm_80", "decoder", QWEN, {}),
     "sm_80-widest-bf16": ("sm_80", "attention", WIDEST_BF16, {}),
@@ -126,11 +139,29 @@ def test_kernels_fit_in_shared_memory_and_registers(launches, chip, work, layer,
     [*((LLAMA, step) for step in STEPS.values()), (LLAMA, {"invariant": True}), (GEMMA, {})],
     ids=[*STEPS, "invariant", "gemma"],
 )
-def test_a_layer_takes_at_most_ten_launches(launches, layer, step):
+def test_a_layer_takes_at_most_ten_launches_besides_a_long_prompts_merge(launches, layer, step):
     one, two = (len(launches("sm_90", "decoder", layer, layers=count, **step)) for count in (1, 2))
 
+    # Beside a long prompt, query, key and value go to the library one by one, though other requests need the merge.
+    lengths = step.get("query_lengths", [1])
     # A norm and attention's plan start the run.
-    assert one - 2 == two - one <= 10
+    assert one - 2 == two - one <= 10 + (max(lengths) > 512 and len(lengths) > 1)
+
+
+@pytest.mark.parametrize(("layer", "count"), KINDS.values(), ids=KINDS)
+def test_other_kinds_of_layer_take_few_launches_and_leave_nothing_to_torch(launches, layer, count):
+    one, two = (launches("sm_90", "decoder", layer, layers=layers) for layers in (1, 2))
+
+    assert len(two) - len(one) == count
+    assert [kernel["name"] for kernel in one if "hash" not in kernel] == ["mul_"] * 2 * ("ranks" in layer)
+    assert hashes(launches("sm_90", "decoder", layer, query_lengths=[1, 2])) <= hashes(two)
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+def test_a_layer_with_lora_takes_at_most_twelve_launches(launches, step):
+    one, two = (len(launches("sm_90", "decoder", KINDS["lora"][0], layers=count, **step)) for count in (1, 2))
+
+    assert two - one <= 12
 
 
 def test_a_long_prefill_goes_to_the_library_unless_it_is_invariant(launches):
@@ -197,7 +228,7 @@ def test_weights_and_states_move_sixteen_bytes_at_a_time(launches, chip):
         # This form of the asynchronous copy exists only for 16 bytes.
         assert uses(kernel, "cp.async.cg")
         assert not uses(kernel, ("ld.global.b16", "st.global.b16"))
-    for kernel in named(kernels, "write_kv", "attention", "norm", "rope"):
+    for kernel in named(kernels, "write_kv", "attention", "rowwise"):
         assert uses(kernel, "ld.global.v4")
         assert uses(kernel, "st.global.v4")
         assert not uses(kernel, ("ld.global.b16", "st.global.b16"))
@@ -240,7 +271,7 @@ def test_fp8_uses_tensor_cores_and_a_chips_own_conversion(launches, chip):
 
 def test_a_model_needs_few_compiled_kernels_whatever_its_batches(launches):
     known = set().union(*(hashes(launches("sm_90", "decoder", **step)) for step in STEPS.values()))
-    assert len(known) <= 16
+    assert len(known) <= 17  # two are the final norm's
 
     for requests in (2, 3, 16, 17, 48, 65, 128, 512):
         for length in (1, 4):

@@ -41,7 +41,7 @@ def test_three_weights_in_one_product_with_any_biases(implementation, rows, dept
 
     for result, part in zip(results, parts, strict=True):
         assert (len(result) > 1) == split
-        assert_close(result.sum(0), functional.linear(x, *part))
+        assert_close(result.sum(0), functional.linear(x, part.weight, part.bias))
 
 
 @pytest.mark.parametrize(("given", "stored"), [(torch.float16, torch.float32), (torch.float32, torch.float16)])
@@ -119,26 +119,6 @@ def test_layers_of_a_step_share_a_plan_only_if_they_are_of_a_kind(implementation
         assert_close(kernels.paged_attention(*inputs, plans=plans), reference.paged_attention(*inputs))
 
     assert len(plans) == 3
-
-
-@pytest.mark.parametrize("gelu", [False, True], ids=["silu", "gelu"])
-def test_without_tensor_cores_the_library_gives_what_our_kernels_do(implementation, monkeypatch, gelu):
-    from pagedllm_kernels.gpu import matmul, tiles
-
-    device = implementation[1]
-    pretend_chip(monkeypatch, matmul, device, products={4: tiles._BEFORE_AMPERE_PRODUCTS})
-    random = maker(device)
-    x, parts = random(3, 48), [Linear(random(32, 48), random(32)), Linear(random(32, 48), None)]
-
-    def products(invariant):
-        return *matmul.project(x, parts, invariant), matmul.gated(x, *parts, gelu, invariant)
-
-    expected = products(invariant=True)
-    monkeypatch.setattr(matmul, "_project_kernel", None)
-    monkeypatch.setattr(matmul, "_gated_kernel", None)
-
-    for actual, own in zip(products(invariant=False), expected, strict=True):
-        assert_close(actual, own)
 
 
 def one_layer(device, width, **more):

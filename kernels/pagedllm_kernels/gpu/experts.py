@@ -18,10 +18,11 @@ _SORTED_AT_ONCE = tl.constexpr(1024)
 _BAND = tl.constexpr(8)
 
 
-def expert_linear(x: Tensor, choices: Tensor, part: Experts) -> Tensor:
+def expert_linear(x: Tensor, choices: Tensor, part: Experts, invariant: bool = False) -> Tensor:
+    """If it is `invariant`, it takes the same tiles for any number of tokens."""
     (count, columns, depth), (tokens, chosen) = part.shape, choices.shape
     pairs, groups = tokens * chosen, count + 1
-    tiles = _tiles(x, part, pairs / count)
+    tiles = _tiles(x, part, pairs / count, invariant)
     # Only a group's last tile is part-filled, and no tile is empty.
     row_tiles = min(pairs, (pairs + groups * (tiles.rows - 1)) // tiles.rows)
     order, starts = (choices.new_empty(size, dtype=torch.int32) for size in (pairs, groups + 1))
@@ -43,8 +44,10 @@ def expert_linear(x: Tensor, choices: Tensor, part: Experts) -> Tensor:
     return output
 
 
-def _tiles(x: Tensor, part: Experts, mean_rows: float) -> ProductTiles:
+def _tiles(x: Tensor, part: Experts, mean_rows: float, invariant: bool) -> ProductTiles:
     products = chip_of(x.device).products[max(x.element_size(), part.weight.element_size())]
+    if invariant:
+        return products.medium[0]
     # Each tile of rows reads all of its expert, so most experts should need only one.
     fitting = (tiles for tiles in (products.short[0], products.medium[0]) if mean_rows <= 0.75 * tiles.rows)
     return next(fitting, products.large[0])

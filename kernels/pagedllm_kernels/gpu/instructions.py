@@ -74,7 +74,7 @@ class Projection(Instruction):
     parts: Sequence[Linear]
 
     def run(self, given: list[Tensor], now: Pass) -> Sequence[Tensor]:
-        return now.operations.project(given[0], self.parts, now.invariant, adapters=now.context.adapters)  # type: ignore[no-any-return]
+        return now.operations.project(given[0], self.parts, now.invariant, adapters=now.context.adapters)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,9 @@ class ExpertProjection(Instruction):
 
     def run(self, given: list[Tensor], now: Pass) -> Sequence[Tensor]:
         (x, choices), part = given, self.step.part
-        return [now.operations.expert_linear(x.unflatten(1, (-1, part.shape[2])), choices, part).flatten(1)]
+        return [
+            now.operations.expert_linear(x.unflatten(1, (-1, part.shape[2])), choices, part, now.invariant).flatten(1)
+        ]
 
 
 @dataclass(frozen=True)

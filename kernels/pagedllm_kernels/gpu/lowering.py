@@ -83,7 +83,7 @@ class _Draft:
         return kind(
             *(list(self.operands.values()), writes, form, kernel_of(form.general())),
             *(list(form.settings().values()), [register.dtype for register in writes], self.attention),
-        )  # type: ignore[arg-type]
+        )
 
 
 class _Lowering:

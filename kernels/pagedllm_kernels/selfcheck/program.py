@@ -19,7 +19,7 @@ from pagedllm_kernels.gpu.attention import MOST_SPLIT_TOKENS
 from pagedllm_kernels.gpu.instructions import ExpertProjection, GatedProjection, Projection, Recurrence, Rows
 from pagedllm_kernels.gpu.library import activate
 from pagedllm_kernels.gpu.lowering import lower
-from pagedllm_kernels.gpu.matmul import products_for
+from pagedllm_kernels.gpu.product_tiles import products_for
 from pagedllm_kernels.gpu.tiles import chip_of, tiles_in
 from pagedllm_kernels.program import Convolve, Load, Program, Value, reads, tensors_of
 from pagedllm_kernels.reference import recurrent
@@ -43,7 +43,7 @@ _MOST_ROWS = 16384
 
 
 def trials_of(program: Program, needs: Needs) -> Iterator[Trial]:
-    device = next(itertools.chain(tensors_of(program), needs.attention)).device
+    device = (tensors_of(program) or needs.attention)[0].device
     instructions = lower(program).instructions
     writers = {register: place for place, each in enumerate(instructions) for register in each.writes}
     for each, after in zip(instructions, [*instructions[1:], None], strict=True):
@@ -63,8 +63,8 @@ def _caches(rows: Rows, attention: Any, needs: Needs) -> list[AttentionShape | N
     """One shape for each kind of cache that it will write."""
     if (heads := rows.form.heads) is None:
         return [None]
-    key_dim, value_dim = heads.key.width // heads.count, heads.value.width // heads.count
-    own = heads.count, heads.count, key_dim, key_dim, value_dim
+    key_dim, value_dim = heads.key.width // heads.kv_heads, heads.value.width // heads.kv_heads
+    own = heads.kv_heads, heads.kv_heads, key_dim, key_dim, value_dim
     pools = dict.fromkeys((shape.page_size, shape.fp8) for shape in needs.attention)
     return [AttentionShape(torch.device("meta"), attention.step.dtype, *own, *pool) for pool in pools]
 
@@ -105,7 +105,7 @@ class RowsTrial(Trial):
             outs = [values[value].to(dtype) for value, dtype in zip(form.stores, rows.dtypes, strict=True)]
             if cache is None or slots is None or form.heads is None:
                 return outs
-            key, value = (values[each].unflatten(1, (form.heads.count, -1)) for each in form.heads[:2])
+            key, value = (values[each].unflatten(1, (form.heads.kv_heads, -1)) for each in form.heads[:2])
             reference.write_kv(key, value, *(copy := copy_of(cache)), slots)
             return [*outs, *copy]
 

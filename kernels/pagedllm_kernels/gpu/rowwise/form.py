@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pagedllm_kernels.program import Load, Map, RowOp, Value
+from pagedllm_kernels.program import Load, Map, Pick, RowOp, Value
 
 
 class Heads(NamedTuple):
@@ -12,7 +12,7 @@ class Heads(NamedTuple):
 
     key: Value
     value: Value
-    count: int
+    kv_heads: int
 
 
 class Form(NamedTuple):
@@ -28,17 +28,17 @@ class Form(NamedTuple):
         renamed = {value: Value(number, value.width, torch.float32) for number, value in enumerate(values)}
 
         def rename(item: Any) -> Any:
-            if type(item) is Value:
-                return renamed[item]
-            if type(item) is Load:
-                return Load(renamed[item.out], None)  # type: ignore[arg-type]
-            if type(item) is Map:
-                return Map(renamed[item.out], item.name, tuple(renamed.get(each, 0.0) for each in item.operands))  # type: ignore[arg-type]
-            if type(item) is tuple:
-                return tuple(map(rename, item))
-            if hasattr(item, "runs"):  # there may be thousands, and they name no value
-                return item._replace(out=renamed[item.out], sources=rename(item.sources))
-            return item._make(map(rename, item)) if isinstance(item, tuple) else item
+            match item:
+                case Value():
+                    return renamed[item]
+                case Load(out, _):
+                    return Load._make((renamed[out], None))
+                case Map(out, name, operands):
+                    blank = tuple(renamed[each] if isinstance(each, Value) else 0.0 for each in operands)
+                    return Map(renamed[out], name, blank)
+                case Pick(out, sources, runs):  # there may be thousands of runs, and they name no value
+                    return Pick(renamed[out], rename(sources), runs)
+            return getattr(item, "_make", tuple)(map(rename, item)) if isinstance(item, tuple) else item
 
         general: Form = rename(self)
         return general

@@ -53,12 +53,12 @@ def _repeated(values: np.ndarray, needed: np.ndarray) -> tuple[int, np.ndarray, 
     if len(rows) > 1:
         stride = int((values[rows[1], fullest] - values[rows[0], fullest]) // (rows[1] - rows[0]))
     first = common(values - stride * np.arange(len(values))[:, None], needed, 0)
-    return None if first is None else (stride, first[0], needed.any(0))
+    return None if first is None else (stride, first[0], np.asarray(needed.any(0)))
 
 
 def _pieces(lanes: np.ndarray, values: np.ndarray, lane: str) -> list[tuple[int, str]] | None:
     """The first lane and the formula of each straight piece, if there are few."""
-    pieces = []
+    pieces: list[tuple[int, str]] = []
     while len(lanes):
         if len(pieces) == _MOST_PIECES:
             return None

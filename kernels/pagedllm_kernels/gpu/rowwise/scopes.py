@@ -67,13 +67,14 @@ class View(NamedTuple):
         return self._replace(places=np.where(self.needed, places, -1))
 
     def narrowed(self) -> "View":
-        """Without the axes along which it does not change, so that a row of weights or a row's sum is found once."""
-        view = self
-        if (places := common(view.places, view.needed, COLUMNS)) is not None:
-            view = View(places, view.rows, None)
-        if (places := common(view.places, view.needed, ROWS)) is not None:
-            view = View(places, None, view.columns)
-        return view
+        """Without the axes along which it does not change, so that a row's sum is found once.
+
+        Equal rows are kept, unless they are one number. Threads load them again sooner than they could pass them on.
+        """
+        if (places := common(self.places, self.needed, COLUMNS)) is None:
+            return self if len(self.places) > 1 else self._replace(rows=None)
+        single = common(places, places >= 0, ROWS)
+        return View(places, self.rows, None) if single is None else View(single, None, None)
 
 
 def innermost(outermost: Scope, axes: Iterable[Axis]) -> Scope:

@@ -31,8 +31,8 @@ class Source(NamedTuple):
 def source_of(form: Form) -> Source:
     writer, tiles = _together(form), 1
     written = [*form.stores, *(form.heads[:2] if form.heads else ())]
-    if sum(value.width for value in written) > 2 * USUAL_LANES and not writer.spans_rows and not writer.scratch_width:
-        writer, tiles = _apart(form)
+    if sum(value.width for value in written) > 2 * USUAL_LANES and not writer.joins_tiles:
+        writer, tiles = (writer, 1) if (apart := _apart(form))[0].joins_tiles else apart
     tokens = max(1, USUAL_LANES // writer.widest)
     opening = [
         f"TOKENS: tl.constexpr = {tokens}",
@@ -63,7 +63,7 @@ def _together(form: Form) -> Writer:
         _store(writer, form, numbers, rows, columns)
         writer.close(rows, columns)
     if form.heads:
-        rows = writer.axis(ROWS, form.heads.count, max(1, MOST_LANES // _head_lanes(form.heads)), writer.root)
+        rows = writer.axis(ROWS, form.heads.kv_heads, max(1, MOST_LANES // _head_lanes(form.heads)), writer.root)
         _store_heads(writer, form.heads, rows)
         writer.close(rows)
     return writer
@@ -93,7 +93,7 @@ def _apart(form: Form) -> tuple[Writer, int]:
         _store(writer, form, numbers, rows, columns)
         writer.root.close()
     if form.heads:
-        _store_heads(writer, form.heads, branch(form.heads.count, 1, _head_lanes(form.heads))[0])
+        _store_heads(writer, form.heads, branch(form.heads.kv_heads, 1, _head_lanes(form.heads))[0])
         writer.root.close()
     writer.begin(root)
     return writer, tiles
@@ -116,7 +116,7 @@ def _store(writer: Writer, form: Form, numbers: list[int], rows: Axis, columns: 
 
 
 def _head_lanes(heads: Heads) -> int:
-    return power_of_two(max(heads.key.width, heads.value.width) // heads.count)
+    return power_of_two(max(heads.key.width, heads.value.width) // heads.kv_heads)
 
 
 def _store_heads(writer: Writer, heads: Heads, rows: Axis) -> None:
@@ -124,7 +124,7 @@ def _store_heads(writer: Writer, heads: Heads, rows: Axis) -> None:
     slot, parts = writer.name("slot"), []
     writer.root.lines.append(f"{slot} = tl.load(slots + token, mask=live, other=-1)")
     for cell, value in (("key_cell", heads.key), ("value_cell", heads.value)):
-        length = value.width // heads.count
+        length = value.width // heads.kv_heads
         columns = writer.axis(COLUMNS, length, length, rows.scope)
         parts.append(f"{cell}, {writer.compute(value, View.whole(rows, columns))}, {columns.name}, {length}")
-    rows.scope.last.append(f"store_heads({', '.join(parts)}, {slot}, {rows.name}, {heads.count}, PAGE_SIZE, CACHED)")
+    rows.scope.last.append(f"store_heads({', '.join(parts)}, {slot}, {rows.name}, {heads.kv_heads}, PAGE_SIZE, CACHED)")

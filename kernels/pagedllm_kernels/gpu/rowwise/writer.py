@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Writer:
         self.formulas = Formulas()
         self.scratch_width = 0
         self.widest = 1  # tile, in lanes for each token
-        self.spans_rows = False  # whether any sum serves more than one row of a grid
+        self.joins_tiles = False  # whether a sum or the scratch memory serves all of a token's tiles
         self.begin(Scope())
 
     def begin(self, root: Scope) -> None:
@@ -154,7 +155,8 @@ class Writer:
         length, scope = op.x.width // op.out.width, innermost(self.root, view.axes)
         height, neutral = view.rows.tile if view.rows else 1, _NEUTRAL[op.name]
         columns = self.axis(COLUMNS, length, max(1, self._most_lanes // height), scope)
-        self.widest, self.spans_rows = max(self.widest, height * columns.tile), self.spans_rows or view.rows is None
+        self.widest = max(self.widest, height * columns.tile)
+        self.joins_tiles |= view.rows is None
         runs = np.where(view.needed, view.places * length + np.arange(length), -1)
         terms = f"tl.where({columns.live}, {self.compute(op.x, View(runs, view.rows, columns))}, {neutral})"
         if columns.tile < length:
@@ -177,16 +179,27 @@ class Writer:
     def _load(self, value: Value, view: View, offsets: str) -> str:
         conditions = [axis.live for axis in view.axes]
         if not view.needed.all():
-            conditions.append(f"({self._formula(view._replace(places=np.zeros_like(view.places)), view.needed)} != 0)")
+            conditions.append(self._is_needed(view))
         if isinstance(self._ops.get(value), Load):
             start, mask = f"weight{value.number} + origin", " & ".join(["(origin == 0)", *conditions])
         else:
             start = self._scratch(value) if value in self._ops else f"x{value.number} + token * {value.width}"
             mask = " & ".join(["live", *conditions])
+        if view.rows and view.columns:
+            start += f" + {view.rows.name} * 0"  # the offsets may be the same in every row
         if value in self._form.split:
             stride = f"tokens.to(tl.int64) * {value.width}"
             return f"load_sum({start} + ({offsets}), {mask}, splits{value.number}, {stride})"
         return f"tl.load({start} + ({offsets}), mask={mask}, other=0).to(tl.float32)"
+
+    def _is_needed(self, view: View) -> str:
+        condition = f"({self._formula(view._replace(places=np.zeros_like(view.places)), view.needed)} != 0)"
+        changes = np.flatnonzero(np.diff(view.needed).any(0)) + 1
+        if view.columns is None or not len(changes):
+            return condition
+        # Triton loads neighbours together only if it knows that they share a mask, which it cannot always see.
+        run = math.gcd(view.columns.tile, view.columns.length, *changes.tolist())
+        return f"tl.max_constancy({condition}, [1, 1, {run}])"
 
     def _formula(self, view: View, values: np.ndarray) -> str:
         row, column = (axis.name if axis else "0" for axis in (view.rows, view.columns))
@@ -195,7 +208,7 @@ class Writer:
     def _scratch(self, value: Value) -> str:
         """The pointer to it in scratch memory. The first call puts it there."""
         if value not in self._stored:
-            op, offset = self._ops[value], self.scratch_width
+            op, offset, self.joins_tiles = self._ops[value], self.scratch_width, True
             self.scratch_width += -(-value.width // 4) * 4  # so that the next is aligned
             start = f"scratch + token * SCRATCH + {offset}"
             if isinstance(op, Top):
