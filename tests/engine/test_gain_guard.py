@@ -32,6 +32,7 @@ def engine_of(model):
     return registry.attachment(inner := model.get_base_model()).engine(inner)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("caching", [True, False])
 def test_each_call_sees_every_edit_with_no_new_shadow(model, caching):
     pagedllm.enable(model, enable_prefix_caching=caching)

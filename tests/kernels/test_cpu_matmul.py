@@ -24,7 +24,7 @@ def test_linear_equals_torch_and_is_invariant(dtype, columns, depth):
     expected = (inputs.double() @ weight.double().T + part.bias).float()
     whole = cpu.linear(inputs, part, invariant=True)
     torch.testing.assert_close(whole, expected, atol=3e-4, rtol=1e-5)
-    for rows in (*range(18), 25, 33, 65, 136, 137):
+    for rows in (*range(18), 25, 33, 65, 92, 93):
         torch.testing.assert_close(cpu.linear(inputs[:, :rows], part), expected[:, :rows], atol=3e-4, rtol=1e-5)
         assert torch.equal(cpu.linear(inputs[:, 300 - rows :], part, invariant=True), whole[:, 300 - rows :])
 
@@ -131,9 +131,10 @@ sys.exit(pytest.main(sys.argv[1:]))
 
 @pytest.mark.slow
 @pytest.mark.skipif(cpu.simd.LANES == 16, reason="the other tests already run on wide vectors")
-def test_the_products_are_right_on_wide_vectors_too(request, tmp_path):
+def test_the_products_are_right_on_wide_vectors_too(request):
     """LLVM splits each vector into narrower ones."""
     chosen = "uint4-zeros or (own_adapters and dtype0)"
     command = [sys.executable, "-c", ON_ANOTHER_UNIT, "-q", "-k", chosen, str(request.path)]
-    done = subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True)
+    cache = {"NUMBA_CACHE_DIR": str(request.config.cache.mkdir("wide-kernels"))}  # Numba cannot tell the two apart
+    done = subprocess.run(command, env=os.environ | cache, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -25,7 +25,7 @@ from pagedllm_kernels.cpu.unpacking import FORMATS
 
 _UINT8 = np.uint8(0)
 _FIRST_ROWS, _LATER_ROWS, _PIECE, _CACHED_INPUTS = UNIT.unpacking_rows, UNIT.rows, UNIT.piece, UNIT.cached_inputs
-_PANEL, _SPAN = 136, 1024
+_PANEL, _SPAN = 92, 1024
 _SUMS = 256 * _PANEL
 # The last task may have almost `LANES` more tiles, and tiles are transposed in squares.
 _SPARE = 2 * LANES * LANES
@@ -60,7 +60,8 @@ def _kernel(form: int, scale_form: int, scaling: int) -> Any:
         rows, columns, depth, threads = args[5], args[6], args[7], args[8]
         copy, sums, nothing = scratch(_TILE, FP32), scratch(_SUMS_SPACE, FP32), scratch(LANES, FP32)
         scales, zeros = scratch(_SCALES, FP32), scratch(_SCALES, FP32)
-        group, table = (args[10], pointer(args[11], FP32)) if bits < 16 else (depth, scales)
+        about_scales = advance(args, 10)  # from `scale_arguments`, which start with these two
+        group, table = (about_scales[0], pointer(about_scales[1], FP32)) if bits < 16 else (depth, scales)
         pitch, reciprocal = depth * bits // 8, (1 << RECIPROCAL_BITS) // group + 1
         store(nothing, 0, splat(0))
 
@@ -101,26 +102,23 @@ def _kernel(form: int, scale_form: int, scaling: int) -> Any:
                 first_group = start * reciprocal >> RECIPROCAL_BITS
                 if bits < 16 and (scaling != UNSCALED or last_piece):
                     groups = first_group, ((start + length - 1) * reciprocal >> RECIPROCAL_BITS) + 1
-                    unpack_scales(
-                        form, scale_form, has_zeros, advance(args, 10), left + tile, run, groups, scales, zeros
-                    )
+                    unpack_scales(form, scale_form, has_zeros, about_scales, left + tile, run, groups, scales, zeros)
                 source = (weights, scales, zeros, table, start - first_group * group, reciprocal)
+                # Each pass prefetches its share of the next tile.
                 row, pace = 0, parts(64, passes)
                 for number in range(passes):
                     # The last two passes share their rows, since one row alone is bound by the sums' latency.
                     count = min(_LATER_ROWS if number else _FIRST_ROWS, height - row)
                     count = (height - row + 1) // 2 if number and number == passes - 2 else count
-                    inputs, target = (
-                        advance(x, (top + row) * depth + start),
-                        advance(sums, (tile * height + row) * LANES),
-                    )
+                    inputs = advance(x, (top + row) * depth + start)
+                    target = advance(sums, (tile * height + row) * LANES)
                     addend, addend_stride = (target, LANES) if start else (nothing, 0)
                     work = (count, length, inputs, depth, copy, addend, addend_stride, target, ahead, stride, pace)
                     if number:
                         unpacked_tile(form, work)
                     else:
                         unpacking_tile(form, scaling, int(passes > 1), work, source)
-                    row, ahead = row + count, advance(ahead, length * bits * pace >> 9)
+                    row, ahead = row + count, advance(ahead, length * bits // 8 * pace // 64)
                 for row in range(height if bits < 16 and scaling == UNSCALED and last_piece else 0):
                     place = (tile * height + row) * LANES
                     store(sums, place, load(sums, place) * load(scales, 0))

@@ -30,8 +30,8 @@ UNITS = (
     MatrixUnit(
         "AVX-512", ("x86",), _AVX2 | {"+avx512f", "+avx512bw"}, 16, 4, 6, (6, 4), 384, 96 * 1024, "vector", True
     ),
-    MatrixUnit("AVX2", ("x86",), _AVX2, 8, 2, 3, (6, 2), 640, 48 * 1024, "bytes", True),
-    MatrixUnit("Arm", ("aarch64", "arm64"), frozenset(), 8, 2, 3, (6, 2), 640, 48 * 1024, "memory", False),
+    MatrixUnit("AVX2", ("x86",), _AVX2, 8, 2, 3, (6, 2), 576, 48 * 1024, "bytes", True),
+    MatrixUnit("Arm", ("aarch64", "arm64"), frozenset(), 8, 2, 3, (6, 2), 576, 48 * 1024, "memory", False),
 )
 
 _PRESENT = [unit for unit in UNITS if _TRIPLE.startswith(unit.triples) and unit.features <= set(_FEATURES.split(","))]

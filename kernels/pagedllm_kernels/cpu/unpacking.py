@@ -135,7 +135,7 @@ def _table4_from_bytes(builder: Any, raw: Any, planes: Any) -> Iterator[Any]:
         places = builder.and_(_zip(builder, shifted, raw, half, BYTES), _all(BYTES, 15))
         found = [builder.call(look_up, [plane, places]) for plane in planes]
         for quarter in range(2):
-            low, high = (emit_pin(builder, _zip(builder, *pair, quarter, _SHORTS)) for pair in (found[:2], found[2:]))
+            low, high = (emit_pin(builder, _zip(builder, found[n], found[n + 1], quarter, _SHORTS)) for n in (0, 2))
             for eighth in range(2):
                 yield _zip(builder, low, high, eighth, VECTOR)
 
