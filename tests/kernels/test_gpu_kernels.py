@@ -137,8 +137,13 @@ def prefill(kernels, program, tokens, device):
 
 @pytest.mark.parametrize(
     ("tokens", "width", "more"),
-    [(3, 784, {}), (520, 32, {"ranks": True}), (2, 32, {"heads": 160, "gemma": True})],
-    ids=["split-projections", "library-products", "heads-among-programs"],
+    [
+        (3, 784, {}),
+        (520, 32, {"ranks": True}),
+        (2, 32, {"heads": 160, "gemma": True}),
+        (2, 32, {"heads": 160, "olmo": True}),
+    ],
+    ids=["split-projections", "library-products", "heads-among-programs", "one-sum-for-all-heads"],
 )
 def test_a_layer_matches_the_reference_at_the_extremes(implementation, tokens, width, more):
     kernels, device = implementation
