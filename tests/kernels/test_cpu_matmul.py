@@ -76,6 +76,11 @@ def test_each_row_gets_its_own_adapters(dtype, columns, transposed):
     assert_right_and_invariant(part, torch.randint(3, (70,), dtype=torch.int32))
 
 
+def test_a_transposed_weight_wider_than_any_span():
+    torch.manual_seed(0)
+    assert_right_and_invariant(Linear(torch.randn(48, 9008), torch.randn(9008), transposed=True))
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_experts_are_invariant(transposed):
     torch.manual_seed(0)

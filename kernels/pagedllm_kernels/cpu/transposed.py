@@ -14,6 +14,7 @@ from pagedllm_kernels.cpu.tiles import OUTER_ROWS, OUTER_VECTORS, outer_tile
 
 _TILE = OUTER_VECTORS * LANES
 _PANEL, _SPAN, _PIECE = 8 * OUTER_ROWS, 512, 32
+_FEW_PIECE = 8
 _SUMS = _PANEL * _SPAN
 
 
@@ -33,7 +34,11 @@ def _kernel(dtype: torch.dtype) -> Any:
         sums, lines, vectors = scratch(_SUMS, FP32), scratch(_PIECE, INT64), scratch(OUTER_VECTORS, INT64)
         for line in range(_PIECE):
             lines[line] = line * columns
-        span = parts(columns, max(2 * threads, parts(columns, _SPAN)) * _TILE) * _TILE
+        # With few rows, memory is the limit, and it streams best from a few long runs of weights.
+        few = rows <= OUTER_ROWS
+        piece, widest = (_FEW_PIECE, _SUMS // OUTER_ROWS) if few else (_PIECE, _SPAN)
+        spans = parts(parts(columns, widest), threads) * threads if few else max(2 * threads, parts(columns, widest))
+        span = parts(columns, spans * _TILE) * _TILE
         spans = parts(columns, span)
 
         task = claim(args)
@@ -44,16 +49,16 @@ def _kernel(dtype: torch.dtype) -> Any:
                 for column in range(0, span, LANES):
                     biased = args[3] != 0 and column < width
                     store(sums, row * span + column, load(bias, left + column) if biased else splat(0))
-            for start in range(0, depth, _PIECE):
-                length, weights = min(_PIECE, depth - start), advance(weight, start * columns + left)
-                ahead = advance(weights, _PIECE * columns)
+            for start in range(0, depth, piece):
+                length, weights = min(piece, depth - start), advance(weight, start * columns + left)
+                ahead = advance(weights, piece * columns)
                 for column in range(0, width, _TILE):
                     # A tile that passes the edge repeats the last vector.
                     for vector in range(OUTER_VECTORS):
                         vectors[vector] = min(column + vector * LANES, width - LANES)
                     for row in range(0, height, OUTER_ROWS):
                         inputs, target = advance(x, (top + row) * depth + start), advance(sums, row * span + column)
-                        count, fetch = min(OUTER_ROWS, height - row), row == 0 and start + _PIECE < depth
+                        count, fetch = min(OUTER_ROWS, height - row), row == 0 and start + piece < depth
                         outer_tile(
                             count, length, inputs, depth, weights, lines, vectors, target, span, 1, ahead, lines, fetch
                         )
