@@ -21,7 +21,7 @@ STYLES = {
     "qwen": {**LLAMA, "bias": True},
     "gemma": {**LLAMA, "gemma": True, "softcap": 2.0},
     "glm": {**SMALL, "turned": 12, "interleaved": True, "joined": True, "sinks": True},
-    "ranks": {**SMALL, "inner": 720, "unturned": True, "ranks": True},
+    "ranks": {**SMALL, "inner": 528, "unturned": True, "ranks": True},
     "lora": {**SMALL, "rank": 3},
     "experts": {**SMALL, "experts": 5, "chosen": 2},
     "hybrid": {**SMALL, "hybrid": (3, 16)},

@@ -45,6 +45,7 @@ KINDS = {
     "ranks": ({**LLAMA, "ranks": True}, 13),  # two sums of splits, and two calls
     "joined": ({**LLAMA_70B, "joined": True, "turned": 64, "interleaved": True}, 10),
     "widest-norm": ({**LLAMA, "width": 14336, "inner": 1024, "gemma": True}, 9),
+    "whole-query-norm": ({**LLAMA, "kv_heads": 32, "olmo": True}, 9),
     "experts": ({**LLAMA, "width": 2048, "inner": 768, "experts": 128, "chosen": 8}, 14),
     "hybrid": ({**LLAMA, "hybrid": (32, 128)}, 16),
 }

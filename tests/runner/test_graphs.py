@@ -34,7 +34,7 @@ def test_replayed_steps_give_stocks_logits(family, seen):
     llm = LLM(model, **SMALL)
     with seen.all_replayed():
         tiny.assert_logits_are_stocks(llm, model, tiny.prompts(33, 35, 37), 10)
-    assert registry.attachment(model).engine(model).model.fused == (family not in ("gemma", "gpt2"))
+    assert registry.attachment(model).engine(model).model.fused
 
 
 @pytest.mark.parametrize("name", ["bloom", "llama4_text", "minicpm3", "phi3:longrope"])

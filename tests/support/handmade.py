@@ -169,6 +169,8 @@ class Layers(Builder):
         query, key, value = self.product(x, *(self.linear(count * dim, x.width, "bias" in shape) for count in counts))
         if "gemma" in shape:
             query, key = self.norm(query, counts[0]), self.norm(key, counts[1])
+        if "olmo" in shape:
+            query, key = self.norm(query), self.norm(key)
         if "unturned" not in shape:
             query = self.rotate(query, counts[0], self.cos, self.sin, "interleaved" in shape)
             key = self.rotate(key, counts[1], self.cos, self.sin, "interleaved" in shape)

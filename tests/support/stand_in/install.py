@@ -18,6 +18,7 @@ from pagedllm.runner import capture
 from pagedllm_kernels.addresses import cell_of
 from stand_in.card import Card, Watch
 from stand_in.graph import Graph, Pool
+from stand_in.programs import Decoder
 
 
 def like(real):
@@ -220,9 +221,6 @@ def _numba_as_launches(card):
     def launched(function, product=False):
         return lambda *arguments, **named: card.launch(function, arguments, named, product, follows=True)
 
-    def decoder(program, invariant=False):
-        return SimpleNamespace(pays=lambda hidden: True, run=launched(cpu.Decoder(program, invariant).run, True))
-
     def sample(logits, draws, marks, allowed):
         for table in (marks, allowed):
             cell_of(table)
@@ -230,4 +228,5 @@ def _numba_as_launches(card):
 
     names = ("write_kv", "paged_attention", "linear", "expert_linear")
     launches = {name: launched(getattr(cpu, name)) for name in names}
+    decoder = functools.partial(Decoder, launched)
     return SimpleNamespace(**vars(cpu) | launches | {"Decoder": decoder, "sample": sample, "WAITING": frozenset()})

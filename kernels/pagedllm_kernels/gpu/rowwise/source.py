@@ -16,6 +16,7 @@ from pagedllm_kernels.gpu.tiles import tiles_in
 USUAL_LANES = 1024
 MOST_LANES = 4096  # more would spill
 _LANES_PER_WARP, _MOST_WARPS = 256, 16
+_MOST_SPLIT_LOADS = 2
 
 
 class Source(NamedTuple):
@@ -29,10 +30,15 @@ class Source(NamedTuple):
 
 
 def source_of(form: Form) -> Source:
-    writer, tiles = _together(form), 1
+    writer, tiles, lanes_per_warp, most_warps = _together(form, MOST_LANES), 1, _LANES_PER_WARP, _MOST_WARPS
     written = [*form.stores, *(form.heads[:2] if form.heads else ())]
-    if sum(value.width for value in written) > 2 * USUAL_LANES and not writer.joins_tiles:
-        writer, tiles = (writer, 1) if (apart := _apart(form))[0].joins_tiles else apart
+    cut = sum(value.width for value in written) > 2 * USUAL_LANES and not writer.joins_tiles
+    if cut and not (apart := _apart(form))[0].joins_tiles:
+        writer, tiles = apart
+    elif writer.split_loads > _MOST_SPLIT_LOADS:
+        # Each has all its splits in flight at once. Half the threads may have twice the registers.
+        writer = _together(form, max(USUAL_LANES, min(writer.widest, MOST_LANES) // 2))
+        lanes_per_warp, most_warps = lanes_per_warp // 2, most_warps // 2
     tokens = max(1, USUAL_LANES // writer.widest)
     opening = [
         f"TOKENS: tl.constexpr = {tokens}",
@@ -50,20 +56,18 @@ def source_of(form: Form) -> Source:
         *form.settings(),
         *(("key_cell", "value_cell", "slots", "CACHED: tl.constexpr", "PAGE_SIZE: tl.constexpr") if form.heads else ()),
     ]
-    lines, warps = opening + writer.root.lines + writer.root.last, tokens * writer.widest // _LANES_PER_WARP
-    return Source(
-        parameters, lines, tokens, tiles, min(warps, _MOST_WARPS), writer.scratch_width, writer.formulas.table
-    )
+    lines, warps = opening + writer.root.lines + writer.root.last, tokens * writer.widest // lanes_per_warp
+    return Source(parameters, lines, tokens, tiles, min(warps, most_warps), writer.scratch_width, writer.formulas.table)
 
 
-def _together(form: Form) -> Writer:
-    writer = Writer(form, MOST_LANES)
+def _together(form: Form, most_lanes: int) -> Writer:
+    writer = Writer(form, most_lanes)
     for shape, numbers in _stages(writer, form).items():
         rows, columns = writer.grid(*shape)
         _store(writer, form, numbers, rows, columns)
         writer.close(rows, columns)
     if form.heads:
-        rows = writer.axis(ROWS, form.heads.kv_heads, max(1, MOST_LANES // _head_lanes(form.heads)), writer.root)
+        rows = writer.axis(ROWS, form.heads.kv_heads, max(1, most_lanes // _head_lanes(form.heads)), writer.root)
         _store_heads(writer, form.heads, rows)
         writer.close(rows)
     return writer

@@ -32,6 +32,7 @@ class Writer:
         self.formulas = Formulas()
         self.scratch_width = 0
         self.widest = 1  # tile, in lanes for each token
+        self.split_loads = 0
         self.joins_tiles = False  # whether a sum or the scratch memory serves all of a token's tiles
         self.begin(Scope())
 
@@ -188,6 +189,7 @@ class Writer:
         if view.rows and view.columns:
             start += f" + {view.rows.name} * 0"  # the offsets may be the same in every row
         if value in self._form.split:
+            self.split_loads += 1
             stride = f"tokens.to(tl.int64) * {value.width}"
             return f"load_sum({start} + ({offsets}), {mask}, splits{value.number}, {stride})"
         return f"tl.load({start} + ({offsets}), mask={mask}, other=0).to(tl.float32)"
