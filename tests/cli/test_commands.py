@@ -88,7 +88,7 @@ def test_check_prints_the_program_and_what_it_leaves_to_torch(tmp_path):
     steps = (
         r"model\.layers\.0 and 1 more:.*product: 64 to 64, 32, 32.*attention.*left to torch: mish.*product: 96 to 64"
     )
-    assert re.search(steps, run("check", tmp_path).stdout, re.DOTALL)
+    assert re.search(steps, run("check", str(tmp_path)).stdout, re.DOTALL)
 
 
 def test_check_says_why_a_model_is_not_supported(tmp_path):

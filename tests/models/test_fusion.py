@@ -165,6 +165,17 @@ def test_writes_through_views_are_followed(forward):
     assert (layers_in(programs), left_to_torch(programs)) == ([2], set())
 
 
+def test_a_layer_whose_code_keeps_numbers_in_python_is_not_fused():
+    model = remote("self.calls = getattr(self, 'calls', 0) + 1; return y")
+    assert layers_in(programs_run(model)) == [1]
+
+
+def test_counts_that_a_router_gives_python_are_not_taken_as_constants():
+    model = architectures.build("jetmoe")
+    assert layers_in(programs_run(model, tiny.prompts(1, 20))) == []
+    assert not any(choice.failed for choice in paged(model).choices)
+
+
 def test_code_that_writes_to_a_buffer_still_does():
     model = remote("self.calls += 1; return y")
     model.model.layers[1].mlp.register_buffer("calls", torch.zeros(()))

@@ -22,32 +22,29 @@ class Instructions:
     def __init__(
         self,
         ops: Sequence[RowOp],
-        plain: Mapping[Value, Variable],
-        packed: Mapping[Value, Variable],
+        outside: Mapping[Value, Variable],
         weight: Callable[[Tensor], Variable],
     ) -> None:
-        """`plain` has the values that it reads from outside or leaves there, and `packed` those to leave packed."""
+        """`outside` has the values that it reads from outside or leaves there."""
         self._rows: list[list[int]] = []
         self._held: list[np.ndarray] = []
-        self._places: dict[Value, Place] = {value: (OUTSIDE, at.number, value.width) for value, at in plain.items()}
+        self._places: dict[Value, Place] = {value: (OUTSIDE, at.number, value.width) for value, at in outside.items()}
         self._free: dict[int, list[Place]] = {}
         self.own_bytes = 0
         operands = [reads(op) for op in ops]
         last_reader = {value: op for op, values in zip(ops, operands, strict=True) for value in values}
         for op, values in zip(ops, operands, strict=True):
-            outside = self._places.get(op.out)
+            target = self._places.get(op.out)
             # Its last vector would run over into the next token's row.
-            spills = outside is not None and isinstance(op, Map) and op.out.width % LANES > 0
-            if outside is None or spills:
+            spills = isinstance(op, Map) and op.out.width % LANES > 0
+            if target is None or spills:
                 self._places[op.out] = self._own(op.out.width)
             self._translate(op, weight)
-            if outside is not None and spills:
-                self._add("load_float32", op.out.width, outside, self._places[op.out])
+            if target is not None and spills:
+                self._add("load_float32", op.out.width, target, self._places[op.out])
             for value in dict.fromkeys(values):
-                if last_reader[value] is op and value not in packed and self._places[value][0] == OWN:
+                if last_reader[value] is op and self._places[value][0] == OWN:
                     self._free.setdefault(value.width, []).append(self._places[value])
-        for value, at in packed.items():
-            self._add("pack", value.width, (OUTSIDE, at.number, 0), self._places[value])
         self._table = np.array(self._rows, np.int64)
         self.address, self.count = self._table.ctypes.data, len(self._rows)
 

@@ -29,9 +29,6 @@ _ROW = 40
 _KERNEL, _OPS, _INSIDE = range(_ROW - 3, _ROW)
 _SPINS_BEFORE_YIELDING = 2000
 
-# An op's ending: its result is stored, added to the output, packed, or multiplied by an activation and packed.
-STORE, ADD, PACK, SILU, GELU = range(5)
-
 
 class Variable(NamedTuple):
     """An argument that is given each time the program runs."""

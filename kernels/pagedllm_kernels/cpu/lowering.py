@@ -1,6 +1,5 @@
 """A program as launches, with a variable for each address and size that a step of the engine gives."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,11 +24,9 @@ from pagedllm_kernels.program import (
     ExpertProduct,
     Product,
     Program,
-    RowOp,
     Rowwise,
     StateName,
     Step,
-    Value,
     reads,
     writes,
 )
@@ -58,27 +55,22 @@ class Lowering:
         self.widened: list[tuple[Variable, Tensor]] = []  # small weights that a kernel takes in fp32 only
         self._shapes: list[Shape] = []
         self.instructions: list[Instructions] = []
-        self._plain = {value: self.space.take(value.width) for value in program.inputs}
-        self._packed: dict[Value, Variable] = {}
-        self.inputs = list(self._plain.values())
-        self._for_products = {step.x for step in program.steps if isinstance(step, Product)}
+        self._places = {value: self.space.take(value.width) for value in program.inputs}
+        self.inputs = list(self._places.values())
         operands = [reads(step) for step in program.steps]
-        pairs = zip(program.steps, operands, strict=True)
-        self._for_others = {value for step, values in pairs if not isinstance(step, Product) for value in values}
-        self._for_others.update(program.outputs)
-
         last_reader = {value: index for index, values in enumerate(operands) for value in values}
         stages: list[list[Op] | Break] = []
         for index, step in enumerate(program.steps):
             self._borrowed: list[Variable] = []
             stages += self._stages(step, context)
             ended = {each for each in (*operands[index], *writes(step)) if last_reader.get(each, index) == index}
-            for value, places in itertools.product(ended - set(program.outputs), (self._plain, self._packed)):
-                if value in places:
-                    self._borrowed.append(places.pop(value))
+            self._borrowed += [
+                self._places.pop(value)
+                for value in sorted(ended - set(program.outputs), key=lambda value: value.number)
+            ]
             for variable in self._borrowed:
                 self.space.give_back(variable)
-        self.outputs = [self._plain[value] for value in program.outputs]
+        self.outputs = [self._places[value] for value in program.outputs]
         self.own_bytes = max((each.own_bytes for each in self.instructions), default=0)
         self.pieces = list(_pieces(stages))
         # What a plan must be made for, to serve every attention.
@@ -98,17 +90,16 @@ class Lowering:
         return self._borrowed[-1]
 
     def _stages(self, step: Step, context: Context) -> Sequence[list[Op] | Break]:
-        if isinstance(step, Rowwise):
-            self._plain |= {out: self.space.take(out.width) for out in step.outs if out in self._for_others}
-            return [self._rowwise(step.ops, [out for out in step.outs if out in self._for_products])]
-        given, outs = [self._plain.get(value, 0) for value in reads(step)], writes(step)
-        self._plain |= {out: self.space.take(out.width) for out in outs}
-        places = [self._plain[out] for out in outs]
+        given: list[Argument] = [self._places[value] for value in reads(step)]
+        self._places |= {out: self.space.take(out.width) for out in writes(step)}
+        places = [self._places[out] for out in writes(step)]
         common, requests = (self._weight, self._borrow), (_STARTS, _SEATS, _REQUESTS)
         match step:
-            case Product(_, x, parts):
-                packing = [] if x in self._packed else [self._rowwise((), [x])]
-                return packing + linear_stages(parts, self._packed[x], places, _TOKENS, _THREADS, _ADAPTERS, *common)
+            case Rowwise(ops, _):
+                self.instructions.append(code := Instructions(ops, self._places, self._weight))
+                return [[Op(rowwise.kernel(), (0, code.address, code.count, _VARIABLES, _TOKENS, _OWN, _OWN_BYTES))]]
+            case Product(_, _, parts):
+                return linear_stages(parts, given[0], places, _TOKENS, _THREADS, _ADAPTERS, *common)
             case ExpertProduct(_, x, choices, part):
                 operands = given[0], x.width, given[1], choices.width
                 return expert_stages(part, *operands, places[0], _TOKENS, _THREADS, *common)
@@ -122,13 +113,7 @@ class Lowering:
                 state, likes = self._state(step.state), (step.decay.width, context.states(step.state))
                 return [[delta_rule_op(query, key, value, decay, rate, state, places[0], *requests, *likes)]]
             case Call():
-                return [Break(step, [self._plain[value] for value in step.inputs], places)]
-
-    def _rowwise(self, ops: Sequence[RowOp], to_pack: Sequence[Value]) -> list[Op]:
-        packed = {value: self.space.take(value.width) for value in to_pack}
-        self._packed |= packed
-        self.instructions.append(code := Instructions(ops, self._plain, packed, self._weight))
-        return [Op(rowwise.kernel(), (0, code.address, code.count, _VARIABLES, _TOKENS, _OWN, _OWN_BYTES))]
+                return [Break(step, [self._places[value] for value in step.inputs], places)]
 
     def _attention(self, step: Attend, given: list[Argument], out: Variable, context: Context) -> list[list[Op]]:
         number = len(self._shapes)

@@ -12,8 +12,6 @@ import torch
 from numpy import float32
 
 from pagedllm_kernels.cpu.functions import gelu, gelu_tanh, if_equal, if_less, sigmoid, tanh
-from pagedllm_kernels.cpu.launches import Argument, Op
-from pagedllm_kernels.cpu.packing import BAND, store_packed
 from pagedllm_kernels.cpu.simd import (
     ELEMENTS,
     FP32,
@@ -36,12 +34,12 @@ NAMES = (
     *("add", "sub", "mul", "div", "maximum", "minimum", "less", "equal", "where"),
     *("copy", "exp", "sigmoid", "silu", "gelu_tanh", "gelu", "tanh"),
     *("log", "sqrt", "rsqrt", "softplus", "floor"),
-    *("load_float32", "load_bfloat16", "load_float16", "pack", "pick", "sum", "max", "top", "take", "put"),
+    *("load_float32", "load_bfloat16", "load_float16", "pick", "sum", "max", "top", "take", "put"),
 )
 _ADD, _SUB, _MUL, _DIV, _MAXIMUM, _MINIMUM, _LESS, _EQUAL, _WHERE = range(9)
 _COPY, _EXP, _SIGMOID, _SILU, _GELU_TANH, _GELU, _TANH = range(9, 16)
 _LOG, _SQRT, _RSQRT, _SOFTPLUS, _FLOOR = range(16, 21)
-_LOAD_FP32, _LOAD_BF16, _LOAD_FP16, _PACK, _PICK, _SUM, _MAX, _TOP, _TAKE, _PUT = range(21, 31)
+_LOAD_FP32, _LOAD_BF16, _LOAD_FP16, _PICK, _SUM, _MAX, _TOP, _TAKE, _PUT = range(21, 30)
 # An instruction is its name's number, the result's width and three more sizes. Then come the result and three operands,
 # each as its kind of place, a number, and how many floats lie between two tokens' rows.
 OPERANDS, SIZE = 5, 17
@@ -53,29 +51,23 @@ _BF16, _FP16 = ELEMENTS[torch.bfloat16], ELEMENTS[torch.float16]
 @functools.cache
 def kernel() -> Any:
     """Its arguments: a second counter, the instructions and their count, the variables, the tokens, the threads' space
-    and the bytes of it that each has. Outside the instructions that write exactly, a row ends in a whole vector.
+    and the bytes of it that each has. A `Map` reads and writes whole vectors, and the others exactly their widths.
     """
 
     def rowwise(args: Any) -> None:
-        first, tokens = claim(args) * BAND, args[5]
-        if first >= tokens:
+        tokens = args[5]
+        share = 1 + min(tokens // 16, 3)
+        if (first := claim(args) * share) >= tokens:
             return
         variables, own = pointer(args[4], INT64), args[6] + claim(advance(args, 1)) * args[7]
         while first < tokens:
-            for token in range(first, first + BAND):
+            for token in range(first, min(first + share, tokens)):
                 for number in range(args[3]):
                     code = advance(pointer(args[2], INT64), number * SIZE)
-                    name, width = code[0], code[1]
                     out, a = _address(code, 0, variables, own, token), _address(code, 1, variables, own, token)
-                    if name == _PACK:
-                        # The rest of a band is multiplied too, and denormal junk there would be slow.
-                        for index in range(0, width, LANES):
-                            value = load(pointer(a, FP32), index) if token < tokens else splat(0)
-                            store_packed(pointer(out, FP32), token, width, index, value)
-                    elif token < tokens:
-                        b, c = _address(code, 2, variables, own, token), _address(code, 3, variables, own, token)
-                        _run(code, pointer(out, FP32), a, pointer(b, FP32), pointer(c, FP32))
-            first = claim(args) * BAND
+                    b, c = _address(code, 2, variables, own, token), _address(code, 3, variables, own, token)
+                    _run(code, pointer(out, FP32), a, pointer(b, FP32), pointer(c, FP32))
+            first = claim(args) * share
 
     return compile_kernel(rowwise)
 
@@ -245,21 +237,3 @@ def _top(count: int, size: int, out: Any, x: Any) -> None:
             if (value < bound or (value == bound and index > bound_place)) and (place < 0 or value > best):
                 best, place = value, index
         out[rank], bound, bound_place = place, best, place
-
-
-def pack_op(x: Argument, out: Argument, tokens: Argument, width: int) -> Op:
-    return Op(_pack(), (x, out, tokens, width))
-
-
-@functools.cache
-def _pack() -> Any:
-    def pack(args: Any) -> None:
-        x, out, tokens, width = pointer(args[1], FP32), pointer(args[2], FP32), args[3], args[4]
-        first = claim(args) * BAND
-        while first < tokens:
-            for row in range(first, first + BAND):
-                for index in range(0, width, LANES):
-                    store_packed(out, row, width, index, load(x, row * width + index) if row < tokens else splat(0))
-            first = claim(args) * BAND
-
-    return compile_kernel(pack)

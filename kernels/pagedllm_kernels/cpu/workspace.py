@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from pagedllm_kernels.cpu.launches import Variable
-from pagedllm_kernels.cpu.packing import whole_bands
 
 _LINE = 16  # floats
 
@@ -20,7 +19,7 @@ class Workspace:
         self._table: np.ndarray | None = None
 
     def take(self, per_row: int, fixed: int = 0) -> Variable:
-        """The address of so many floats for each row of whole bands, and `fixed` more."""
+        """The address of so many floats for each row, and `fixed` more."""
         for variable in reversed(self._free):  # the latest is the likeliest to be in the cache
             if self._sizes[variable] == (per_row, fixed):
                 self._free.remove(variable)
@@ -37,8 +36,9 @@ class Workspace:
         if self._table is None:
             self._table = np.array([(variable.number, *size) for variable, size in self._sizes.items()], np.int64).T
         numbers, per_row, fixed = self._table
-        sizes = -(-(whole_bands(rows) * per_row + fixed) // _LINE) * _LINE
+        sizes = -(-(rows * per_row + fixed) // _LINE) * _LINE
         ends = np.cumsum(sizes)
-        memory = torch.empty(int(ends[-1]), dtype=torch.float32, device="cpu")
+        # A row's last vector may read past its end.
+        memory = torch.empty(int(ends[-1]) + _LINE, dtype=torch.float32, device="cpu")
         variables[numbers] = memory.data_ptr() + 4 * (ends - sizes)
         return memory

@@ -75,7 +75,10 @@ class Callee(NamedTuple):
             for (ref, form), each in zip(self.inputs.items(), rows, strict=True):
                 given[ref] = form.restore(step.cleared(each)).contiguous()
             result = function(*thaw(self.arguments, given.get), **thaw(self.named, given.get))
-            return [form.flatten(follow(result, path)) for path, form in self.results]
+            results = [form.flatten(follow(result, path)) for path, form in self.results]
+            if any(len(each) != len(rows[0]) for each in results):
+                raise RuntimeError(f"{self.function} gave a result without a row for each token, unlike in its trace.")
+            return results
 
         return call
 

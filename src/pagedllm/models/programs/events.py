@@ -63,6 +63,7 @@ class Trace(NamedTuple):
     forms: tuple[Form, ...]
     tokens: int  # a prime that divides no width, so a size that it divides grows with the tokens
     dtype: torch.dtype  # that the model computes in
+    remembers: bool  # one of its modules set an attribute to something other than a tensor
 
 
 def leaves(item: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:

@@ -52,6 +52,8 @@ class _Lowering:
     def layer(self) -> Lowered:
         call, twins = self._trace.call, self._twins
         inputs = {ref: found for ref in refs_in(call.arguments, call.named) if (found := twins.take_in(ref))}
+        if self._trace.remembers:
+            raise UntraceableError("a module in it changes its own attributes")
         self._inside(call)
         if any(isinstance(leaf, Slot) for _, leaf in leaves(call.result)):
             raise UntraceableError("it returns more than tensors")
@@ -182,8 +184,10 @@ class _Lowering:
 
     def _call(self, function: Any, event: Event | Span, label: str) -> None:
         twins, given = self._twins, leaves(event.arguments) + leaves(event.named)
-        if any(isinstance(leaf, Slot) for _, leaf in given + leaves(event.result)):
+        if any(isinstance(leaf, Slot) for _, leaf in given):
             raise UntraceableError("it passes more than tensors and constants")
+        if any(not isinstance(leaf, Ref | None) for _, leaf in leaves(event.result)):
+            raise UntraceableError("it gives Python a number, which may be another next time")
         refs = dict.fromkeys(refs_in(event.arguments, event.named))
         weights = {ref: found for ref in refs if isinstance(found := twins.peek(ref), Weight)}
         inputs = {ref: twins.give_out(ref) for ref in refs if ref not in weights}

@@ -37,6 +37,7 @@ class Visit:
     takers: set["Visit | None"] = field(default_factory=set)
     borrowers: set["Visit | None"] = field(default_factory=set)
     undisturbed: bool = True  # nothing was written in place, or attended to, since the visit before
+    remembers: bool = False
     refs: dict[int, Ref] = field(default_factory=dict)
 
     def slot(self, part: Any) -> Slot:
@@ -80,24 +81,29 @@ class Tape:
     def add_states(self, states: Mapping[StateName, Tensor]) -> None:
         self._states |= {id(state): (name, state) for name, state in states.items()}
 
-    def layer(self, name: str, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    def layer(
+        self, name: str, state: dict[str, Any], forward: Callable[..., Any], /, *arguments: Any, **named: Any
+    ) -> Any:
         if self._visit is not None:
-            return self.module(name, forward, *arguments, **named)
+            return self.module(name, state, forward, *arguments, **named)
         with self.paused():
             given = tensors_in((arguments, named))
             visit = self._visit = Visit(name, given[0].device if given else torch.device("meta"))
             visit.undisturbed, self._disturbed = not self._disturbed, False
             for tensor in given:
                 self._ref(tensor, "input")
-        result = self.module(name, forward, *arguments, **named)
+        result = self.module(name, state, forward, *arguments, **named)
         call, self._visit = self._events.pop(), None
         assert isinstance(call, Span)
-        visit.trace = Trace(call, tuple(visit.forms), self._tokens, self._dtype)
+        visit.trace = Trace(call, tuple(visit.forms), self._tokens, self._dtype, visit.remembers)
         self._makers |= {id(tensor): (visit, True) for tensor in tensors_in(result) if id(tensor) in visit.refs}
         self.visits.append(visit)
         return result
 
-    def module(self, name: str, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    def module(
+        self, name: str, state: dict[str, Any], forward: Callable[..., Any], /, *arguments: Any, **named: Any
+    ) -> Any:
+        """A call of a module, whose attributes are `state`."""
         if self._visit is None or self._paused:
             return forward(*arguments, **named)
         outer, self._events = self._events, []
@@ -105,8 +111,11 @@ class Tape:
             frozen = self._freeze(arguments), self._freeze(named)
             given = [tensor for tensor in tensors_in((arguments, named)) if not tensor.is_inference()]
             versions = [tensor._version for tensor in given]
+        before = state.copy()
         result = forward(*arguments, **named)
         with self.paused():
+            changed = (value for key, value in state.items() if value is not before.get(key))
+            self._visit.remembers |= not all(isinstance(value, Tensor) for value in changed)
             kept = versions == [tensor._version for tensor in given]
             views = any(share_memory(new, old) for new in tensors_in(result) for old in given)
             within = name.removeprefix(self._visit.name).lstrip(".")

@@ -36,7 +36,7 @@ def trace(paged: PagedModel) -> list[Visit]:
     outermost, wrapped = set(_units(shadow)), []
     for name, module in shadow.named_modules():
         slot, note = forward_slot(module), tape.layer if name in outermost else tape.module
-        vars(module)[slot] = functools.partial(note, name, getattr(module, slot))
+        vars(module)[slot] = functools.partial(note, name, vars(module), getattr(module, slot))
         wrapped.append((module, slot))
 
     def run() -> None:
