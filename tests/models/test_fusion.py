@@ -278,7 +278,9 @@ def test_logits_have_the_same_bits_alone_batched_chunked_and_cached(kind, dtype,
     def scores(rows, **options):
         # It is the default on a CPU.
         options |= {"max_model_len": 512} | ({} if device == "cpu" else {"batch_invariant": True})
-        outputs = LLM(copy.deepcopy(model), **options).generate(tiny.as_prompts(rows), params)
+        llm = LLM(own := copy.deepcopy(model), **options)
+        outputs = llm.generate(tiny.as_prompts(rows), params)
+        assert paged(own).invariant
         return tiny.table(outputs[-1].outputs[0].logprobs), outputs[-1].num_cached_tokens
 
     model = KINDS[kind]().to(device, dtype)

@@ -57,7 +57,8 @@ def kernel() -> Any:
     def rowwise(args: Any) -> None:
         tokens = args[5]
         share = 1 + min(tokens // 16, 3)
-        if (first := claim(args) * share) >= tokens:
+        first = claim(args) * share
+        if first >= tokens:
             return
         variables, own = pointer(args[4], INT64), args[6] + claim(advance(args, 1)) * args[7]
         while first < tokens:
