@@ -120,7 +120,7 @@ def test_adapters_are_inside_the_products_launch(inputs, launches, name, rows):
         (("int8", "int4-zeros"), ("dora-with-a-bias", None), 5, "gelu_tanh"),
         (("transposed", "fp8-blocks"), (None, "by-row"), 18, "silu"),
         (("dense", "dense"), ("stacked", "rank-past-a-tile"), 4, "gelu_tanh"),
-        (("nf4", "nf4"), ("lora", "by-row"), 390, "silu"),
+        pytest.param(("nf4", "nf4"), ("lora", "by-row"), 390, "silu", marks=pytest.mark.slow),
     ],
     ids=["qlora", "two-codes", "by-row", "passes", "large"],
 )
@@ -180,7 +180,7 @@ def test_a_young_fp32_adapter_is_not_rounded_to_fp16(inputs):
     assert_right(matmul.project(x, [part], False), x, [part])
 
 
-@pytest.mark.parametrize("kind", ["dense", "nf4"])
+@pytest.mark.parametrize("kind", ["dense", pytest.param("nf4", marks=pytest.mark.slow)])
 def test_an_invariant_row_has_the_same_bits_whatever_its_neighbours_use(inputs, kind):
     x, numbers = inputs.normal(70, 576, dtype=F32), inputs.int32([row % 4 for row in range(70)])
     part = make(inputs, kind, 24, 576, adapters=ADAPTERS["by-row"])

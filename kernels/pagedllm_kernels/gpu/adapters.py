@@ -33,7 +33,7 @@ class Slot(NamedTuple):
 def slots_of(parts: Sequence[Linear]) -> tuple[Slot, ...]:
     """Any two of the parts must be `alike`."""
     slots = []
-    for place, stand_in in enumerate(max((part.adapters for part in parts), key=len)):
+    for place, stand_in in enumerate(max(parts, key=lambda part: len(part.adapters)).adapters):
         adapters = [part.adapters[place] if place < len(part.adapters) else stand_in for part in parts]
         slot = Slot(
             tuple(adapter.down for adapter in adapters),

@@ -54,15 +54,18 @@ def _amperes_deal(kind: Quantisation) -> int:
 def _fitted(tiles: ProductTiles, products: Products, x: Tensor, parts: Sequence[Linear], gated: bool) -> ProductTiles:
     adapters = [adapter for part in parts for adapter in part.adapters]
     short = tiles.rows <= _SHORT_ROWS
+    light = _rank(parts) <= tiles.ranks and all(len(part.adapters) <= 1 for part in parts)
     if adapters:
         tiles = tiles._replace(ranks=min(padded(_rank(parts)), products.most_ranks))
         if short and products.tensor_cores:
             # Every program reads all of `down`, so it should have several times as many weights to read.
             tiles = tiles._replace(columns=max(tiles.columns, products.short[0].columns), warps=products.short[0].warps)
-        if not short:
+        if gated and not products.tensor_cores:
+            tiles = tiles._replace(columns=products.short[gated].columns)
+        if not (short and light):
             tiles = tiles._replace(precision=products.wide_precision)
     if products.typed_registers:
-        tiles = tiles._replace(registers=products.typed_registers if short and not gated else 255)
+        tiles = tiles._replace(registers=products.typed_registers if short and light and not gated else 255)
 
     # The bytes for each step of depth: those that are loaded ahead, and those that are unpacked.
     weights = max(part.quantisation.bits / 8 if part.quantisation else part.weight.element_size() for part in parts)

@@ -70,7 +70,7 @@ class Products(NamedTuple):
     # The rest is for adapters and quantised weights.
     packed: ProductTiles | None = None  # for streaming 4-bit codes past a few rows. Bytes take half the depth.
     room: int = 80 * 1024  # the bytes of a program's tiles, in all its stages
-    most_ranks: int = 32
+    most_ranks: int = 16
     wide_precision: str = "ieee"  # the quickest that is about as exact as fp32
     typed_registers: int | None = None  # for a short tile, so that three programs share a multiprocessor
 
@@ -85,7 +85,7 @@ _NVIDIA_PRODUCTS = Products(
     few_rows=64,
     packed=_PACKED,
     room=96 * 1024,
-    most_ranks=64,
+    most_ranks=32,
     wide_precision="tf32x3",
     typed_registers=168,
 )
@@ -104,7 +104,7 @@ _AMD_PRODUCTS = Products(
 _SCALAR = ProductTiles(16, 64, 32, 4, 3), ProductTiles(16, 32, 32, 4, 3)
 _FP32_PRODUCTS = Products(_SCALAR, _SCALAR, _SCALAR, few_rows=16, tensor_cores=False)
 # The library does use these cards' tensor cores. Without them, even one tile of rows is bound by arithmetic.
-_BEFORE_AMPERE_PRODUCTS = _FP32_PRODUCTS._replace(few_rows=0, packed=ProductTiles(4, 64, 64, 4, 2))
+_BEFORE_AMPERE_PRODUCTS = _FP32_PRODUCTS._replace(few_rows=0, packed=ProductTiles(4, 64, 64, 4, 2), typed_registers=255)
 
 
 class Chip(NamedTuple):

@@ -132,8 +132,8 @@ def _random_codes(part: Linear, kind: Quantisation, inputs: Inputs) -> Linear:
     if (coded := kind.scale_codes) is None:
         scales = near(scale, *kind.scales.shape, dtype=kind.scales.dtype)
     else:
-        scales, table = bits_like(kind.scales), inputs.normal(256, dtype=torch.float32)
-        coded = ScaleCodes(table, near(scale / 3, *coded.factors.shape), near(scale, *coded.offset.shape))
+        scales, steps = bits_like(kind.scales), inputs.normal(256, dtype=torch.float32)
+        coded = ScaleCodes(steps, near(scale / 3, *coded.factors.shape), near(scale, *coded.offset.shape))
     zeros = None if kind.zeros is None else bits_like(kind.zeros)
     table = None if kind.table is None else inputs.normal(16, dtype=torch.float32)
     kind = kind._replace(scales=scales, zeros=zeros, table=table, scale_codes=coded)
