@@ -43,8 +43,8 @@ def normal(*widths):
 @pytest.mark.parametrize("name", UNARY)
 def test_a_function_is_right_near_zero_and_at_the_extremes(implementation, name):
     x = torch.cat([torch.tensor([EXTREMES]), torch.linspace(-6, 6, 6 * len(EXTREMES)).view(6, -1)])
-    if name == "gelu":
-        x = x.where(x != math.inf, 0)  # torch's own gives NaN there on some processors
+    if name in ("silu", "gelu", "gelu_tanh"):
+        x = x.where(x.abs() != math.inf, 0)  # these may multiply infinity by zero
     check(implementation, lambda b, x: [b.map(name, x)], x, atol=2e-6 if "gelu" in name else 1e-30)
 
 

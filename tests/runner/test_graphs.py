@@ -262,3 +262,38 @@ def test_the_triton_launches_themselves_are_replayed_as_the_pool_and_the_marks_g
         assert answers(llm, rows, tiny.greedy(5, repetition_penalty=3.0)) == expected
         assert (card.steps, card.waits) == (llm.stats().steps, [])
         assert registry.attachment(model).engine(model).model.fused
+
+
+def with_lora_on_int8():
+    peft, quantization = pytest.importorskip("peft"), pytest.importorskip("torchao.quantization")
+    settings = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    model = peft.inject_adapter_in_model(settings, tiny.model(num_hidden_layers=1)).eval()
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig(), lambda _, name: name.endswith("down_proj"))
+    return model
+
+
+def with_experts_and_recurrence():
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    return architectures.build("qwen3_5_moe_text", num_experts=4, **layers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "build",
+    [with_lora_on_int8, with_experts_and_recurrence],
+    ids=["lora-and-int8", "experts-and-recurrence"],
+)
+def test_other_kinds_of_program_are_replayed_as_triton_launches_and_never_wait(build):
+    kernels, _ = load_implementation("triton-interpreted")
+    model, rows = build(), tiny.prompts(3, 2, 1)
+    expected = [tiny.solo(model, row, 3) for row in rows]
+    with stand_in.installed(kernels=kernels) as card:
+        llm = LLM(model, max_num_seqs=4, max_num_batched_tokens=16, speculative_config=None)
+        answers(llm, rows[:1], tiny.greedy(1))  # a recurrent model's states are made at its first step
+        card.waits.clear()
+        replayed = card.steps
+        assert answers(llm, rows, tiny.greedy(3)) == expected
+        assert card.steps - replayed >= 2
+        assert card.waits == []
+        paged = registry.attachment(model).engine(model).model
+        assert (paged.fused, paged.kernels, paged.report.in_torch) == (True, kernels, {})
