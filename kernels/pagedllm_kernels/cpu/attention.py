@@ -52,8 +52,8 @@ class Scoring(NamedTuple):
     window: int | None
     softcap: float | None
     chunked: bool = False
-    sinks: int = 0
-    slopes: int = 0
+    sinks: Argument = 0
+    slopes: Argument = 0
     latent: bool = False
 
 

@@ -73,7 +73,7 @@ def _attend(step: Attend, given: list[Tensor], layout: Layout, cache: tuple[Tens
         key, value = (each.unflatten(1, (cache[0].shape[1], -1)) for each in given[1:])
         write_kv(key, value, *cache, layout.slots)
     sinks, slopes = (None if each is None else each.float() for each in (step.sinks, step.slopes))
-    query, more = given[0].unflatten(1, (step.heads, -1)), {"sinks": sinks, "slopes": slopes}
+    query, batch = given[0].unflatten(1, (step.heads, -1)), layout.batch
     return paged_attention(
-        query, *cache, layout.batch, step.scale, step.window, step.softcap, chunked=step.chunked, **more
+        query, *cache, batch, step.scale, step.window, step.softcap, chunked=step.chunked, sinks=sinks, slopes=slopes
     )
