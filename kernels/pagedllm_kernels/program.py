@@ -69,7 +69,8 @@ class Reduce(NamedTuple):
 class Top(NamedTuple):
     """In each of so many equal `groups` of columns: the places of the largest, largest first.
 
-    Of equals, the earlier comes first. NaN counts as minus infinity, so the places are always distinct and inside.
+    Of equals, the earlier comes first, as in torch on a GPU. The CPU's kernels follow torch's order on a CPU instead.
+    NaN counts as minus infinity, so the places are always distinct and inside.
     """
 
     out: Value

@@ -91,7 +91,7 @@ def test_a_layer_with_a_hook_stays_as_it_is():
     model = trained(num_hidden_layers=4)
     model.model.layers[1].mlp.up_proj.register_forward_hook(lambda module, args, out: out * 1.001)
     assert layers_in(programs_run(pagedllm.enable(model, per_token_hooks=True))) == [1, 2]
-    assert paged(model).report.unfused == {"model.layers.1": "mlp.up_proj has a hook or code of your own"}
+    assert paged(model).report.unfused == {"model.layers.1": "mlp.up_proj has a hook, remote code or code of your own"}
 
 
 @pytest.mark.parametrize(
@@ -121,12 +121,12 @@ def test_a_linear_that_the_kernels_cannot_read_leaves_its_neighbours_fused():
     assert (layers_in(programs), left_to_torch(programs)) == ([2], {"mm", "self_attn.o_proj"})
 
 
-def remote(forward):
-    """A class that counts as a checkpoint's own code, which is traced as a library's is."""
-    names = {"__name__": "transformers_modules.remote", "torch": torch, "LlamaMLP": LlamaMLP}
-    exec(f"class Remote(LlamaMLP):\n def forward(self, x):\n  y = LlamaMLP.forward(self, x)\n  {forward}", names)
+def changed(forward, home="transformers.future"):
+    """With an MLP of a new class, which by default counts as transformers' own."""
+    names = {"__name__": home, "torch": torch, "LlamaMLP": LlamaMLP}
+    exec(f"class Changed(LlamaMLP):\n def forward(self, x):\n  y = LlamaMLP.forward(self, x)\n  {forward}", names)
     model = trained()
-    model.model.layers[1].mlp.__class__ = names["Remote"]
+    model.model.layers[1].mlp.__class__ = names["Changed"]
     return model
 
 
@@ -144,7 +144,7 @@ def remote(forward):
     ],
 )
 def test_code_that_goes_by_values_is_run_and_not_replayed(forward):
-    programs = programs_run(remote(forward))
+    programs = programs_run(changed(forward))
     assert layers_in(programs) == [2]
     assert left_to_torch(programs)
 
@@ -161,12 +161,12 @@ def test_code_that_goes_by_values_is_run_and_not_replayed(forward):
     ],
 )
 def test_writes_through_views_are_followed(forward):
-    programs = programs_run(remote(forward))
+    programs = programs_run(changed(forward))
     assert (layers_in(programs), left_to_torch(programs)) == ([2], set())
 
 
 def test_a_layer_whose_code_keeps_numbers_in_python_is_not_fused():
-    model = remote("self.calls = getattr(self, 'calls', 0) + 1; return y")
+    model = changed("self.calls = getattr(self, 'calls', 0) + 1; return y")
     assert layers_in(programs_run(model)) == [1]
 
 
@@ -177,7 +177,7 @@ def test_counts_that_a_router_gives_python_are_not_taken_as_constants():
 
 
 def test_code_that_writes_to_a_buffer_still_does():
-    model = remote("self.calls += 1; return y")
+    model = changed("self.calls += 1; return y")
     model.model.layers[1].mlp.register_buffer("calls", torch.zeros(()))
     llm = LLM(model)
     llm.generate(tiny.as_prompts(ROWS), tiny.greedy(1))
@@ -187,7 +187,58 @@ def test_code_that_writes_to_a_buffer_still_does():
 @pytest.mark.parametrize("forward", ["y + 1e-6 * y.roll(1, 1)", "y + 1e-6 * y.mean(1, keepdim=True)"])
 def test_mixing_tokens_too_slightly_for_a_trial_is_refused(forward):
     with pytest.raises(UnsupportedError, match=r"model\.layers\.1 mixes tokens"):
-        LLM(remote(f"return {forward}"))
+        LLM(changed(f"return {forward}"))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "torch.nn.functional.pad(y, (0, 0, 1, -1))",
+        "y.cummax(1).values",
+        "y.flip(1).cumsum(1).flip(1)",
+        "y.std(1, keepdim=True) * bool(y.any())",
+    ],
+)
+def test_mixing_in_an_op_that_is_left_to_torch_is_refused_in_half_precision(forward):
+    with pytest.raises(UnsupportedError, match="mixes tokens"):
+        LLM(changed(f"return y + 0.02 * {forward}").bfloat16())
+
+
+def test_remote_code_is_not_replayed_since_it_may_go_by_anything():
+    model = changed("return y * self.gain * (1.5 if x.shape[1] > 400 else 1)", home="transformers_modules.remote")
+    kind = type(model.model.layers[1].mlp)
+    kind.gain = 1.0
+    assert layers_in(programs_run(model, tiny.prompts(5))) == [1]
+    kind.gain = 0.5
+    tiny.assert_logits_are_stocks(LLM(model), model, tiny.prompts(450, seed=1), 1)
+
+
+def test_layers_are_not_fused_where_your_own_code_calls_them():
+    model = trained()
+    model.model.__class__ = type("Own", (type(model.model),), {"__module__": __name__})
+    assert programs_run(model) == []
+
+
+def test_a_function_of_your_own_on_a_module_unfuses_only_its_layer():
+    model = trained(num_hidden_layers=3)
+    del model.model.layers[0].mlp.act_fn
+    model.model.layers[0].mlp.act_fn = lambda x: x.tanh()
+    assert layers_in(programs_run(model)) == [2]
+
+
+@pytest.mark.parametrize(("family", "experts"), [("mixtral", 8), ("mixtral", 130), ("phimoe", 8)])
+def test_a_router_whose_scores_are_equal_picks_stocks_experts(family, experts):
+    model = trained(family, num_local_experts=experts, intermediate_size=16)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("mlp.gate.weight", "router.weight")):
+            parameter.data.zero_()
+    programs = programs_run(model, tiny.prompts(1, 9))
+    assert (layers_in(programs), left_to_torch(programs)) == ([2], set())
+
+
+def test_a_head_that_peft_trains_keeps_the_model_invariant():
+    model = get_peft_model(trained(), LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    assert paged(model.get_base_model()).invariant
 
 
 def test_a_layer_is_fused_as_it_is_and_not_as_its_name_says(monkeypatch):
@@ -292,5 +343,5 @@ def test_logits_have_the_same_bits_alone_batched_chunked_and_cached(kind, dtype,
 
 
 def test_batch_invariant_is_refused_where_a_sum_is_left_to_torch():
-    with pytest.raises(UnsupportedError, match=r"batch_invariant.*model\.layers\.0\.mm"):
+    with pytest.raises(UnsupportedError, match=r"batch_invariant.*model\.layers\.0\.mm is left to torch"):
         LLM(tiny.model(intermediate_size=100), batch_invariant=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from pagedllm_kernels.cpu.launches import Variable
 from pagedllm_kernels.cpu.rowwise import CONSTANT, NAMES, OPERANDS, OUTSIDE, OWN
 from pagedllm_kernels.cpu.simd import LANES
+from pagedllm_kernels.cpu.ties import RANK
 from pagedllm_kernels.program import Load, Map, Pick, Put, Reduce, RowOp, Run, Take, Top, Value, reads
 
 Place = tuple[int, int, int]
@@ -68,7 +69,7 @@ class Instructions:
             case Reduce(out, name, x):
                 add(name, a=places[x], sizes=(x.width // out.width,))
             case Top(out, x, groups):
-                add("top", a=places[x], sizes=(groups, x.width // groups, out.width // groups))
+                add("top", a=places[x], b=(CONSTANT, RANK, 0), sizes=(groups, x.width // groups, out.width // groups))
             case Take(out, x, chosen, groups):
                 add("take", a=places[x], b=places[chosen], sizes=(groups, x.width // groups, out.width // groups))
             case Put(_, x, chosen, values, groups):

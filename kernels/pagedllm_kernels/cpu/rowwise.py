@@ -24,11 +24,12 @@ from pagedllm_kernels.cpu.simd import (
     load,
     pointer,
     read,
+    scratch,
     splat,
     store,
     total,
 )
-from pagedllm_kernels.cpu.threads import claim, compile_kernel
+from pagedllm_kernels.cpu.threads import call_kernel, claim, compile_kernel
 
 NAMES = (
     *("add", "sub", "mul", "div", "maximum", "minimum", "less", "equal", "where"),
@@ -67,7 +68,7 @@ def kernel() -> Any:
                     code = advance(pointer(args[2], INT64), number * SIZE)
                     out, a = _address(code, 0, variables, own, token), _address(code, 1, variables, own, token)
                     b, c = _address(code, 2, variables, own, token), _address(code, 3, variables, own, token)
-                    _run(code, pointer(out, FP32), a, pointer(b, FP32), pointer(c, FP32))
+                    _run(code, out, a, pointer(b, FP32), pointer(c, FP32))
             first = claim(args) * share
 
     return compile_kernel(rowwise)
@@ -88,8 +89,8 @@ def _mask(code: Any, operand: int) -> int:
 
 
 @compiled
-def _run(code: Any, out: Any, first: int, b: Any, c: Any) -> None:
-    name, width, a = code[0], code[1], pointer(first, FP32)
+def _run(code: Any, target: int, first: int, b: Any, c: Any) -> None:
+    name, width, out, a = code[0], code[1], pointer(target, FP32), pointer(first, FP32)
     ma, mb, mc = _mask(code, 1), _mask(code, 2), _mask(code, 3)
     if name <= _WHERE:
         _combine(name, width, out, a, ma, b, mb, c, mc)
@@ -112,7 +113,15 @@ def _run(code: Any, out: Any, first: int, b: Any, c: Any) -> None:
             size, count = code[3], code[4]
             x, places = advance(a, group * size), advance(b, group * count)
             if name == _TOP:
-                _top(count, size, advance(out, group * count), x)
+                if _top(count, size, advance(out, group * count), x):
+                    asked = scratch(4, INT64)
+                    asked[0], asked[1], asked[2], asked[3] = (
+                        first + 4 * group * size,
+                        target + 4 * group * count,
+                        size,
+                        count,
+                    )
+                    call_kernel(code[OPERANDS + 7], asked)  # the second operand's address
             elif name == _TAKE:
                 for index in range(count):
                     out[group * count + index] = x[int(min(places[index], size - 1)) if places[index] > 0 else 0]
@@ -228,13 +237,17 @@ def _reduce(name: int, groups: int, size: int, out: Any, a: Any) -> None:
 
 
 @compiled
-def _top(count: int, size: int, out: Any, x: Any) -> None:
-    """Each pass finds the best of those that rank after the one before."""
-    bound, bound_place = float32(math.inf), -1
-    for rank in range(count):
+def _top(count: int, size: int, out: Any, x: Any) -> bool:
+    """Each pass finds the best of those that rank after the one before. Returns whether a tie mattered."""
+    bound, bound_place, tied = float32(math.inf), -1, False
+    for rank in range(min(count + 1, size)):
         best, place = float32(0), -1
         for index in range(size):
             value = float32(-math.inf) if math.isnan(x[index]) else x[index]
             if (value < bound or (value == bound and index > bound_place)) and (place < 0 or value > best):
                 best, place = value, index
-        out[rank], bound, bound_place = place, best, place
+        tied |= rank > 0 and best == bound
+        if rank < count:
+            out[rank] = place
+        bound, bound_place = best, place
+    return tied

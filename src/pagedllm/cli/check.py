@@ -10,6 +10,7 @@ from pagedllm.backend.arguments import check_settings
 from pagedllm.engine import registry
 from pagedllm.errors import UnsupportedError
 from pagedllm.models.loading import load_model
+from pagedllm.models.paged_model import PagedModel
 
 _PROMPT, _ANSWER = 96, 8
 
@@ -39,6 +40,8 @@ def check(
     typer.echo(f"kernels:   {paged.kernels_name}{', with fused layers' * paged.fused}")
     for job, kernel, reason, failed in paged.choices:
         typer.echo(f"  {job + ':':<19}{kernel}, as {'a faster kernel failed: ' * failed}{reason}")
+    if isinstance(paged, PagedModel):
+        typer.echo(f"invariant: {'yes' if paged.invariant else 'no, so rounding can depend on the batch'}")
     for number, line in enumerate(paged.report.lines()):
         typer.echo(f"{'' if number else 'layers:':<11}{line}")
 

@@ -63,11 +63,13 @@ def _probed(model: Any, options: Options) -> PagedModel:
     probe = Probe(model, paged)
     paged = probe.discover(paged)
     new_shadow, tried = functools.partial(_shadow, model), paged.needs_trials or code.remote
-    if kernels is not pagedllm_kernels.reference or tried:
-        fusion = Fusion(paged, new_shadow)
-        # A trial would miss a slight mixing, above all in half precision. A stage sees only its own layers.
-        if fusion.mixing and tried and not options.per_token_hooks and links is None:
+    fusion = Fusion(paged, new_shadow)
+    # The trial's tolerance would hide a slight mixing, above all in half precision. A stage sees only its own layers.
+    if not options.per_token_hooks and links is None:
+        if fusion.mixing:
             raise refuse(model, f"{fusion.mixing[0]} mixes tokens outside attention, or goes by their place in the row")
+        if tried or not fusion.is_complete:
+            probe.check_independence(paged)
     if kernels is not pagedllm_kernels.reference:
         paged = ladder.Ladder(model, paged, probe, new_shadow, options).fastest(kernels, fusion)
     if tried:
@@ -75,10 +77,9 @@ def _probed(model: Any, options: Options) -> PagedModel:
     if options.batch_invariant and not paged.invariant:
         if faults := ladder.describe_faults(paged.choices):
             raise UnsupportedError(f"batch_invariant=True needs kernels that failed their check. {faults}")
-        reasons = [f"{name}: {why}" for name, why in (*paged.report.unfused.items(), *paged.report.in_torch.items())]
+        cause = next(iter(paged.report.gaps()), "the model has code of your own, or none of its layers is fused")
         raise UnsupportedError(
-            "batch_invariant=True needs the kernels to do all of the model's sums, with no code of your own in it. "
-            f"Here some are left to torch{f' ({reasons[0]})' if reasons else ''}. `pagedllm check` lists them."
+            f"batch_invariant=True needs the kernels to do all of the model's sums, but {cause}. Leave the option out."
         )
     ladder.warn_of_faults(paged.choices)
     return paged

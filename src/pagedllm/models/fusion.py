@@ -25,12 +25,13 @@ class Fusion:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            self._plan = Plan(unfused={"the layers": f"tracing them failed: {cause_of(error)}"})
+            self._plan = Plan(unfused={"every layer": f"the trace failed: {cause_of(error)}"})
         self.mixing = self._plan.mixing
         if not plain.fusable:
-            self._plan = Plan(unfused={"the layers": "a library's function has been patched"})
+            self._plan = Plan(unfused={"every layer": "a library's function has been patched"})
         self._units = [unit for chain in self._plan.chains for unit in chain]
         self.has_layers = any(tracing.is_layer(plain.shadow, unit.visit.name) for unit in self._units)
+        self.is_complete = self.has_layers and not self._plan.unfused and not self._calls()
 
     def runs(self, shadow: nn.Module) -> list[LayerRun]:
         return [runs.bind(shadow, chain) for chain in self._plan.chains]
@@ -39,12 +40,9 @@ class Fusion:
         """The calls of attention that are left in layers' own code, by their place among all."""
         return self._plan.own_attentions
 
-    def has_all_sums(self, shadow: Any) -> bool:
-        """Whether torch is left with nothing whose rounding depends on the batch, once the kernels have the linears."""
-        around = map(shadow.get_submodule, self._plan.around)
-        harmless = all(isinstance(each, nn.Embedding) or not each._parameters or linears.read(each) for each in around)
-        whole = self.has_layers and not self._plan.unfused and not self._calls()
-        return whole and harmless and linears.read(shadow.get_output_embeddings()) is not None
+    def has_all_sums(self, shadow: nn.Module) -> bool:
+        """Whether the kernels can do all whose rounding could depend on the batch."""
+        return self.is_complete and not self._sums_around(shadow)
 
     def report(self, shadow: nn.Module, fused: bool) -> Report:
         kinds: dict[int, list[runs.Unit]] = {}
@@ -54,7 +52,21 @@ class Fusion:
             ([unit.visit.name for unit in units], list(map(describe, runs.bind(shadow, units[:1]).program.steps)))
             for units in kinds.values()
         ]
-        return Report(programs, self._calls() if fused else {}, self._plan.unfused)
+        return Report(programs, self._calls() if fused else {}, self._plan.unfused, self._sums_around(shadow))
+
+    def _sums_around(self, shadow: Any) -> list[str]:
+        """The modules outside the layers that torch must compute with a weight."""
+        modules = {name: shadow.get_submodule(name) for name in self._plan.around}
+        # A head with a weight of its own and modules inside it is not among them.
+        modules["the head"] = shadow.get_output_embeddings()
+        return [
+            name
+            for name, module in modules.items()
+            if module is not None
+            and module._parameters
+            and not isinstance(module, nn.Embedding)
+            and not linears.read(module)
+        ]
 
     def _calls(self) -> dict[str, str]:
         steps = ((unit.visit.name, step) for unit in self._units for step in unit.lowered.steps)

@@ -102,6 +102,26 @@ class Probe:
             self._refuse_if(elsewhere(lambda: self._run(paged), paged) if self._thorough else self._run(paged))
 
     @without_gradients
+    def check_independence(self, paged: PagedModel) -> None:
+        """Other tokens in one request must leave every bit of another's logits as it was."""
+        # Experts round by how many rows each gets, and bitsandbytes picks its outliers across the batch.
+        if self._routes() or quantised.rounds_activations(self._model):
+            return
+        row = self._rows[0]
+        first = torch.arange(len(row.tokens), device=row.tokens.device) < row.layouts[0].batch.query_starts[1]
+
+        def logits(changed: Tensor) -> Tensor:
+            other = dataclasses.replace(row, tokens=(row.tokens + changed) % paged.vocab_size)
+            return paged.forward(other, _blank(paged, self._count)).nan_to_num()
+
+        with self._trial():
+            before = logits(0 * first)
+            leaks = any(not torch.equal(logits(changed)[~changed], before[~changed]) for changed in (first, ~first))
+            # Some kernels add in another order each time.
+            if leaks and torch.equal(logits(0 * first), before):
+                raise refuse(self._model, "it mixes tokens outside attention, so one request would change another")
+
+    @without_gradients
     def fault(self, paged: PagedModel) -> str:
         """What is wrong with a faster shadow of a model that has passed, if anything."""
         try:
@@ -137,6 +157,9 @@ class Probe:
             refusal = refuse(self._model, f"a trial run failed with {type(error).__name__}: {error}")
             raise TrialError(*refusal.args) from error
 
+    def _routes(self) -> bool:
+        return any("expert" in name or "router" in name for name, _ in self._model.named_parameters())
+
     def _precision(self, paged: PagedModel) -> torch.dtype:
         return torch.bfloat16 if quantised.rounds_activations(self._model) else paged.layers[0].dtype
 
@@ -158,7 +181,7 @@ class Probe:
         counts, errors, spreads = map(torch.stack, zip(*map(_compare, actual, self._expected), strict=True))
         if not counts.any():
             raise refuse(self._model, "its logits are NaN or infinite on stock transformers")
-        routes = any("expert" in name or "router" in name for name, _ in self._model.named_parameters())
+        routes = self._routes()
         # The last tokens also count by themselves, or a fault in decode would be lost among the others.
         for first in (0, -_DECODED) if self._thorough else (0,):
             own = errors[:, first:].flatten()

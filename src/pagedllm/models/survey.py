@@ -25,13 +25,14 @@ class Survey:
     hooks: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)  # of the user's own modules
     functions: list[str] = field(default_factory=list)  # that have been patched
+    attributes: list[str] = field(default_factory=list)  # the user's functions that a module holds
     lost: list[str] = field(default_factory=list)  # patched functions whose place the kernels take
     remote: bool = False  # the checkpoint has brought code
 
     @property
     def has_user_code(self) -> bool:
         """Such code may have state that nobody can watch."""
-        return bool(self.hooks or self.classes or self.functions)
+        return bool(self.hooks or self.classes or self.functions or self.attributes)
 
 
 def survey(model: Any) -> Survey:
@@ -52,11 +53,19 @@ def survey(model: Any) -> Survey:
         # The model's own class and attributes often differ only in how they generate or save.
         elif calls or (module is not model and not is_library(kind.__module__)):
             found.classes.append(kind.__name__)
-        for key, value in vars(module).items() if module is not model else ():
-            if _is_code(value) and not key.endswith("forward") and not from_library(value):
-                found.functions.append(f"{name}.{key}")
-        found.remote |= kind.__module__.startswith("transformers_modules.")
+        found.attributes += [f"{name}.{key}" for key in users_attributes(module) if module is not model]
+        found.remote |= is_remote(module)
     return found
+
+
+def users_attributes(module: nn.Module) -> list[str]:
+    """The names of those that are functions of the user's."""
+    given = vars(module).items()
+    return [key for key, value in given if _is_code(value) and not key.endswith("forward") and not from_library(value)]
+
+
+def is_remote(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("transformers_modules.")
 
 
 def _owner(kind: type, name: str) -> type:

@@ -24,6 +24,14 @@ class Report:
     programs: Sequence[tuple[Sequence[str], Sequence[str]]] = ()  # for each kind of layer, its names and its steps
     in_torch: Mapping[str, str] = field(default_factory=dict)  # why, by the name of a fused layer's op or module
     unfused: Mapping[str, str] = field(default_factory=dict)  # why, by the layer's name
+    around: Sequence[str] = ()  # the modules outside the layers that the kernels cannot run
+
+    def gaps(self) -> list[str]:
+        """A clause for each part that is left to torch."""
+        return [
+            *(f"{name} is not fused, as {why}" for name, why in self.unfused.items()),
+            *(f"{name} is left to torch" for name in (*self.in_torch, *self.around)),
+        ]
 
     def lines(self) -> list[str]:
         lines = []
@@ -33,14 +41,14 @@ class Report:
             lines.append(
                 f"{_some([name for name, why in self.unfused.items() if why == reason])}: not fused, as {reason}"
             )
-        return lines
+        return lines + [f"{name}: left to torch" for name in self.around]
 
 
 def describe(step: Step) -> str:
     match step:
         case Rowwise(ops, _):
             names = (op.name for op in ops if isinstance(op, Map | Reduce) and op.name != "copy")
-            return f"on each row: {' '.join(names) or 'copy'}"
+            return f"on each token alone: {', '.join(dict.fromkeys(names)) or 'copy'}"
         case Product(_, x, parts):
             kinds = (
                 f"{part.shape[0]}"

@@ -17,6 +17,7 @@ from pagedllm.models.programs.lowering import Lowered, lower
 from pagedllm.models.programs.schedule import needed, schedule
 from pagedllm.models.programs.tape import Visit
 from pagedllm.models.programs.tracing import is_layer
+from pagedllm.models.survey import is_remote, users_attributes
 from pagedllm.models.user_code import hooks, is_library, is_plain_or_placed
 from pagedllm_kernels.program import Call, Pick, Program, RowOp, Value, reads
 
@@ -86,7 +87,7 @@ def plan(shadow: nn.Module, visits: Sequence[Visit], attentions: int) -> Plan:
     for visit in visits:
         unit = None if visit.name in reasons or firsts[visit.name] is not visit else units[visit]
         once = calls[visit.name] == 1
-        if unit is not None and once and before is not None and _hands_on(shadow, before, unit):
+        if unit is not None and once and before is not None and _hands_on(before, unit):
             made.chains[-1].append(unit)
         elif unit is not None:
             made.chains.append([unit])
@@ -112,11 +113,15 @@ def _mixes(lowered: Lowered | UntraceableError) -> bool:
 
 
 def _objection(shadow: nn.Module, visit: Visit, first: Visit, lowered: Lowered) -> str:
-    module = shadow.get_submodule(visit.name)
-    # The user's code may go by anything, such as a counter or a flag, and may do more than compute.
-    for name, inner in module.named_modules():
+    # A trace holds for one path through the code. Other code than a library's may choose its path by anything, such as
+    # a flag or the number of tokens, and may do more than compute.
+    for name, inner in shadow.get_submodule(visit.name).named_modules():
         if not _is_librarys(inner):
-            return f"{name or 'it'} has a hook or code of your own"
+            return f"{name or 'it'} has a hook, remote code or code of your own"
+    names = visit.name.split(".")
+    caller = ".".join(names[: -2 if names[-1].isdigit() else -1])
+    if not _is_librarys(shadow.get_submodule(caller)):
+        return f"{caller or 'the model'}, which calls it, has a hook, remote code or code of your own"
     if not is_layer(shadow, visit.name) and not all(isinstance(step, RowOp) for step in lowered.steps):
         return "it is no norm"
     if visit.trace != first.trace or any(a is not b for a, b in zip(visit.parts, first.parts, strict=True)):
@@ -127,10 +132,11 @@ def _objection(shadow: nn.Module, visit: Visit, first: Visit, lowered: Lowered) 
 def _is_librarys(module: nn.Module) -> bool:
     given = vars(module).get("forward")
     ours = isinstance(given, functools.partial) and given.func.__module__ == positions.__name__ and not hooks(module)
-    return is_library(type(module).__module__) and (ours or is_plain_or_placed(module))
+    foreign = is_remote(module) or users_attributes(module) or not is_library(type(module).__module__)
+    return not foreign and (ours or is_plain_or_placed(module))
 
 
-def _hands_on(shadow: nn.Module, first: Unit, second: Unit) -> bool:
+def _hands_on(first: Unit, second: Unit) -> bool:
     """Whether the first's result goes to the second alone, so that its own input can stand in for it until then."""
     results, given = refs_in(first.trace.call.result), next(iter(first.lowered.inputs))
     if len(results) != 1 or first.visit.takers != {second.visit} or not second.visit.undisturbed:
@@ -139,10 +145,7 @@ def _hands_on(shadow: nn.Module, first: Unit, second: Unit) -> bool:
     if (before.shape, before.dtype) != (after.shape, after.dtype):
         return False
     taken = second.visit.refs.get(id(first.visit.tensors[results[0].number]))
-    # The user's own loop over the layers may look at the hidden states in some steps only.
-    names = first.visit.name.split(".")
-    owner = shadow.get_submodule(".".join(names[: -2 if names[-1].isdigit() else -1]))
-    return taken in second.lowered.inputs and _is_librarys(owner)
+    return taken in second.lowered.inputs
 
 
 def bind(shadow: nn.Module, chain: Sequence[Unit]) -> LayerRun:

@@ -174,7 +174,11 @@ class Rules:
         return self.gather(x, dim, places), places
 
     def max(self, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-        return self.amax(x, [dim]), self.topk(x, 1, dim)[1]
+        # Of equals it takes the first, and `topk` may not.
+        largest, countdown = self.amax(x, [dim]), [self._sketch.lane_of(-place) for place in range(x.shape[dim])]
+        places = torch.tensor(countdown, device="cpu").view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+        keys = self._exact("where", self._exact("equal", x, largest), places, -x.shape[dim])
+        return largest, self.topk(keys, 1, dim)[1]
 
     def gather(self, x: Tensor, dim: int, places: Tensor) -> Tensor:
         return self._along(Take, dim, places.shape[dim], self._dtype, x, places)
