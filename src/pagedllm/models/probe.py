@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -240,8 +240,23 @@ def elsewhere(work: Callable[[], Result], paged: PagedModel) -> Result:
     """On a new thread. Like the engine's, it has none of the caller's context variables or thread-local state."""
     for device in filter(is_gpu, paged.devices):
         torch.cuda.current_stream(device).synchronize()
-    with ThreadPoolExecutor(1, "pagedllm-trial") as thread:
-        return thread.submit(torch.no_grad()(work)).result()
+    results: list[Result] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            with torch.no_grad():
+                results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    # An executor takes no work once the main thread has ended, though the caller's thread may go on.
+    thread = threading.Thread(target=run, name="pagedllm-trial")
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors.pop()
+    return results[0]
 
 
 def _noting(kernels: Kernels, shapes: list[AttentionShape]) -> Kernels:
