@@ -17,7 +17,6 @@ from gate import gate
 from pagedllm import LLM, EngineError, UnsupportedError
 from pagedllm.engine import registry
 from pagedllm.models.programs import tracing
-from pagedllm_kernels import cpu
 from pagedllm_kernels.cpu import Decoder
 from pagedllm_kernels.program import Attend, Call
 
@@ -277,18 +276,6 @@ def test_a_model_that_was_made_in_inference_mode_is_fused():
         model = trained("gemma2")
         assert left_to_torch(programs := programs_run(model)) == set()
     assert layers_in(programs) == [2]
-
-
-def test_without_invariance_long_bf16_steps_go_to_torch_where_the_cpu_has_instructions_for_them(monkeypatch):
-    monkeypatch.setattr(cpu.decoder, "blas_is_faster", lambda x: len(x) > 100)
-    model = trained("gpt2").bfloat16()
-    (row,) = tiny.prompts(200)
-    llm = LLM(model, batch_invariant=False)
-    with mock.patch.object(Decoder, "run", autospec=True, side_effect=Decoder.run) as run:
-        (output,) = llm.generate(tiny.as_prompts([row]), tiny.greedy(2, logprobs=tiny.VOCAB))
-    assert run.call_count == 1
-    expected = tiny.stock_logprobs(model.float(), row + output.outputs[0].token_ids)[199:-1]
-    assert (tiny.table(output.outputs[0].logprobs) - expected).std() < 0.1 * expected.std()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

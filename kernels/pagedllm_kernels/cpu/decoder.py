@@ -9,19 +9,18 @@ from torch import Tensor
 from pagedllm_kernels.cpu.holding import Weights
 from pagedllm_kernels.cpu.launches import Launches, Variable
 from pagedllm_kernels.cpu.lowering import Lowering
-from pagedllm_kernels.cpu.matmul import blas_is_faster
 from pagedllm_kernels.cpu.prefixes import Plan
 from pagedllm_kernels.program import Context, Program, tensors_of
 
 
 class Decoder:
     def __init__(self, program: Program, invariant: bool = False) -> None:
-        self._program, self._invariant = program, invariant
+        self._program = program  # its kernels are always invariant
         self._weights = Weights(tensors_of(program))
         self._lowerings: dict[object, Lowering] = {}
 
     def pays(self, hidden: Tensor) -> bool:
-        return self._invariant or hidden.dtype == torch.float32 or not blas_is_faster(hidden)
+        return True
 
     def run(self, inputs: Sequence[Tensor], context: Context) -> list[Tensor]:
         _held, addresses = self._weights.hold()

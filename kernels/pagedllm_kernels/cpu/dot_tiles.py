@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from pagedllm_kernels.cpu.simd import I64, LANES, VECTOR, emit_fma, emit_load, emit_pick, emit_store
+from pagedllm_kernels.cpu.simd import I64, LANES, VECTOR, emit_load, emit_pick, emit_store
 from pagedllm_kernels.cpu.tiles import emit_accumulate, emit_cases, emit_opaque, emit_pin, emit_prefetch
 from pagedllm_kernels.cpu.units import UNIT
 from pagedllm_kernels.cpu.unpacking import FORMATS, QUAD, SLOTS, Format, emit_join, emit_table, emit_within
@@ -90,7 +90,8 @@ class _Tile:
     def add(self, inputs: list[Any], vector: int, weights: Any) -> None:
         for row, values in enumerate(inputs):
             which = row * VECTORS + vector
-            self._sums[which] = emit_pin(self._builder, emit_fma(self._builder, values, weights, self._sums[which]))
+            sums = self._kind.multiply(self._builder, values, weights, self._sums[which])
+            self._sums[which] = emit_pin(self._builder, sums)
 
 
 def _add_quads(builder: Any, vectors: list[Any]) -> Any:

@@ -21,7 +21,7 @@ from pagedllm_kernels.cpu.simd import FP32, INT64, LANES, advance, compiled, loa
 from pagedllm_kernels.cpu.threads import claim, compile_kernel
 from pagedllm_kernels.cpu.tiles import transpose_tile
 from pagedllm_kernels.cpu.units import UNIT
-from pagedllm_kernels.cpu.unpacking import FORMATS
+from pagedllm_kernels.cpu.unpacking import FORMATS, PAIRS, form_of
 
 _UINT8 = np.uint8(0)
 _FIRST_ROWS, _LATER_ROWS, _PIECE, _CACHED_INPUTS = UNIT.unpacking_rows, UNIT.rows, UNIT.piece, UNIT.cached_inputs
@@ -39,9 +39,7 @@ _SPAN_UNIT = 16  # whole tiles, and whole cache lines of the output
 
 def dot_op(part: Linear, x: Argument, out: Argument, rows: Argument, threads: Argument, place: Place) -> Op:
     """Without the adapters."""
-    kind = part.quantisation
-    name = str(part.weight.dtype).removeprefix("torch.") if kind is None else kind.codes
-    form = [each.name for each in FORMATS].index(name)
+    kind, form = part.quantisation, form_of(part)
     bias, bias_dtype = typed(part.bias, place)
     arguments = (x, place(part.weight), bias, out, rows, *part.shape, threads, bias_dtype)
     if kind is None:
@@ -49,6 +47,13 @@ def dot_op(part: Linear, x: Argument, out: Argument, rows: Argument, threads: Ar
     # One scale for a whole column is applied to its sum.
     scaling = SHIFTED if kind.zeros is not None else SCALED if kind.group < kind.depth else UNSCALED
     return Op(_kernel(form, scale_kind(kind), scaling), (*arguments, *scale_arguments(kind, place)))
+
+
+def pair_op(part: Linear, x: Argument, out: Argument, rows: Argument, threads: Argument, place: Place) -> Op:
+    """`dot_op` for packed `x` and dense bf16 weights."""
+    (bias, bias_dtype), (columns, depth) = typed(part.bias, place), part.shape
+    arguments = (x, place(part.weight), bias, out, rows, columns, depth // 2, threads, bias_dtype)
+    return Op(_kernel(PAIRS, 0, UNSCALED), arguments)
 
 
 @functools.cache

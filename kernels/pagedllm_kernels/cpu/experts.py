@@ -13,17 +13,19 @@ from torch import Tensor
 from pagedllm_kernels.contract import Experts, Linear
 from pagedllm_kernels.cpu.launches import Argument, Launches, Op
 from pagedllm_kernels.cpu.operands import OneCall, Place, Space, typed
-from pagedllm_kernels.cpu.products import product_op
+from pagedllm_kernels.cpu.pairs import OVERRUN, pack_op
+from pagedllm_kernels.cpu.products import pair_unit, product_op
 from pagedllm_kernels.cpu.simd import FP32, INT64, LANES, advance, load, pointer, splat, store
 from pagedllm_kernels.cpu.threads import call_kernel, claim, compile_kernel
 
-# Every stage takes the same arguments, at these places. The last four are work space.
+# Every stage takes the same arguments, at these places. The last five are work space.
 _X, _CHOICES, _WEIGHT, _BIAS, _OUT, _TOKENS, _SHARING, _EXPERTS, _COLUMNS, _DEPTH, _THREADS = range(1, 12)
-_INPUTS, _RESULTS, _PLACES, _CALLS = range(12, 16)
-# Then come constants: the product's kernel, the bytes of a weight, the bias's dtype, and the choices of a token.
-_PRODUCT, _ITEM_SIZE, _BIAS_DTYPE, _CHOSEN = range(16, 20)
-# A call is a task counter and the arguments of `product_op`, in cache lines of its own.
-_CALL = 16
+_INPUTS, _RESULTS, _PLACES, _CALLS, _PACKED = range(12, 17)
+# Then come constants: the bytes of a weight, the bias's dtype, the choices of a token, the depth as the product
+# counts it, and `PairUnit.interleaved` or zero. The last two say which kernel a stage calls, with which half of a call.
+_ITEM_SIZE, _BIAS_DTYPE, _CHOSEN, _COUNTED_DEPTH, _INTERLEAVED, _KERNEL, _HALF = range(17, 24)
+# A call has a task counter and arguments for the product, and then for `pack_op`, in cache lines of their own.
+_PACK, _CALL = 16, 24
 _PAIRS_A_TASK = 16
 
 
@@ -35,7 +37,7 @@ def expert_linear(x: Tensor, choices: Tensor, part: Experts) -> Tensor:
         raise ValueError(f"Cannot multiply {list(x.shape)} on {x.device} by {list(weight.shape)} on {weight.device}.")
     wide, numbers, work = x.float().contiguous(), choices.float().contiguous(), OneCall(tokens)
     out, threads = wide.new_empty(tokens, chosen, columns), torch.get_num_threads()
-    operands = wide.data_ptr(), x.shape[1] * depth, numbers.data_ptr(), chosen, out.data_ptr()
+    operands = wide.data_ptr(), x.dtype, x.shape[1] * depth, numbers.data_ptr(), chosen, out.data_ptr()
     Launches(expert_stages(part, *operands, tokens, threads, work.place, work.space)).run(())
     return out.to(x.dtype)
 
@@ -43,6 +45,7 @@ def expert_linear(x: Tensor, choices: Tensor, part: Experts) -> Tensor:
 def expert_stages(
     part: Experts,
     x: Argument,
+    dtype: torch.dtype,
     x_width: int,
     choices: Argument,
     chosen: int,
@@ -54,18 +57,24 @@ def expert_stages(
 ) -> list[list[Op]]:
     """`expert_linear` for plain fp32 `x`, `[rows, x_width]`, and `choices` held as fp32 numbers."""
     count, columns, depth = part.shape
+    one = Linear(part.weight.data[0], None, part.transposed)
+    unit = pair_unit(one, dtype)
     work = (
         space(chosen * depth),
         space(chosen * columns),
         space(2 * chosen, 2 * count),
         space(0, 2 * (1 + count) * _CALL),
+        space(chosen * depth // 2, OVERRUN) if unit else 0,
     )
-    product = product_op(Linear(part.weight.data[0], None, part.transposed), 0, 0, 0, 0, lambda _: 0).kernel
+    product = product_op(one, unit)(one, 0, 0, 0, 0, lambda _: 0)
     bias, bias_dtype = typed(part.bias, place)
     sizes = rows, chosen * depth // x_width, count, columns, depth, threads
-    constants = product.address, part.weight.dtype.itemsize, bias_dtype, chosen
+    constants = part.weight.dtype.itemsize, bias_dtype, chosen, product.arguments[6], unit.interleaved if unit else 0
     arguments = (x, choices, place(part.weight), bias, out, *sizes, *work, *constants)
-    return [[Op(kernel, arguments)] for kernel in _stages()]
+    sort, gather, call_each, scatter = _stages()
+    called = [(pack_op(unit, 0, 0, 0, 0), _PACK)] if unit else []
+    calls = [Op(call_each, (*arguments, op.kernel.address, half)) for op, half in (*called, (product, 0))]
+    return [[op] for op in (Op(sort, arguments), Op(gather, arguments), *calls, Op(scatter, arguments))]
 
 
 @functools.cache
@@ -94,7 +103,11 @@ def _stages() -> list[Any]:
                 call, offset = advance(calls, calls[0] * _CALL), expert * columns * args[_ITEM_SIZE]
                 call[0], call[1], call[2] = 0, args[_INPUTS] + 4 * top * depth, args[_WEIGHT] + offset * depth
                 call[3], call[4] = args[_BIAS] + offset if args[_BIAS] else 0, args[_RESULTS] + 4 * top * columns
-                call[5], call[6], call[7], call[9] = rows, columns, depth, args[_BIAS_DTYPE]
+                call[5], call[6], call[7], call[9] = rows, columns, args[_COUNTED_DEPTH], args[_BIAS_DTYPE]
+                if args[_INTERLEAVED]:
+                    pack = advance(call, _PACK)
+                    pack[0], pack[1], pack[2] = 0, call[1], args[_PACKED] + 2 * top * depth
+                    pack[3], pack[4], pack[5], call[1] = rows, depth, args[_INTERLEAVED], pack[2]
                 top += rows
         for number in range(1, calls[0] + 1):
             # The threads that a call is to find tasks for. Among many calls, its longest tasks are short enough.
@@ -115,10 +128,10 @@ def _stages() -> list[Any]:
                     store(inputs, row * depth + index, load(source, index))
             first = claim(args) * _PAIRS_A_TASK
 
-    def multiply(args: Any) -> None:
+    def call_each(args: Any) -> None:
         calls = pointer(args[_CALLS], INT64)
         for number in range(1, calls[0] + 1):
-            call_kernel(args[_PRODUCT], advance(calls, number * _CALL))
+            call_kernel(args[_KERNEL], advance(calls, number * _CALL + args[_HALF]))
 
     def scatter(args: Any) -> None:
         places, results, columns = pointer(args[_PLACES], INT64), pointer(args[_RESULTS], FP32), args[_COLUMNS]
@@ -130,4 +143,4 @@ def _stages() -> list[Any]:
                     store(target, index, load(results, row * columns + index) if row >= 0 else splat(0))
             first = claim(args) * _PAIRS_A_TASK
 
-    return [compile_kernel(stage) for stage in (sort, gather, multiply, scatter)]
+    return [compile_kernel(stage) for stage in (sort, gather, call_each, scatter)]

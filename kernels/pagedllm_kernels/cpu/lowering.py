@@ -98,10 +98,10 @@ class Lowering:
             case Rowwise(ops, _):
                 self.instructions.append(code := Instructions(ops, self._places, self._weight))
                 return [[Op(rowwise.kernel(), (0, code.address, code.count, _VARIABLES, _TOKENS, _OWN, _OWN_BYTES))]]
-            case Product(_, _, parts):
-                return linear_stages(parts, given[0], places, _TOKENS, _THREADS, _ADAPTERS, *common)
+            case Product(_, x, parts):
+                return linear_stages(parts, given[0], x.dtype, places, _TOKENS, _THREADS, _ADAPTERS, *common)
             case ExpertProduct(_, x, choices, part):
-                operands = given[0], x.width, given[1], choices.width
+                operands = given[0], x.dtype, x.width, given[1], choices.width
                 return expert_stages(part, *operands, places[0], _TOKENS, _THREADS, *common)
             case Attend():
                 return self._attention(step, given, places[0], context)

@@ -1,6 +1,6 @@
 """One linear layer, called from Python. Our own products are always invariant, so only a BLAS is ever forgone."""
 
-import functools
+import math
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ from pagedllm_kernels.cpu.operands import OneCall
 from pagedllm_kernels.cpu.products import linear_stages
 from pagedllm_kernels.cpu.units import IS_AMD
 
-# From this many rows on, a BLAS that has instructions for the dtype is at least as fast.
-_BLAS_ROWS = 192
+# From this many fp32 rows on, torch's BLAS is at least as fast. It is Intel's, and on AMD it uses narrow vectors.
+_BLAS_ROWS = math.inf if IS_AMD else 192
 # For one fp32 row and fewer weights than this, what counts is that torch runs less Python.
 _FEW_WEIGHTS = 2**16 if IS_AMD else 2**22
 
@@ -25,25 +25,13 @@ def linear(x: Tensor, part: Linear, invariant: bool = False, adapters: Tensor | 
     rows = x.numel() // depth
     if adapters is not None and (adapters.numel(), adapters.dtype, adapters.is_cpu) != (rows, torch.int32, True):
         raise ValueError(f"{rows} rows need as many int32 adapter numbers, not {adapters.numel()} of {adapters.dtype}.")
-    small = x.dtype == torch.float32 and rows == 1 and columns * depth < _FEW_WEIGHTS
-    dense = x.dtype == weight.dtype and not (part.adapters or part.quantisation)
-    if dense and not invariant and (small or blas_is_faster(x)):
+    plain = x.dtype == weight.dtype == torch.float32 and not (part.adapters or part.quantisation)
+    if plain and not invariant and (rows >= _BLAS_ROWS or (rows == 1 and columns * depth < _FEW_WEIGHTS)):
         return torch.nn.functional.linear(x, weight.T if part.transposed else weight, part.bias)
     wide, call = x.float().contiguous(), OneCall(rows)
     out, numbers = wide.new_empty((*x.shape[:-1], columns)), 0 if adapters is None else adapters.data_ptr()
-    operands = wide.data_ptr(), [out.data_ptr()], rows, torch.get_num_threads(), numbers
+    operands = wide.data_ptr(), x.dtype, [out.data_ptr()], rows, torch.get_num_threads(), numbers
     for stage in linear_stages([part], *operands, call.place, call.space):
         for op in stage:
             launch(op)
     return out.to(x.dtype)
-
-
-def blas_is_faster(x: Tensor) -> bool:
-    return x.numel() >= _BLAS_ROWS * x.shape[-1] and x.dtype in _blas_dtypes()
-
-
-@functools.cache
-def _blas_dtypes() -> tuple[torch.dtype, ...]:
-    if IS_AMD:  # there torch's BLAS, Intel's, uses narrow vectors, and one thread for one row
-        return ()
-    return (torch.float32, torch.bfloat16) if torch.cpu._is_amx_tile_supported() else (torch.float32,)

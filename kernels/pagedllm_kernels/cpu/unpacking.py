@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from pagedllm_kernels.cpu.simd import FLOAT, I32, LANES, VECTOR, emit_from_fp8, emit_pick
+from pagedllm_kernels.contract import Linear
+from pagedllm_kernels.cpu.pairs import emit_dot
+from pagedllm_kernels.cpu.simd import FLOAT, I32, LANES, VECTOR, emit_fma, emit_from_fp8, emit_pick
 from pagedllm_kernels.cpu.tiles import emit_pin
 from pagedllm_kernels.cpu.units import UNIT
 
@@ -25,6 +27,7 @@ class Format(NamedTuple):
     bits: int
     unpack: Callable[[Any, Any, Any], Iterator[Any]]  # from a builder, a vector of bytes and the table, to its quads
     factor: float = 1.0  # its numbers come out multiplied by this
+    multiply: Callable[[Any, Any, Any, Any], Any] = emit_fma
 
     @property
     def step(self) -> int:
@@ -149,4 +152,12 @@ FORMATS = (
     Format("fp8", 8, _fp8, 2.0**-8),
     Format("uint4", 4, _uint4, 2.0**28),
     Format("table4", 4, _table4_from_bytes if UNIT.lookup == "bytes" else _table4),
+    Format("pairs", 32, _float32, multiply=emit_dot),  # of bf16 weights, for a `PairUnit`. Each counts as one.
 )
+PAIRS = len(FORMATS) - 1
+
+
+def form_of(part: Linear) -> int:
+    """Its place in `FORMATS`."""
+    name = str(part.weight.dtype).removeprefix("torch.") if part.quantisation is None else part.quantisation.codes
+    return [each.name for each in FORMATS].index(name)
