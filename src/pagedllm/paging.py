@@ -29,3 +29,4 @@ class Paging:
     # Where layers are recurrent, a request also has a state, which weighs as much as so many tokens of one table.
     state_tokens: int = 0
     rope: LengthRope | None = None
+    adapted: bool = False  # each token has the number of an adapter

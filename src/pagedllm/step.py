@@ -7,9 +7,11 @@ what has changed. Token ids and page numbers travel in `array("i")`, which reach
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from pagedllm.columns import Span
 
 NO_TOKEN = -1  # drawn from logits that hold NaN, or that allow nothing
 LAST_DRAWN = -2  # stands for the token that the seat drew in a step whose result is not back yet
@@ -47,6 +49,9 @@ class Seating(NamedTuple):
     first_pass: int = 0  # see `Request`
     min_tokens: int = 0  # until the answer has so many, the tokens that stop it are banned
     biased: bool = False  # whether its marks have biases
+    shift: int = 0  # from a token's place to its position, unless a chunk gives the positions
+    adapter: int = 0  # the number that the kernels know it by
+    keeps_logits: bool = False  # return those of each draw
 
 
 class Marks(NamedTuple):
@@ -60,10 +65,11 @@ class Marks(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """A wish for the log-probabilities of `targets`, which follow a chunk's first positions."""
+    """A wish for the log-probabilities of `targets`, which follow a chunk's positions from `first` on."""
 
     targets: array[int]
     alternatives: int
+    first: int = 0
 
 
 class Chunk(NamedTuple):
@@ -75,8 +81,10 @@ class Chunk(NamedTuple):
     draws: int = 0  # a token is drawn after so many of its last positions; more than one where it ends in a draft
     scoring: Scoring | None = None
     keep: int = 0  # return the logits of this many last positions
-    positions: array[int] | None = None  # what the model is told, if not `start` onwards
-    embeddings: Any = None  # a tensor, `[tokens, width]`, that stands in for the tokens
+    positions: array[int] | None = None  # what the model is told, if not the shifted places
+    inputs: Mapping[str, Any] = {}  # its rows of the request's columns
+    spans: Sequence[Span] = ()
+    hidden: Any = False  # the value of `output_hidden_states` for its pass
     allowed: bytes | None = None  # what may be drawn: a bit for each token, lowest first
     banned: Sequence[int] = ()  # what may not be drawn, even if it is allowed
 
@@ -97,17 +105,40 @@ class Decodes(NamedTuple):
         return cls(array("i"), array("i"), array("i"))
 
 
+@dataclass(eq=False, slots=True)
+class Parcel:
+    """A request's past outside the pool: the keys and values of its tokens `start:end`, and its states at `end`."""
+
+    start: int
+    end: int
+    # By the number of the call of attention, two tensors of `[kv_heads, tokens, dim]`. A windowed layer's may lack
+    # the first tokens.
+    layers: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    states: dict[str, list[Any]] = field(default_factory=dict)  # by the name of the recurrent module
+    wait: Callable[[], None] = lambda: None  # until it is filled. It raises if memory ran out.
+
+
+class Transfer(NamedTuple):
+    """A copy between a parcel and the pool, in either direction."""
+
+    parcel: Parcel
+    pages: array[int]  # as in `Request.pages`
+    seat: int
+
+
 @dataclass(slots=True)
 class Changes:
     """What a runner does before a step, in this order."""
 
     pool_pages: int  # the pool grows to this
+    exports: list[Transfer] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # of pages, each (from, to)
     seatings: list[Seating] = field(default_factory=list)
     marks: dict[int, Marks] = field(default_factory=dict)  # by seat, in place of those that it had
     pages: array[int] = field(default_factory=lambda: array("i"))  # seat, index in `Request.pages`, page; and so on
     state_slots: int = 0  # where layers are recurrent, so many seats have states
     states: dict[int, int] = field(default_factory=dict)  # these seats take another's state, or `BLANK`
+    imports: list[Transfer] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -123,7 +154,7 @@ TokenLogprobs = dict[int, tuple[float, int]]
 
 @dataclass(slots=True)
 class StepResult:
-    """`decoded` has a token for each decode. Of the others, all but one are keyed by a chunk's place in the plan."""
+    """`decoded` has a token for each decode. Of the others, two go by seat, and the rest by a chunk's place."""
 
     decoded: list[int] = field(default_factory=list)
     decoded_logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by seat
@@ -131,3 +162,5 @@ class StepResult:
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     logits: dict[int, Any] = field(default_factory=dict)  # tensors, `[keep, vocab]`
+    drawn_logits: dict[int, Any] = field(default_factory=dict)  # by seat, `[draws, vocab]`
+    hidden: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # for each layer, `[..., 1, tokens, width]`

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from pagedllm.engine.page_tables import HOLE
+from pagedllm.engine.progress import Status
 from pagedllm.engine.request import Extension
 from pagedllm.step import Sampling
 from simulation import Simulation, assert_right, next_token
@@ -43,14 +44,14 @@ class Pages(RuleBasedStateMachine):
 
     @rule(prompt=PROMPTS)
     def open_handle(self, prompt):
-        self.handles.append(self.sim.add(prompt, 0, next(self.calls), extension=Extension(1)))
+        self.handles.append(self.sim.add(prompt, 0, next(self.calls), extension=Extension()))
 
-    @precondition(lambda self: any(handle.finish_reason == "parked" for handle in self.handles))
+    @precondition(lambda self: any(handle.status is Status.PARKED for handle in self.handles))
     @rule(index=INDEX, heirs=st.lists(st.tuples(st.sampled_from([0, 0, 1, 5, 40]), st.integers(1, 3)), max_size=3))
     def fork_and_truncate(self, index, heirs):
-        parked = [handle for handle in self.handles if handle.finish_reason == "parked"]
+        parked = [handle for handle in self.handles if handle.status is Status.PARKED]
         parent = parked[index % len(parked)]
-        assert parent.extension.logits[-1] == list(parent.tokens)
+        assert parent.found.logits[-1] == list(parent.tokens)
         self.handles.remove(parent)
         parent.extension.heirs = len(heirs)
         if not heirs:
@@ -59,12 +60,12 @@ class Pages(RuleBasedStateMachine):
         for number, (cropped, added) in enumerate(heirs):
             kept = max(1, min(len(parent.tokens) - cropped, LONGEST - added))
             tokens = [*parent.tokens[:kept], *[number] * added]
-            self.handles.append(self.sim.add(tokens, 0, call, extension=Extension(1, parent, kept)))
+            self.handles.append(self.sim.add(tokens, 0, call, extension=Extension(parent, kept)))
 
     @precondition(lambda self: self.requests)
     @rule(index=INDEX)
     def cancel(self, index):
-        if (request := self.requests[index % len(self.requests)]).finish_reason is None:
+        if (request := self.requests[index % len(self.requests)]).status is Status.LIVE:
             self.scheduler.cancel(request)
 
     @rule(count=st.integers(1, 12), right=st.none() | st.integers(0, 3))
@@ -76,7 +77,7 @@ class Pages(RuleBasedStateMachine):
             if plan is not None:
                 self.results.append(self.sim.run(plan))
             if self.results and (plan is None or len(self.results) == self.depth):
-                self.ended.update(r for r in self.scheduler.record(self.results.popleft()) if r.finish_reason)
+                self.ended.update(r for r in self.scheduler.record(self.results.popleft()) if r.ended)
 
     @invariant()
     def every_page_is_counted_once(self):
@@ -97,11 +98,11 @@ class Pages(RuleBasedStateMachine):
         assert not self.scheduler.has_work, "a request starves"
         assert not self.scheduler.take_oversized()
         for handle in self.handles:
-            assert handle.extension.logits[-1] == list(handle.tokens)
+            assert handle.found.logits[-1] == list(handle.tokens)
             self.scheduler.cancel(handle)
         assert self.sim.allocator.in_use == 0
         for request in self.requests:
-            assert self.ended[request] == (request.finish_reason != "cancelled")
+            assert self.ended[request] == (request.status is not Status.CANCELLED)
             if self.ended[request]:
                 assert_right(request)
 

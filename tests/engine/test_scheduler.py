@@ -4,6 +4,7 @@ from collections import deque
 
 import pytest
 
+from pagedllm.engine.progress import Status
 from pagedllm.engine.request import Extension
 from pagedllm.step import Sampling
 from simulation import PAGE, Simulation, assert_right, next_token
@@ -13,9 +14,9 @@ def test_a_fourth_request_starts_in_the_step_after_the_shortest_ends():
     sim = Simulation(seats=3)
     *_, short, fourth = (sim.add([index] * 5, length) for index, length in enumerate((50, 200, 10, 30)))
     for _ in range(10):
-        assert short.finish_reason is None
+        assert short.status is Status.LIVE
         sim.step()
-    assert (short.finish_reason, fourth.generated) == ("length", 0)
+    assert (short.status, fourth.generated) == (Status.COMPLETE, 0)
 
     assert len(sim.step()) == 3
     assert fourth.generated == 1
@@ -95,7 +96,7 @@ def test_the_newest_request_is_preempted_and_the_oldest_never_waits():
     oldest, newest = sim.add([1] * 8, 24), sim.add([2] * 8, 24)
     for _ in range(24):
         sim.step()
-    assert oldest.finish_reason == "length"
+    assert oldest.status is Status.COMPLETE
     assert sim.counters.preemptions == 1
     sim.finish()
     assert_right(newest)
@@ -149,16 +150,16 @@ def test_any_load_gives_right_answers_and_leaks_nothing(seed, outstanding):
         if plan is not None:
             results.append(sim.run(plan))
         if results and (plan is None or len(results) == outstanding):
-            ended += [request for request in sim.scheduler.record(results.popleft()) if request.finish_reason]
+            ended += [request for request in sim.scheduler.record(results.popleft()) if request.ended]
         if len(requests) == 40 and not sim.scheduler.has_work:
             break
 
-    assert sorted(map(id, ended)) == sorted(id(r) for r in requests if r.finish_reason != "cancelled")
+    assert sorted(map(id, ended)) == sorted(id(r) for r in requests if r.status is not Status.CANCELLED)
     assert sim.counters.generated_tokens == sum(request.generated for request in requests)
     assert not sim.scheduler.has_work
     assert sim.allocator.in_use == 0
     for request in requests:
-        if request.finish_reason != "cancelled":
+        if request.status is not Status.CANCELLED:
             assert_right(request)
 
 
@@ -166,21 +167,21 @@ def test_any_load_gives_right_answers_and_leaks_nothing(seed, outstanding):
 def test_forks_of_parked_requests_see_their_own_tokens_whatever_else_runs(seed):
     rng = random.Random(seed)
     sim = Simulation(rng.choice([16, 24, 1000]), rng.randint(2, 6), rng.choice([3, 64]), caching=seed % 3 > 0)
-    others, parents = [], [sim.add(rng.choices(range(50), k=9), 0, extension=Extension(1))]
+    others, parents = [], [sim.add(rng.choices(range(50), k=9), 0, extension=Extension())]
     for _ in range(25):
         if rng.random() < 0.3:
             others.append(sim.add([*parents[0].tokens[: rng.randint(0, 20)], 1], rng.randint(1, 20)))
-        while any(parent.finish_reason is None for parent in parents):
+        while any(parent.status is Status.LIVE for parent in parents):
             sim.step()
         for parent in parents:
-            assert parent.extension.logits[-1] == list(parent.tokens)
+            assert parent.found.logits[-1] == list(parent.tokens)
 
         children = []
         for parent in rng.choices(parents, k=3):
             inherited = max(1, len(parent.tokens) - rng.choice([0, 0, 0, 1, 5]))
             parent.extension.heirs += 1
             tokens = [*parent.tokens[:inherited], *rng.choices(range(50), k=rng.randint(1, 2))]
-            children.append(sim.add(tokens, 0, extension=Extension(1, parent, inherited)))
+            children.append(sim.add(tokens, 0, extension=Extension(parent, inherited)))
         for parent in parents:
             if not parent.extension.heirs:
                 sim.scheduler.cancel(parent)

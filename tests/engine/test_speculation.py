@@ -10,6 +10,7 @@ import tiny
 from pagedllm import LLM, InvalidRequestError, SamplingParams
 from pagedllm.engine.prompt_lookup import PromptLookup
 from pagedllm.engine.request import Request
+from pagedllm.engine.spec import Spec
 
 ROWS = tiny.prompts(9, 33)
 
@@ -108,7 +109,7 @@ def test_a_draft_model_may_be_converted_between_calls(device):
 
 def drafted(prompt, answer):
     """How many tokens prompt lookup drafts, step by step, while `answer` comes one token at a time."""
-    lookup, request = PromptLookup(12, 0.3, 7, 1, 8), Request(array("i", prompt), 10**6)
+    lookup, request = PromptLookup(12, 0.3, 7, 1, 8), Request(array("i", prompt), Spec(10**6))
     counts = []
     for token in answer:
         request.tokens.append(token)

@@ -7,6 +7,7 @@ import pytest
 import tiny
 from gate import gate
 from pagedllm import LLM
+from pagedllm.engine.progress import Status
 from pagedllm.engine.request import Extension
 from simulation import Simulation, assert_right
 
@@ -28,9 +29,9 @@ def test_a_new_call_is_answered_at_once_though_a_batch_of_long_answers_fills_the
 
     interactive = sim.add([9] * 10, 20, call=1)
 
-    assert steps_until(sim, lambda: interactive.finish_reason) <= 23
+    assert steps_until(sim, lambda: interactive.ended) <= 23
     assert_right(interactive)
-    steps_until(sim, lambda: batch[20].finish_reason)
+    steps_until(sim, lambda: batch[20].ended)
     for request in batch[:21]:
         assert_right(request)
 
@@ -38,16 +39,16 @@ def test_a_new_call_is_answered_at_once_though_a_batch_of_long_answers_fills_the
 @pytest.mark.parametrize("limit", [{"pages": 150}, {"seats": 2}], ids=["pages", "seats"])
 def test_a_stalled_caller_does_not_keep_a_new_call_waiting_behind_a_long_answer(limit):
     sim = Simulation(**limit)
-    stalled = sim.add([1] * 360, 0, extension=Extension(1))
-    steps_until(sim, lambda: stalled.finish_reason)
+    stalled = sim.add([1] * 360, 0, extension=Extension())
+    steps_until(sim, lambda: stalled.ended)
     long = sim.add([2], 200, call=1)
     sim.step()
 
     new = sim.add([3] * 300, 2, call=2)
 
-    assert steps_until(sim, lambda: new.finish_reason) < 120
+    assert steps_until(sim, lambda: new.ended) < 120
     assert_right(new)
-    assert long.finish_reason is None
+    assert long.status is Status.LIVE
 
 
 def test_calls_take_turns():
@@ -56,20 +57,20 @@ def test_calls_take_turns():
     order = []
     while sim.scheduler.has_work:
         sim.step()
-        order += [request for request in requests if request.finish_reason and request not in order]
+        order += [request for request in requests if request.ended and request not in order]
     assert [request.call for request in order] == [0, 1, 2, 0, 1, 0]
 
 
 def test_a_callers_own_loop_keeps_its_seat_between_tokens():
     sim = Simulation()
-    last = sim.add([1, 2], 0, call=1, extension=Extension(1))
+    last = sim.add([1, 2], 0, call=1, extension=Extension())
     for index in range(100):
         sim.add([index], 200)
     for call in range(2, 20):
-        assert steps_until(sim, lambda: last.finish_reason) == 1  # noqa: B023
+        assert steps_until(sim, lambda: last.ended) == 1  # noqa: B023
         sim.step()
         last.extension.heirs = 1
-        last = sim.add([*last.tokens, 3], 0, call, extension=Extension(1, last, len(last.tokens)))
+        last = sim.add([*last.tokens, 3], 0, call, extension=Extension(last, len(last.tokens)))
     assert sim.counters.preemptions == 0
 
 

@@ -7,6 +7,7 @@ from pagedllm.engine.counters import Counters
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
 from pagedllm.engine.scheduler import Scheduler
+from pagedllm.engine.spec import Source, Spec, Wants
 from pagedllm.paging import Paging
 from pagedllm.step import BLANK, LAST_DRAWN, StepResult
 
@@ -30,8 +31,9 @@ class Simulation:
         self.slots, self.pages, self.drawn, self.states = {}, {}, {}, {}
         self.computed = 0
 
-    def add(self, prompt, max_tokens, call=0, **more):
-        request = Request(array("i", prompt), max_tokens, **more)
+    def add(self, prompt, max_tokens, call=0, extension=None, salt=b"", streams=False, **more):
+        more = {"source": Source(salt), "wants": Wants(streams, last_logits=int(extension is not None))} | more
+        request = Request(array("i", prompt), Spec(max_tokens, **more), extension)
         request.call = call
         self.scheduler.add(request)
         return request
@@ -91,7 +93,7 @@ class Simulation:
 
 def assert_right(request):
     answer = request.tokens[request.prompt_length :]
-    assert not request.stop_tokens & set(answer[:-1])
-    assert len(answer) == request.max_tokens or answer[-1] in request.stop_tokens
+    assert not request.spec.stop_tokens & set(answer[:-1])
+    assert len(answer) == request.spec.max_tokens or answer[-1] in request.spec.stop_tokens
     for position in range(request.prompt_length, len(request.tokens)):
         assert request.tokens[position] == next_token(request.tokens[:position])

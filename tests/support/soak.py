@@ -189,11 +189,11 @@ class Soak:
         self._wait(lambda: not tiny.engine_threads(), "The engine never rests.")
 
     def _check_end(self, request, ends):
-        reason = request.finish_reason
+        reason = request.status.name.lower()
         self._endings[reason] += 1
         # Whoever cancels is told nothing.
         told = not any(ends) if reason == "cancelled" else ends[-1:] == [True] and sum(ends) == 1
-        if reason is None or not told:
+        if not request.ended or not told:
             self.problems.append(f"A request ended with {reason}, and its news were {ends}.")
 
     def _judge(self):

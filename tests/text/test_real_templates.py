@@ -12,6 +12,7 @@ import dictation
 import tiny
 from pagedllm import LLM, InvalidRequestError, SamplingParams
 from pagedllm.engine.limits import Limits
+from pagedllm.engine.progress import Status
 from pagedllm.engine.request import Update
 from pagedllm.text.job import Job, Setting
 from pagedllm.text.prompts import Chat, encode_prompt
@@ -100,7 +101,7 @@ def read(tokenizer, thinks, reply, with_tools):
         job = Job(setting, "it", prompt, SamplingParams(), 0)
         (request,) = job.requests
         request.tokens.extend(tokens)
-        request.finish_reason = "stop"
+        request.status = Status.STOPPED
         outputs = [job.delta(Update(request, count, count == len(tokens))).outputs[0] for count in counts]
         reasoning, content = ("".join(getattr(each, field) for each in outputs) for field in ("reasoning", "content"))
         found.append((reasoning, content, dictation.calls(outputs[-1])))

@@ -5,6 +5,7 @@ A facade is a shallow copy of the model for one call. Its class overrides privat
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,34 +14,22 @@ from transformers import GenerationMixin
 
 from pagedllm.backend import arguments, right_padding, rules
 from pagedllm.backend.free_running import FreeRun
+from pagedllm.backend.rules import Rules
 from pagedllm.backend.session import Session
 from pagedllm.engine import registry
 from pagedllm.errors import LimitError, UnsupportedError
 from pagedllm.interrupts import then_surely
 from pagedllm.models import modes, patches, rope
+from pagedllm.models.columns import is_multimodal
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.user_code import from_library
 from pagedllm.runner.capture_lock import without_recording
 
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
 _UPDATE = "_update_model_kwargs_for_generation"
-# With a model's own version of any of these, or with any of these arguments, the engine cannot run rows by itself.
-_LOOP_HELPERS = (
-    "prepare_inputs_for_generation",
-    "_get_logits_processor",
-    "_get_stopping_criteria",
-    "_prefill",
-    "_prepare_position_ids_for_generation",
-    _UPDATE,
-)
-# In these models, transformers overrides the two only for images and sound, or to drop the cache where the engine does.
-_INPUT_HELPERS = ("prepare_inputs_for_generation", "_prepare_position_ids_for_generation")
-_PLAIN_FOR_TEXT = (
-    *("gemma3", "gemma3n", "gemma4", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe"),
-    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v", "glm46v", "glm_ocr"),
-    *rope.RESTARTING,
-)
-_NEED_STOCKS_LOOP = ("inputs_embeds", "position_ids", "streamer")
+_PREPARE = "prepare_inputs_for_generation"
+# With a model's own version of any of these, the engine cannot run rows by itself.
+_LOOP_HELPERS = (_PREPARE, "_get_logits_processor", "_get_stopping_criteria", "_prefill", _UPDATE)
 
 
 class NeedsLockstepError(Exception):
@@ -64,13 +53,15 @@ def start(
     # It could mask columns anew, and the engine would then compute the others again, where stock keeps their keys.
     if not from_library(getattr(model, _UPDATE)):
         raise arguments.refuse(f"a model with its own {_UPDATE}", "the engine keeps the mask and the cache itself")
-    given = arguments.without_text_marks(model, given)
     session = Session(model, registry.attachment(model).engine(model), given, cache_salt)
     for name in _LOOPS:
         if _overrides(model, name):
             raise arguments.refuse(f"a model with its own {name}", "the engine stands in for transformers' loop only")
-    facade: Any = object.__new__(_facade_class(model.__class__))
-    vars(facade).update(vars(model), _session=session, _plain=_is_plain(model, given), _submit_only=submit_only)
+    # These models' own version only drops the cache, where the engine does too.
+    restarts = model.config.model_type in rope.RESTARTING and from_library(getattr(model.__class__, _PREPARE))
+    facade: Any = object.__new__(_facade_class(model.__class__, restarts))
+    users = bool(given.get("logits_processor") or given.get("stopping_criteria"))
+    vars(facade).update(vars(model), _session=session, _has_users_code=users, _submit_only=submit_only)
     try:
         return then_surely(lambda: stock(facade, **given | {"streamer": session.streamer}), session.close)
     except (UnsupportedError, LimitError) as error:
@@ -79,15 +70,27 @@ def start(
         raise
 
 
-def _is_plain(model: Any, given: dict[str, Any]) -> bool:
-    """Whether nothing in the model or the arguments needs stock's own loop."""
-    if given.get("logits_processor") or given.get("stopping_criteria"):
-        return False
-    if any(given.get(name) is not None for name in _NEED_STOCKS_LOOP):
-        return False
-    # The facade's class puts stock's in place of some, unless the model holds one as an attribute.
-    replaced = vars(_facade_class(model.__class__)).keys() - vars(model).keys()
-    return not any(_overrides(model, name) for name in _LOOP_HELPERS if name not in replaced)
+def _free_rules(facade: Any, input_ids: Tensor, processors: Any, criteria: Any, mask: Tensor | None) -> Rules | None:
+    """Those for the engine to run the rows by itself, unless something needs stock's own loop."""
+    session: Session = facade._session
+    config, engine = session.config, session.engine
+    if facade._has_users_code or any(_overrides(facade, name) for name in _LOOP_HELPERS):
+        return None
+    found = rules.translate(processors, criteria, config.do_sample, input_ids.shape[1])
+    if found is None or _any_patched(processors, criteria):
+        return None
+    # A time limit stops all rows at one length, so they must all start at once. Ranks' clocks would differ.
+    if found.deadline is not None and (len(input_ids) > engine.options.max_num_seqs or not engine.alone):
+        return None
+    if facade._submit_only and (found.deadline is not None or session.cache is not None):
+        return None
+    if config.return_dict_in_generate and config.output_scores and _is_right_padded(input_ids, mask):
+        return None
+    return found
+
+
+def _is_right_padded(input_ids: Tensor, mask: Tensor | None) -> bool:
+    return mask is not None and mask.shape == input_ids.shape and not mask[:, -1].all()
 
 
 def _overrides(model: Any, name: str) -> bool:
@@ -110,32 +113,35 @@ def _lockstep(loop: Callable[..., Any]) -> Callable[..., Any]:
             raise NeedsLockstepError
         arguments.check_settings(more)
         session: Session = self._session
-        session.check_lockstep(input_ids, generation_config, more)
+        session.check_lockstep(input_ids, more)
         if session.streamer is not None:
             more["streamer"] = session.streamer.streamer
-        if (mask := more.get("attention_mask")) is not None and mask.shape == input_ids.shape and not mask[:, -1].all():
-            right_padding.hide(logits_processor, mask)
-            right_padding.hide(stopping_criteria, mask)
+        if _is_right_padded(input_ids, more.get("attention_mask")):
+            right_padding.hide(logits_processor, more["attention_mask"])
+            right_padding.hide(stopping_criteria, more["attention_mask"])
         cache = session.open_cache()
         more.update({CACHE_ARGUMENT: cache, "use_cache": True, "logits_to_keep": 1})
 
         output = without_recording(
             lambda: loop(self, input_ids, logits_processor, stopping_criteria, generation_config, **more)
         )
-        if isinstance(output, Tensor):
+        if isinstance(output, Tensor) and not cache.wants.past:
             return output
-        assert cache.history is not None
-        returned = session.returned_cache(cache.history) if generation_config.use_cache else None
-        return type(output)(**{**output, CACHE_ARGUMENT: returned})
+        history = cache.history
+        assert history is not None
+        final = without_recording(lambda: session.final_cache(history, cache.finish(), cache.wants))
+        return output if isinstance(output, Tensor) else type(output)(**{**output, CACHE_ARGUMENT: final})
 
     return run
 
 
 @functools.cache
-def _facade_class(base: Any) -> type:
+def _facade_class(base: Any, plain_inputs: bool) -> type:
+    """With `plain_inputs`, it has stock's `prepare_inputs_for_generation` in place of the model's."""
+
     class Facade(base):
         _session: Session
-        _plain: bool
+        _has_users_code: bool
         _submit_only: bool
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -144,13 +150,31 @@ def _facade_class(base: Any) -> type:
         def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
             config, model_inputs = super()._prepare_generation_config(*args, **kwargs)
             arguments.check_settings(vars(config))
+            self._session.config, config.prefill_chunk_size = config, None  # the engine cuts prompts itself
             return config, model_inputs
 
         def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
             super()._validate_model_kwargs(model_kwargs)  # first, so that a typo gets stock's error
-            arguments.check_model_inputs(model_kwargs)
+            arguments.check_model_inputs(model_kwargs, is_multimodal(self))
+            self._session.take_cache(model_kwargs.get(CACHE_ARGUMENT))
+
+        def _prepare_multimodal_encoder_kwargs_for_generation(self, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+            return model_kwargs  # the vision tower runs a moment later, and only for images that are new
+
+        def _expand_inputs_for_generation(
+            self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Any = None, **inputs: Any
+        ) -> Any:
+            expand = base._expand_inputs_for_generation
+            if is_multimodal(self) and (text := self._session.read_media(input_ids, inputs)) is not None:
+                self.__class__, inputs = _facade_class(base, True), text
+                expand = GenerationMixin._expand_inputs_for_generation if from_library(expand) else expand
+            # It is a static method in some releases.
+            takes_self = "self" in inspect.signature(expand).parameters
+            return expand(*[self] * takes_self, expand_size=expand_size, input_ids=input_ids, **inputs)
 
         def _prepare_cache_for_generation(self, generation_config: Any, *args: Any, **kwargs: Any) -> None:
+            if self._session.cache is not None:
+                base._prepare_cache_for_generation(self, generation_config, *args, **kwargs)  # which only checks it
             by_length = self._session.engine.model.paging.rope
             if by_length and not generation_config.use_cache and generation_config.max_length > by_length.threshold + 1:
                 raise arguments.refuse("use_cache=False here", "past its RoPE's threshold, it would change the answer")
@@ -167,21 +191,18 @@ def _facade_class(base: Any) -> type:
         def _sample(
             self, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **more: Any
         ) -> Any:
-            config = generation_config
-            if self._plain and not (config.return_dict_in_generate and (config.output_scores or config.output_logits)):
-                arguments.check_settings(more)
-                found = rules.translate(logits_processor, stopping_criteria, config.do_sample, input_ids.shape[1])
-                if found is not None and not _any_patched(logits_processor, stopping_criteria):
-                    return FreeRun(
-                        self._session, input_ids, more.get("attention_mask"), found, config._pad_token_tensor, config
-                    )
-            return _lockstep(base._sample)(self, input_ids, logits_processor, stopping_criteria, config, **more)
+            found = _free_rules(self, input_ids, logits_processor, stopping_criteria, more.get("attention_mask"))
+            if found is None:
+                loop = _lockstep(base._sample)
+                return loop(self, input_ids, logits_processor, stopping_criteria, generation_config, **more)
+            arguments.check_settings(more)
+            pad = generation_config._pad_token_tensor  # without one there is no end token, and no row is short
+            return FreeRun(self._session, input_ids, more, found, logits_processor, 0 if pad is None else int(pad))
 
         _beam_search = _lockstep(base._beam_search)
         _assisted_decoding = _lockstep(base._assisted_decoding)
 
-    for name in _INPUT_HELPERS if getattr(base.config_class, "model_type", None) in _PLAIN_FOR_TEXT else ():
-        if from_library(getattr(base, name)):
-            setattr(Facade, name, getattr(GenerationMixin, name))
+    if plain_inputs:
+        setattr(Facade, _PREPARE, getattr(GenerationMixin, _PREPARE))
     Facade.__name__, Facade.__qualname__ = base.__name__, base.__qualname__  # stock goes by the name in places
     return Facade

@@ -5,9 +5,8 @@ request that starts from the pages of that row's last one. So reordering and cro
 next pass starts from.
 """
 
-import hashlib
-from array import array
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,28 +15,30 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from pagedllm.backend import arguments, rows
-from pagedllm.backend.history import History, counted_positions
+from pagedllm.backend.completion import Gathered, complete, hidden_states
+from pagedllm.backend.history import History
 from pagedllm.devices import is_gpu
 from pagedllm.engine.call import Call
 from pagedllm.engine.engine import Engine
 from pagedllm.engine.request import Extension, Request
-from pagedllm.errors import InvalidRequestError
+from pagedllm.engine.spec import Spec, Wants
 from pagedllm.runner.capture_lock import only_waiting
 
 
 class LockstepCache(DynamicCache):
-    def __init__(self, engine: Engine, salt: bytes) -> None:
+    def __init__(self, engine: Engine, carried: int = 0) -> None:
+        """It stands in for a cache of the user's that holds so many `carried` tokens."""
         super().__init__()
         self.history: History | None = None
+        self.wants = Wants()
         self._engine = engine
-        self._salt = salt
+        self._carried = carried
         self._rows: list[Request] = []  # the last request of each row; equal rows have the same one
         self._held: set[Request] = set()
-        self._digests: list[bytes] = []  # of each row's embeddings
         self._right_padded = np.zeros(0, bool)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return 0 if self.history is None else self.history.columns
+        return self._carried if self.history is None else self.history.width
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         assert self.history is not None
@@ -46,51 +47,39 @@ class LockstepCache(DynamicCache):
 
     def crop(self, tokens_to_remove: int) -> None:
         assert self.history is not None
-        self.history = self.history.cropped(self.history.columns - abs(int(tokens_to_remove)))
+        self.history = self.history.cropped(self.history.width - abs(int(tokens_to_remove)))
 
-    def prepare(
-        self, ids: np.ndarray, embeddings: Tensor | None, mask: Tensor | None, positions: Tensor | None, max_tokens: int
-    ) -> History:
-        """The history after these new columns, once it is sure that the engine can run it."""
-        past = self.get_seq_length()
-        kept = rows.host_mask(mask, (len(ids), past + ids.shape[1]))
-        if self.history is None:
-            rows.check(self._engine, ids, kept, max_tokens)
-            self._right_padded = ~kept[:, -1]
-            self._digests = [
-                b"" if embeddings is None else _digest(embeddings[row], kept[row]) for row in range(len(ids))
-            ]
-        elif embeddings is not None or not kept[:, past:].all():
+    def continued(self, ids: np.ndarray | None, mask: Tensor | None, positions: Tensor | None) -> History:
+        """The history after these new tokens, once it is sure that the engine can run it."""
+        assert self.history is not None
+        past = self.history.width
+        kept = None if ids is None else rows.host_mask(mask, (len(ids), past + ids.shape[1]))
+        if ids is None or kept is None or not kept[:, past:].all():
             raise arguments.refuse(
                 "this model's prepare_inputs_for_generation", "it adds embeddings or padding to an answer"
             )
-        elif not np.array_equal(kept[:, :past], self.history.mask):
-            # The engine would compute the other columns again, where stock keeps their keys.
+        if not np.array_equal(kept[:, :past], self.history.mask):
+            # The engine would compute the other tokens again, where stock keeps their keys.
             raise arguments.refuse("this model's prepare_inputs_for_generation", "it changes the mask of past tokens")
-
-        given = past + np.arange(ids.shape[1]) if positions is None else positions.cpu().numpy()
-        if given.shape not in ((ids.shape[1],), (1, ids.shape[1]), ids.shape):
-            raise arguments.refuse("position_ids", f"their shape is {list(given.shape)}, not {list(ids.shape)}")
-        # Stock would go on from the position of the padding.
-        given = np.where(self._right_padded[:, None], counted_positions(kept)[:, past:], given)
-        if self.history is None:
-            return History(ids, kept, given, embeddings)
         self._engine.limits.check_tokens("The answer", ids.ravel().tolist())
-        return self.history.extended(ids, kept, given)
+        given = past + np.arange(ids.shape[1]) if positions is None else rows.host_positions(positions, ids.shape)
+        # Stock would go on from the position of the padding.
+        counted = self.history.extended(ids).positions[:, past:] if self._right_padded.any() else 0
+        return self.history.extended(ids, np.where(self._right_padded[:, None], counted, given))
 
-    def extend(self, history: History, keep: int) -> Tensor:
-        """Compute what `history` adds. Returns the logits of each row's last `keep` tokens, `[batch, keep, vocab]`."""
+    def extend(self, history: History, keep: int) -> tuple[Tensor, Any]:
+        """Compute what `history` adds. Returns the last logits, `[batch, keep, vocab]`, and any hidden states."""
         if error := next((request.error for request in self._rows if request.error), None):
             raise error
-        inherited = history.mask[:, : self.get_seq_length()].sum(1).tolist()
-        keep = min(keep, int(history.mask[:, self.get_seq_length() :].sum(1).min()))
-        distinct: dict[tuple[bytes, bytes], Request] = {}
+        if self.history is None:
+            self._right_padded = ~history.mask[:, -1]
+        new = history.mask[:, self.get_seq_length() :]
+        inherited, keep = history.mask[:, : self.get_seq_length()].sum(1).tolist(), min(keep, int(new.sum(1).min()))
+        distinct: dict[object, Request] = {}
         requests = []
         for row in range(len(history.ids)):
-            request = self._request(
-                history, row, Extension(keep, self._rows[row] if self._rows else None, inherited[row])
-            )
-            requests.append(distinct.setdefault((request.tokens.tobytes(), request.salt), request))
+            request = self._request(history, row, inherited[row], keep)
+            requests.append(distinct.setdefault(_likeness(request), request))
 
         heirs = Counter(_extension(request).parent for request in distinct.values())
         for parent in self._held:
@@ -102,48 +91,37 @@ class LockstepCache(DynamicCache):
         only_waiting(lambda: Call(self._engine, list(distinct.values())).wait(blocking=False))
         self.history, self._rows, self._held = history, requests, set(distinct.values())
 
-        parts = [part for request in requests for part in _extension(request).logits]
+        parts = [part for request in requests for part in request.found.logits]
         if is_gpu(parts[0].device):
             for part in parts:
                 part.record_stream(torch.cuda.current_stream(part.device))
-        return torch.cat(parts).view(len(requests), keep, -1)
+        hidden = hidden_states([Gathered().add(request) for request in requests], new) if self.wants.hidden else None
+        return torch.cat(parts).view(len(requests), keep, -1), hidden
 
-    def close(self) -> None:
+    def finish(self) -> list[Gathered]:
+        """Close it, and return each row's past if that is wanted."""
+        assert self.history is not None
+        requests = self._rows
+        self.close(export=self.wants.past)
+        found = [Gathered().add(request) for request in requests]
+        complete(self._engine, self.history, found, self.wants, [0] * len(found))
+        return found
+
+    def close(self, export: bool = False) -> None:
         """Free the pages, and return when that is done."""
         if self._held:
-            self._engine.release(list(self._held), wait=True)
+            # In the rows' order, which is the same on every rank.
+            self._engine.release(list(dict.fromkeys([*self._rows, *self._held])), wait=True, export=export)
             self._held, self._rows = set(), []
 
-    def _request(self, history: History, row: int, extension: Extension) -> Request:
-        kept = history.mask[row]
-        positions = history.positions[row, kept]
-        self._check_room(positions)
-        # Pages are shared only where the positions jump at the same places by the same amounts.
-        jumps = np.diff(positions, prepend=-1) - 1
-        places = np.flatnonzero(jumps)
-        embeddings = None if extension.parent is None else extension.parent.embeddings
-        if extension.parent is None and history.embeddings is not None:
-            embeddings = history.embeddings[row, torch.from_numpy(kept)]
-        return Request(
-            _integers(history.ids[row, kept]),
-            max_tokens=0,
-            salt=self._salt + self._digests[row] + np.stack((places, jumps[places])).tobytes(),
-            extension=extension,
-            positions=_integers(positions) if len(places) else None,
-            embeddings=embeddings,
-            first_pass=int(positions.max()) + 1 if extension.parent is None else extension.parent.first_pass,
-        )
-
-    def _check_room(self, positions: np.ndarray) -> None:
-        """The loop is not ours, and a step that failed would fail other callers too."""
-        model, limits = self._engine.model, self._engine.limits
-        if len(positions) > limits.pool_tokens:
-            limits.check_fits("A row", len(positions), 1)
-        if not model.extrapolates and not 0 <= positions.min() <= positions.max() < (model.max_positions or 2**31):
-            raise InvalidRequestError(
-                f"position_ids run from {positions.min()} to {positions.max()}, "
-                f"but the model has {model.max_positions} positions."
-            )
+    def _request(self, history: History, row: int, inherited: int, keep: int) -> Request:
+        positions, parent = history.positions[row, history.mask[row]], self._rows[row] if self._rows else None
+        if len(positions) > self._engine.limits.pool_tokens:
+            self._engine.limits.check_fits("A row", len(positions), 1)
+        rows.check_positions(self._engine, positions.min(), positions.max())
+        source = history.source(row) if parent is None else replace(history.source(row), first_pass=parent.first_pass)
+        spec = Spec(0, source=source, wants=replace(self.wants, last_logits=keep, hidden_from=inherited))
+        return Request(history.tokens(row), spec, Extension(parent, inherited))
 
 
 def _extension(request: Any) -> Extension:
@@ -151,9 +129,6 @@ def _extension(request: Any) -> Extension:
     return extension
 
 
-def _integers(values: np.ndarray) -> "array[int]":
-    return array("i", values.astype(np.int32).tobytes())
-
-
-def _digest(embeddings: Tensor, kept: np.ndarray) -> bytes:
-    return hashlib.sha256(embeddings.cpu()[torch.from_numpy(kept)].view(torch.uint8).numpy().tobytes()).digest()
+def _likeness(request: Request) -> object:
+    source, columns = request.spec.source, request.spec.source.columns
+    return request.tokens.tobytes(), source.adapter, source.carried, *columns.jumps.items(), *columns.stamps.items()

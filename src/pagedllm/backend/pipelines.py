@@ -51,7 +51,7 @@ class Ticket:
 
     @property
     def ready(self) -> bool:
-        return self.run is None or all(request.finish_reason for request in self.run.requests)
+        return self.run is None or all(request.ended for request in self.run.requests)
 
     def cancel(self) -> None:
         if self.run is not None:

@@ -1,4 +1,4 @@
-"""The cache in a result of `generate`. Few callers read it, so it is computed when one does."""
+"""The cache in a result of `generate`, where it is too large to copy from the pages unasked, or cannot be."""
 
 from typing import Any
 
@@ -55,7 +55,7 @@ class ReturnedCache(DynamicCache):
         cache = DynamicCache(config=model.config.get_text_config(decoder=True))
         for start, end, inputs in (
             (0, embedded, {"inputs_embeds": history.embeddings}),
-            (embedded, history.columns, {"input_ids": ids[:, embedded:]}),
+            (embedded, history.width, {"input_ids": ids[:, embedded:]}),
         ):
             if start < end:
                 inputs.update(

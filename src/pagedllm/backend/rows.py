@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from pagedllm.backend import arguments
 from pagedllm.engine.engine import Engine
 from pagedllm.errors import InvalidRequestError, LimitError, UnsupportedError
 
@@ -54,3 +55,18 @@ def check(engine: Engine, ids: np.ndarray, mask: np.ndarray, max_tokens: int, ba
                 'backend="paged" does not support gaps in attention_mask on a model with sliding windows, recurrent '
                 "layers or ALiBi."
             )
+
+
+def host_positions(positions: Tensor, shape: tuple[int, ...]) -> np.ndarray:
+    if tuple(positions.shape) not in (shape[1:], (1, shape[1]), shape):
+        raise arguments.refuse("position_ids", f"their shape is {list(positions.shape)}, not {list(shape)}")
+    return np.broadcast_to(positions.cpu().numpy(), shape)
+
+
+def check_positions(engine: Engine, least: int, most: int) -> None:
+    """A step that failed would fail other callers too."""
+    model = engine.model
+    if not model.extrapolates and not 0 <= least <= most < (model.max_positions or 2**31):
+        raise InvalidRequestError(
+            f"position_ids run from {least} to {most}, but the model has {model.max_positions} positions."
+        )

@@ -29,6 +29,7 @@ class Rules:
     stop_strings: Any = None  # stock's criterion
     unpenalised: Any = None  # leading columns that the repetition penalty skips: one count, or one a row
     biases: Biases | None = None
+    deadline: float | None = None  # by `time.time`
     biased_tokens: list[int] = field(default_factory=list)  # stock fails unless the model has them all
 
 
@@ -68,7 +69,9 @@ def translate(processors: list[Any], criteria: list[Any], do_sample: bool, colum
             rules.stop_tokens = frozenset(item.eos_token_id.flatten().tolist())
         elif kind is transformers.StopStringCriteria:
             rules.stop_strings = item
-        elif kind is not transformers.LogitNormalization:  # which changes only scores, and none are returned
+        elif kind is transformers.MaxTimeCriteria:
+            rules.deadline = item.initial_timestamp + item.max_time
+        elif kind is not transformers.LogitNormalization:  # which changes the scores, but not what is drawn
             return None
     if sequences or first_bans or ngram:
         try:

@@ -14,6 +14,7 @@ from pagedllm.engine.counters import Counters
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
 from pagedllm.engine.scheduler import Scheduler
+from pagedllm.engine.spec import Spec
 from pagedllm.options import Options
 from pagedllm.paging import Paging
 from pagedllm.runner.batch import pack
@@ -49,7 +50,7 @@ def occupancy() -> Occupancy:
         filled += sum(request.planned for request in scheduler.running)
         paged += scheduler.tables.allocator.in_use * _OPTIONS.block_size
         longest += len(scheduler.running) * LONGEST
-        exact += sum(request.prompt_length + request.max_tokens for request in scheduler.running)
+        exact += sum(request.prompt_length + request.spec.max_tokens for request in scheduler.running)
         scheduler.record(_result(plan))
     return Occupancy(filled / paged, filled / longest, filled / exact)
 
@@ -77,7 +78,7 @@ def _scheduler(lengths: list[tuple[int, int]], seats: int, step_tokens: int = 2*
     tables = PageTables(Capacity(2**24, _OPTIONS.block_size, step_tokens), prefix_caching=True)
     scheduler = Scheduler(tables, seats, step_tokens, Counters())
     for index, (prompt, answer) in enumerate(lengths):
-        scheduler.add(Request(array("i", [index]) * prompt, answer))
+        scheduler.add(Request(array("i", [index]) * prompt, Spec(answer)))
     return scheduler
 
 

@@ -52,16 +52,16 @@ class Call:
             self._live -= update.ended
             yield update
 
-    def wait(self, note: Callable[[Update], None] | None = None, blocking: bool = True) -> None:
-        """Return when all have ended. `note` is given their news; without it, the first error is raised."""
+    def wait(self, note: Callable[[Update], bool | None] | None = None, blocking: bool = True) -> None:
+        """Return when all have ended, or when `note` says so of some news. Without it, the first error is raised."""
 
         def listen() -> None:
             self.submit(blocking)
             for update in self:
-                if note is not None:
-                    note(update)
-                elif update.request.error is not None:
+                if note is None and update.request.error is not None:
                     raise update.request.error
+                if note is not None and note(update):
+                    return
 
         then_surely(listen, self.close)
 

@@ -19,9 +19,9 @@ class Capacity:
     paging: Paging = field(default_factory=Paging)
     seats: int = UNBOUNDED  # for running and parked requests together
 
-    def pages_for(self, tokens: int) -> int:
-        """The most that a request needs at once on its way to `tokens`."""
-        whole, ahead = -(-tokens // self.page_size), self.step_tokens + KEPT_FOR_CROPS
+    def pages_for(self, tokens: int, beyond: int = 0) -> int:
+        """The most that a request needs at once on its way to `tokens`, if it holds so many `beyond` its windows."""
+        whole, ahead = -(-tokens // self.page_size), self.step_tokens + KEPT_FOR_CROPS + beyond
         return sum(
             whole if window is None else min(whole, (window + ahead) // self.page_size + 2)
             for window in self.paging.windows

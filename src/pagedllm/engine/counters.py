@@ -68,7 +68,7 @@ class Counters:
             if continues:
                 self.later_tokens.add(now - request.first_token_at)
             request.first_token_at = now
-        elif request.finish_reason is not None and request.generated > 1:
+        elif request.ended and request.generated > 1:
             self.later_tokens.add(now - request.first_token_at, request.generated - 1)
 
     def for_stats(self) -> dict[str, Any]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.page_tables import PageTables
+from pagedllm.engine.progress import Status
 from pagedllm.engine.request import Request
+from pagedllm.engine.spec import Source, Wants
 from pagedllm.options import Options
 from pagedllm.runner.runner import Runner
 from pagedllm.step import Decodes, StepPlan
@@ -50,7 +52,7 @@ class DraftModel:
             count = min(spare, request.draft_room)
             if count and (twin := self._catch_up(request, len(request.tokens) + count)) is not None:
                 twins[request] = twin
-        while going := [twin for twin in twins.values() if twin.finish_reason is None]:
+        while going := [twin for twin in twins.values() if not twin.ended]:
             self._step(going)
         drafts = {request: twin.tokens[len(request.tokens) :] for request, twin in twins.items()}
         return {request: draft for request, draft in drafts.items() if draft and max(draft) < self._vocab}
@@ -72,9 +74,10 @@ class DraftModel:
         if end > (self._model.max_positions or end) or max(tokens[held.agreed - 1 if held else 0 :]) >= self._vocab:
             return None
         if held is None:
-            twin = Request(tokens[:], 0, request.sampling, request.seed, request.stop_tokens, request.min_tokens)
-            twin.prompt_length, twin.first_pass, twin.salt = request.prompt_length, request.first_pass, request.salt
-            twin.penalised_prompt, twin.biases = request.penalised_prompt, request.biases
+            # This model guesses from the tokens alone.
+            source = Source(request.spec.source.salt, first_pass=request.first_pass)
+            twin = Request(tokens[:], replace(request.spec, stop_check=None, source=source, wants=Wants()))
+            twin.prompt_length = request.prompt_length
             if not self._tables.open(twin, self._tables.find_prefix(twin)[0]):
                 return None
             self._twins[request] = _Twin(twin, len(tokens))
@@ -88,12 +91,12 @@ class DraftModel:
             self._tables.publish(twin, held.published)
             held.agreed, held.published = len(tokens), twin.computed
             self._tables.mark(twin)
-        twin.max_tokens, twin.finish_reason = end - twin.prompt_length, None
+        twin.spec, twin.status = replace(twin.spec, max_tokens=end - twin.prompt_length), Status.LIVE
         return twin if self._tables.reserve(twin, end - 1) else None
 
     def _step(self, twins: list[Request]) -> None:
         share = max(1, self._capacity.step_tokens // len(twins))
-        chunks = [twin.plan_chunk(min(twin.next_chunk_limit, share)) for twin in twins]
+        chunks = [twin.plan_chunk(twin.chunk_size(share)) for twin in twins]
         result = self._runner.run(StepPlan(self._tables.take_changes(), Decodes.none(), chunks))()
         for index, (twin, chunk) in enumerate(zip(twins, chunks, strict=True)):
             twin.record(chunk, index, result)

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
+from typing import Any
 from weakref import WeakSet
 
 from pagedllm.devices import is_gpu
@@ -20,6 +21,7 @@ from pagedllm.engine.speculation import make_proposer
 from pagedllm.engine.stepper import Stepper
 from pagedllm.engine.weight_guard import WeightGuard, is_only_thread
 from pagedllm.errors import EngineError
+from pagedllm.interrupts import Result
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.weights import Weights
 from pagedllm.options import Options
@@ -50,6 +52,7 @@ class Engine:
     ) -> None:
         """If it is `owned`, the model was loaded for this engine. The user can edit `weights`, if they are given."""
         self._host = host
+        self.alone = host.alone
         self.model = model = host.model
         self._models = [model] if draft is None else [model, draft]
         self.options = options
@@ -73,6 +76,7 @@ class Engine:
         self._done = 0  # commands carried out
         self._retired = False
         self._watchers: list[SimpleQueue[None]] = []  # each is told when the thread has nothing left to do
+        self._kept: dict[str, Any] = {}
         _engines.add(self)
         log_start(model, capacity)
 
@@ -85,6 +89,11 @@ class Engine:
     def failed(self) -> bool:
         """Its memory limit may no longer hold, so a new engine should measure it again."""
         return self._stepper.failed
+
+    def kept(self, name: str, make: Callable[[], Result]) -> Result:
+        """For what callers work out about this state of the model. It must not refer to the model."""
+        kept: Result = self._kept[name] if name in self._kept else self._kept.setdefault(name, make())
+        return kept
 
     def check_caller(self) -> None:
         """Raise if the caller would wait for ever for news of its requests."""
@@ -120,14 +129,13 @@ class Engine:
         """End those of `requests` that are live. Their listeners hear of it only if there is an `error`."""
         self._send(lambda: self._stepper.cancel(requests, error))
 
-    def release(self, requests: Sequence[Request], wait: bool = False) -> None:
-        """Free the pages of parked `requests`."""
+    def release(self, requests: Sequence[Request], wait: bool = False, export: bool = False) -> None:
+        """Free the pages of parked `requests`. With `export`, those that still have them get their past first."""
         done: SimpleQueue[None] = SimpleQueue()
 
         def free() -> None:
             try:
-                for request in requests:
-                    self._stepper.scheduler.cancel(request)
+                self._stepper.release(requests, export)
             finally:
                 done.put(None)
 
@@ -136,7 +144,7 @@ class Engine:
 
     def retire(self) -> None:
         """Free the pool whenever there is no work, starting now: a traceback may keep this object for long."""
-        self._retired = True
+        self._retired, self._kept = True, {}
         self._wait_until_idle(0 if self.busy else _LAST_STEP_SECONDS)
 
     def stop(self, reason: str, patience: float | None = None) -> None:

@@ -26,6 +26,7 @@ class Limits:
     extrapolates: bool  # max_model_len is only what the model was trained on, and stock runs past it
     pool_tokens: int
     pool_setting: str  # the option that makes the pool larger
+    whole_tokens: int = UNBOUNDED  # that the pool holds if no window gives a page back
 
     @classmethod
     def of(cls, model: ModelFacts, options: Options, capacity: Capacity, pool_setting: str) -> Self:
@@ -35,7 +36,8 @@ class Limits:
                 f"max_model_len is {asked:,}, but the model has only {trained:,} positions. Lower it."
             )
         extrapolates = model.extrapolates and asked is None
-        return cls(model.vocab_size, asked or trained, extrapolates, capacity.longest, pool_setting)
+        whole = capacity.pages // len(model.paging.windows) * capacity.page_size
+        return cls(model.vocab_size, asked or trained, extrapolates, capacity.longest, pool_setting, whole)
 
     def check_text(self, name: str, text: str) -> None:
         tokens = min(self.max_model_len, self.pool_tokens)

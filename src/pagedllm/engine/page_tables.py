@@ -4,13 +4,14 @@ The scheduler speaks only of tokens. A request has a page in each of its tables 
 `Request.pages` holds those place by place, with `HOLE` where a window has passed.
 """
 
+import operator
 from array import array
 
 from pagedllm.engine.allocator import PageAllocator
-from pagedllm.engine.capacity import KEPT_FOR_CROPS, UNBOUNDED, Capacity
+from pagedllm.engine.capacity import UNBOUNDED, Capacity
 from pagedllm.engine.prefix_cache import extend_keys
 from pagedllm.engine.request import Request
-from pagedllm.step import BLANK, Changes, Seating
+from pagedllm.step import BLANK, Changes, Parcel, Seating, Transfer
 
 HOLE = -1
 
@@ -22,11 +23,11 @@ class PageTables:
         self._capacity = capacity
         self._windows = capacity.paging.windows
         self._rope = capacity.paging.rope
-        self._stateful = capacity.paging.state_tokens > 0
+        self.is_stateful = capacity.paging.state_tokens > 0
         self.width = len(self._windows)  # the pages of one place
         self._suffixes = [bytes([table]) if table else b"" for table in range(self.width)]
         # Pages are of no use without the state that went with them, and no state is kept for the middle of a text.
-        self._prefix_caching = prefix_caching and not self._stateful
+        self._prefix_caching = prefix_caching and not self.is_stateful
         self._changes = Changes(0)
         self.has_unchecked_pages = False  # cached, though the weights may have been edited while they were computed
         self._seats = 0
@@ -45,7 +46,7 @@ class PageTables:
         keys = self._keys(request)[: request.reusable_tokens // self.page_size]
         pages: list[int] = []
         gaps = [-1] * self.width  # each table's last place that is not cached
-        usable = 0
+        usable, windows = 0, self._windows_of(request)
         for place, key in enumerate(keys):
             for table, suffix in enumerate(self._suffixes):
                 page = self.allocator.cache.find(key + suffix)
@@ -54,11 +55,11 @@ class PageTables:
                     gaps[table] = place
             if max(gaps) < 0:
                 usable = place + 1
-            elif any(gap >= 0 and window is None for gap, window in zip(gaps, self._windows, strict=True)):
+            elif any(gap >= 0 and window is None for gap, window in zip(gaps, windows, strict=True)):
                 break
-            elif all(gap < first for gap, first in zip(gaps, self._firsts((place + 1) * self.page_size), strict=True)):
+            elif all(map(operator.lt, gaps, self._firsts(request, (place + 1) * self.page_size))):
                 usable = place + 1
-        return self._needed(pages, usable * self.page_size), keys[usable] if usable < len(keys) else None
+        return self._needed(request, pages, usable * self.page_size), keys[usable] if usable < len(keys) else None
 
     def key_in_progress(self, request: Request) -> bytes | None:
         """The key of the next full page that `request` will publish, if its tokens are known."""
@@ -75,13 +76,17 @@ class PageTables:
             return False
         self.allocator.share(held)
         self._seat(request, prefix, len(prefix) // self.width * self.page_size, BLANK)
+        if (carried := request.spec.source.carried) is not None:
+            self.reserve(request, carried.end)
+            request.computed = request.planned = carried.end
+            self._changes.imports.append(Transfer(carried, request.pages[:], request.seat))
         return True
 
     def fork(self, request: Request, parent: Request, tokens: int, last_heir: bool) -> bool:
         """Start `request` on the first `tokens` of `parent`, if all its own fit. The last heir closes `parent`."""
         if not self._can_inherit(request, parent, tokens) or not (last_heir or self._has_seat()):
             return False
-        pages = self._needed(parent.pages.tolist(), tokens)
+        pages = self._needed(request, parent.pages.tolist(), tokens)
         # A page that is part full is about to be written to, so nobody else may read it.
         last = range(len(pages) - self.width, len(pages)) if tokens % self.page_size else ()
         copied = [index for index in last if not (last_heir and self.allocator.is_private(pages[index]))]
@@ -103,11 +108,21 @@ class PageTables:
         if (marks := request.marks()) is not None:
             self._changes.marks[request.seat] = marks
 
+    def export(self, request: Request) -> None:
+        """Have the runner copy out all that `request` has computed, before anything can overwrite it."""
+        carried, end = request.spec.source.carried, len(request.tokens) - (request.generated > 0)
+        request.found.past = parcel = Parcel(0 if carried is None else carried.end, end)
+        self._changes.exports.append(Transfer(parcel, request.pages[:], request.seat))
+
+    @property
+    def has_exports(self) -> bool:
+        return bool(self._changes.exports)
+
     def take_changes(self) -> Changes:
         """What the runner has yet to hear."""
         changes, self._changes = self._changes, Changes(0)
         changes.pool_pages = self.allocator.total
-        if self._stateful:
+        if self.is_stateful:
             changes.state_slots = min(1 << max(self._seats - 1, 0).bit_length(), self._capacity.seats)
         return changes
 
@@ -141,8 +156,7 @@ class PageTables:
                 for index, suffix in enumerate(self._suffixes, place * self.width):
                     self.allocator.cache.add(key + suffix, request.pages[index])
         if self._windows[-1] is not None:
-            kept = 0 if request.extension is None else KEPT_FOR_CROPS
-            for table, needed in enumerate(self._firsts(request.computed - kept)):
+            for table, needed in enumerate(self._firsts(request, request.computed - request.kept_behind)):
                 passed = []
                 for index in range((needed - 1) * self.width + table, -1, -self.width):
                     if request.pages[index] == HOLE:
@@ -166,13 +180,22 @@ class PageTables:
             self._seats += 1
         request.seat, request.pages = self._free_seats.pop(), array("i", pages)
         request.computed = request.planned = tokens
-        banned_for = request.min_tokens if request.stop_tokens else 0
-        lengths = request.prompt_length, request.first_pass, banned_for
-        self._changes.seatings.append(
-            Seating(request.seat, request.sampling, request.seed, *lengths, request.is_biased)
+        spec, source = request.spec, request.spec.source
+        seating = Seating(
+            request.seat,
+            spec.sampling,
+            spec.seed,
+            request.prompt_length,
+            request.first_pass,
+            spec.min_tokens if spec.stop_tokens else 0,
+            spec.is_biased,
+            source.columns.shift,
+            source.adapter.number,
+            spec.wants.drawn_logits,
         )
+        self._changes.seatings.append(seating)
         self.mark(request)
-        if self._stateful and state != request.seat:
+        if self.is_stateful and state != request.seat:
             self._changes.states[request.seat] = state
         for index, page in enumerate(pages):
             if page != HOLE:
@@ -182,21 +205,26 @@ class PageTables:
         return bool(self._free_seats) or self._seats < self._capacity.seats
 
     def _fits(self, request: Request, held: int) -> bool:
-        return self._capacity.pages_for(len(request.tokens)) - held <= self.allocator.available
+        beyond = UNBOUNDED if request.spec.wants.past else request.spec.source.columns.widest
+        return self._capacity.pages_for(len(request.tokens), beyond) - held <= self.allocator.available
 
     def _can_inherit(self, request: Request, parent: Request, tokens: int) -> bool:
-        if self._stateful and tokens != parent.computed:
+        if self.is_stateful and tokens != parent.computed:
             return False
-        firsts = (first * self.width + table for table, first in enumerate(self._firsts(tokens)))
+        firsts = (first * self.width + table for table, first in enumerate(self._firsts(request, tokens)))
         return self._stretch(request) == self._stretch(parent) and all(parent.pages[index] != HOLE for index in firsts)
 
-    def _firsts(self, tokens: int) -> list[int]:
-        """Each table's first place that is needed to go on after `tokens`."""
-        return [0 if window is None else max(0, tokens - window) // self.page_size for window in self._windows]
+    def _windows_of(self, request: Request) -> tuple[int | None, ...]:
+        return (None,) * self.width if request.spec.wants.past else self._windows
 
-    def _needed(self, pages: list[int], tokens: int) -> list[int]:
+    def _firsts(self, request: Request, tokens: int) -> list[int]:
+        """Each table's first place that is needed to go on after `tokens`."""
+        windows = self._windows_of(request)
+        return [0 if window is None else max(0, tokens - window) // self.page_size for window in windows]
+
+    def _needed(self, request: Request, pages: list[int], tokens: int) -> list[int]:
         needed = pages[: -(-tokens // self.page_size) * self.width]
-        for table, first in enumerate(self._firsts(tokens)):
+        for table, first in enumerate(self._firsts(request, tokens)):
             needed[table : first * self.width : self.width] = [HOLE] * first
         return needed
 
@@ -204,7 +232,10 @@ class PageTables:
         return 0 if self._rope is None else int(self._rope.stretch(request.first_pass))
 
     def _keys(self, request: Request) -> list[bytes]:
-        if self._prefix_caching:
-            salt = b"" if request.page_keys else self._stretch(request).to_bytes(8) + request.salt
-            extend_keys(request.page_keys, request.tokens, salt, self.page_size)
+        source = request.spec.source
+        if self._prefix_caching and source.carried is None:
+            salt = (
+                b"" if request.page_keys else repr((self._stretch(request), source.adapter.key, source.salt)).encode()
+            )
+            extend_keys(request.page_keys, request.tokens, source.columns, salt, self.page_size)
         return request.page_keys

@@ -19,15 +19,17 @@ class PlannedStep:
         self._scoring_budget = MOST_SCORED_TOKENS
 
     def room_for(self, request: Request) -> int:
-        count = min(request.next_chunk_limit, self.budget)
-        return min(count, self._scoring_budget) if request.scores_prompt else count
+        room = self.budget
+        if request.found.scores_prompt:
+            room = min(room, max(0, request.reusable_tokens - request.planned) + self._scoring_budget)
+        return request.chunk_size(room)
 
     def add(self, request: Request, count: int, *draft: array[int]) -> None:
         chunk = request.plan_chunk(count, *draft)
         self.requests.append(request)
         self.chunks.append(chunk)
-        self.budget -= len(chunk.tokens)
+        self.budget = max(0, self.budget - len(chunk.tokens))
         self.blocks |= bool(draft)
         self.needs_tokens |= bool(chunk.draws and not request.draws_plainly)
-        if request.scores_prompt:
-            self._scoring_budget -= count
+        if chunk.scoring is not None:
+            self._scoring_budget = max(0, self._scoring_budget - len(chunk.scoring.targets))

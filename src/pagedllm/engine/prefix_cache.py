@@ -6,12 +6,15 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
+from pagedllm.columns import PLAIN, Columns
 
-def extend_keys(keys: list[bytes], tokens: array[int], salt: bytes, page_size: int) -> None:
-    """Give `keys` one for each full page. A key covers the salt and every token up to its page's end."""
+
+def extend_keys(keys: list[bytes], tokens: array[int], columns: Columns, salt: bytes, page_size: int) -> None:
+    """Give `keys` one for each full page. A key covers the salt, and the tokens and columns up to its end."""
     for start in range(len(keys) * page_size, len(tokens) - page_size + 1, page_size):
         before = keys[-1] if keys else hashlib.sha256(salt).digest()
-        keys.append(hashlib.sha256(before + tokens[start : start + page_size].tobytes()).digest())
+        others = b"" if columns is PLAIN else columns.key_of(start, start + page_size)
+        keys.append(hashlib.sha256(before + tokens[start : start + page_size].tobytes() + others).digest())
 
 
 class PrefixCache:

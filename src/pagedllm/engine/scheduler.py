@@ -18,6 +18,7 @@ from pagedllm.engine.counters import Counters
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.parked import Parked
 from pagedllm.engine.planned_step import PlannedStep
+from pagedllm.engine.progress import Status
 from pagedllm.engine.request import Request
 from pagedllm.engine.waiting import Waiting, greediest
 from pagedllm.step import LAST_DRAWN, NO_TOKEN, Decodes, StepPlan, StepResult
@@ -51,13 +52,18 @@ class Scheduler:
         self.waiting.add(request, resumed=request.continues or request.cached_tokens is not None)
 
     def cancel(self, request: Request) -> None:
-        request.finish_reason = request.finish_reason or "cancelled"
+        request.status = request.status if request.ended else Status.CANCELLED
         request.coasts_until = request.quiet_until = 0
         self.waiting.discard(request)
         if request in self.running and not request.in_flight:
             self._retire(request)
         elif request in self.parked:
             self.parked.release(request)
+
+    def export(self, request: Request) -> None:
+        """Copy out the past of a parked request, if it still has its pages."""
+        if request in self.parked:
+            self.tables.export(request)
 
     def take_oversized(self) -> list[Request]:
         """Waiting requests that have outgrown a pool that had to shrink. They block the queue until cancelled."""
@@ -66,7 +72,7 @@ class Scheduler:
 
     def dissolve(self) -> tuple[list[Request], list[Request]]:
         """Give up all pages and plans. Returns the requests to add elsewhere, in order, and those that have ended."""
-        unfinished = [*self.waiting, *(request for request in reversed(self.running) if request.finish_reason is None)]
+        unfinished = [*self.waiting, *(request for request in reversed(self.running) if not request.ended)]
         for request in (*self.running, *self.parked):
             self.tables.close(request)
         return unfinished, list(self._ending)
@@ -109,14 +115,13 @@ class Scheduler:
         sound = NO_TOKEN not in result.decoded
         for request, token in zip(step.coasting, result.decoded, strict=True):
             request.computed = computed = request.computed + 1
-            if computed < request.quiet_until and sound and token not in request.stop_tokens:
+            if computed < request.quiet_until and sound and token not in request.spec.stop_tokens:
                 request.tokens.append(token)
                 if not computed % page_size:
                     self.tables.publish(request, computed - 1)
                 continue
-            if wanted := request.finish_reason is None:
-                if request.seat in result.decoded_logprobs:
-                    request.logprobs.append(result.decoded_logprobs[request.seat])
+            if wanted := not request.ended:
+                request.found.take_draws(request.seat, 1, result)
                 request.append(token)
             counters.generated_tokens -= not wanted
             self._settle(request, computed - 1, wanted, news)
@@ -125,7 +130,8 @@ class Scheduler:
             before = len(request.tokens)
             if advanced := request.record(chunk, index, result):
                 new = max(1, len(request.tokens) - before)
-                counters.generated_tokens += new
+                # The caller of a parked request draws a token itself.
+                counters.generated_tokens += new * (chunk.draws > 0 or request.status is Status.PARKED)
                 counters.draft_tokens += max(0, chunk.draws - 1)
                 counters.accepted_tokens += new - 1
             if request.outdates_marks(chunk):
@@ -135,15 +141,17 @@ class Scheduler:
 
     def _settle(self, request: Request, start: int, advanced: bool, news: list[Request]) -> None:
         self.tables.publish(request, start)
-        if request.finish_reason == "parked":
+        if request.status is Status.PARKED:
             del self.running[request]
             self.parked.add(request)
-        elif request.finish_reason is not None:
+        elif request.ended:
             request.coasts_until = request.quiet_until = 0
             if advanced:
                 self._ending.add(request)
             if request.in_flight:
                 return
+            if request.spec.wants.past and request.status in (Status.STOPPED, Status.COMPLETE):
+                self.tables.export(request)
             self._retire(request)
             advanced = request in self._ending
             self._ending.discard(request)
@@ -174,7 +182,7 @@ class Scheduler:
                 continue
             coasts = self._can_coast(request)
             count = min(1, step.budget) if coasts else step.room_for(request)
-            if not count or request.finish_reason is not None:
+            if not count or request.ended:
                 continue
             while not self.tables.reserve(request, request.planned + count):
                 roomy = False
@@ -191,8 +199,7 @@ class Scheduler:
                 step.budget -= 1
                 last = request.last_position
                 request.coasts_until = min(self.tables.room(request), last)
-                watched = request.streams or request.stop_check is not None or request.sampling.logprobs is not None
-                request.quiet_until = 0 if watched else last
+                request.quiet_until = 0 if request.is_watched else last
             else:
                 step.add(request, count)
         return roomy
@@ -212,7 +219,9 @@ class Scheduler:
         # Either its last token is next, or the one that is being drawn.
         known = len(request.tokens)
         decoding = request.planned >= (known if request.in_flight else max(known - 1, request.prompt_length))
-        return decoding and request.planned < request.last_position and request.draws_plainly
+        # A step that is planned past the end would move the state on, and that cannot be taken back.
+        exact = request.spec.wants.past and self.tables.is_stateful
+        return decoding and request.planned < request.last_position and request.draws_plainly and not exact
 
     def _add_drafts(self, drafts: Mapping[Request, array[int]], step: PlannedStep) -> None:
         """A draft gets only the tokens and pages that are left over."""

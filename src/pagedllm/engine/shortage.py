@@ -27,6 +27,7 @@ class Shortage:
         """After `plan` has failed. Each time it leaves less, so that in the end requests run or are refused."""
         self._regrow_at = self._counters.steps + self._shrunk_steps
         tokens = len(plan.decodes.seats) + sum(len(chunk.tokens) for chunk in plan.chunks)
+        tokens = min(tokens, self.capacity.step_tokens)  # a span may have taken more
         if tokens > 1 and not isinstance(error, PoolGrowthError):
             self.capacity = replace(self.capacity, step_tokens=tokens // 2)
             return

@@ -5,6 +5,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.counters import Counters
@@ -20,7 +21,7 @@ from pagedllm.outputs import Stats
 from pagedllm.runner.host import Host, Steps
 from pagedllm.runner.pool import is_out_of_memory
 from pagedllm.runner.runner import Pending
-from pagedllm.step import StepPlan, StepResult
+from pagedllm.step import Decodes, StepPlan, StepResult
 
 
 class Stepper:
@@ -53,7 +54,9 @@ class Stepper:
     def step(self) -> None:
         began, drawn = time.perf_counter(), self._counters.generated_tokens
         if (result := self._run_or_shrink()) is not None:
-            self._announce(self.scheduler.record(result))
+            news = self.scheduler.record(result)
+            self._run_exports()
+            self._announce(news)
         for request in self.scheduler.take_oversized():
             self.cancel([request], self._shortage.refusal(request))
         if self._shortage.regrow():
@@ -63,19 +66,29 @@ class Stepper:
 
     def add(self, requests: Sequence[Request], call: int) -> None:
         self._live.update(requests)
-        seeds = self._host.seeds([r.seed for r in requests], lambda: [r.identity() for r in requests])
+        seeds = self._host.seeds([r.spec.seed for r in requests], lambda: [r.identity() for r in requests])
         for request, seed in zip(requests, seeds, strict=True):
-            request.seed, request.call = seed, call
+            request.call = call
+            if seed != request.spec.seed:
+                request.spec = replace(request.spec, seed=seed)
             self.scheduler.add(request)
 
     def cancel(self, requests: Sequence[Request], error: BaseException | None) -> None:
         for request in requests:
-            if request.finish_reason is None:
+            if not request.ended:
                 self.scheduler.cancel(request)
                 self._live.discard(request)
                 if error is not None:
                     request.fail(error)
                     request.publish()
+
+    def release(self, requests: Sequence[Request], export: bool) -> None:
+        """For parked requests."""
+        for request in requests:
+            if export:
+                self.scheduler.export(request)
+            self.scheduler.cancel(request)
+        self._run_exports()
 
     def fail_all(self, message: str, cause: BaseException | None = None) -> None:
         live, parked, self._live = self._live, self.scheduler.parked, set()
@@ -145,11 +158,16 @@ class Stepper:
             self._shortage.warn()
             return None
 
+    def _run_exports(self) -> None:
+        """Their callers are waiting, and there may be no next step. This does not wait for the device."""
+        if self.scheduler.tables.has_exports:
+            self.runner.run(StepPlan(self.scheduler.tables.take_changes(), Decodes.none(), []))()
+
     def _announce(self, news: list[Request]) -> None:
         for request in news:
             self._counters.time_news(request)
             request.publish()
-            if request.finish_reason is not None:
+            if request.ended:
                 self._live.discard(request)
 
     def _restart(self) -> None:

@@ -47,8 +47,8 @@ class WeightGuard:
     def admit(self, requests: Sequence[Request], undisturbed: bool) -> None:
         for request in requests if self._digest is not None else ():
             if not undisturbed:
-                request.keeps = 0 if request.continues else request.prompt_length
-            computed = request.prompt_length + max(request.max_tokens - 1, 0)
+                request.keeps = min(request.keeps, 0 if request.continues else request.prompt_length)
+            computed = request.prompt_length + max(request.spec.max_tokens - 1, 0)
             self._arrivals |= min(computed, request.keeps) >= self._page_size
 
     def is_due(self, scheduler: Scheduler) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pagedllm_kernels
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import attention, ladder, latent, placement, positions, rope, stages
+from pagedllm.models import attention, columns, ladder, latent, placement, positions, rope, stages
 from pagedllm.models.changes import autocast_dtype
 from pagedllm.models.fusion import Fusion
 from pagedllm.models.modes import without_gradients
@@ -28,6 +28,7 @@ def attach(model: Any, options: Options, keeps_all: bool = False) -> PagedModel:
     """
     with stages.sharing_logits(model):
         paged = _probed(model, options)
+    columns.install(paged.shadow)
     # The stages of a pipeline have the same tables, and none knows the others' layers.
     return _placed(paged, options.kv_cache_dtype != "auto", by_window=not keeps_all and paged.stages == 1)
 
@@ -41,7 +42,7 @@ def _probed(model: Any, options: Options) -> PagedModel:
     config = model.config.get_text_config(decoder=True)
     trained = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     paged = PagedModel(
-        shadow=_shadow(model),
+        shadow=plain_shadow(model),
         kernels=pagedllm_kernels.reference,
         kernels_name=ladder.name_of(pagedllm_kernels.reference),
         device=model.device,
@@ -62,7 +63,7 @@ def _probed(model: Any, options: Options) -> PagedModel:
     # On the reference kernels, so that no model is refused for a fault of the faster ones.
     probe = Probe(model, paged)
     paged = probe.discover(paged)
-    new_shadow, tried = functools.partial(_shadow, model), paged.needs_trials or code.remote
+    new_shadow, tried = functools.partial(plain_shadow, model), paged.needs_trials or code.remote
     fusion = Fusion(paged, new_shadow)
     # The trial's tolerance would hide a slight mixing, above all in half precision. A stage sees only its own layers.
     if not options.per_token_hooks and links is None:
@@ -98,7 +99,8 @@ def _check_code(model: Any, code: Survey, options: Options) -> None:
         )
 
 
-def _shadow(model: Any) -> Any:
+def plain_shadow(model: Any) -> Any:
+    """One whose attention is the step's, and whose layers run their own code."""
     shadow = make_shadow(model, attention.NAME)
     latent.install(shadow)
     positions.install(shadow)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from pagedllm.models.spans import PlacedSpan, Weighing, attend_within
 from pagedllm_kernels import AttentionBatch, Kernels, Layout, SharedPrefixes
 from pagedllm_kernels.program import Context
 
@@ -23,6 +24,16 @@ LayerCache = tuple[Tensor, Tensor]  # keys and values
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
 
 
+@dataclass(slots=True)
+class Extras:
+    """What sets a pass apart from one over plain tokens."""
+
+    inputs: Mapping[str, Tensor]  # the columns, each `[tokens, ...]`
+    spans: Sequence[PlacedSpan] = ()
+    hidden: Any = False  # the value of `output_hidden_states`
+    hidden_states: tuple[Any, ...] = ()  # which the pass leaves here
+
+
 @dataclass(frozen=True, slots=True)
 class PackedRow:
     """The tokens of one step, from all its requests, end to end."""
@@ -31,11 +42,12 @@ class PackedRow:
     positions: Tensor  # [tokens]
     logit_rows: Tensor  # the places in the row whose logits are wanted
     layouts: Sequence[Layout]  # one for each of a request's page tables
-    embeddings: Tensor | None = None  # [tokens, width], in place of the tokens
+    extras: Extras | None = None
     padded: bool = False  # it may end in rows of no request, whose slots are negative
     runs: Sequence[tuple[int, int]] = ()  # for recurrent layers: so many requests in a row, with so many tokens each
     stretch: Tensor | None = None  # [tokens], for RoPE that depends on the length
     stretches: Sequence[int] = ()  # the values other than zero that `stretch` may hold
+    adapters: Tensor | None = None  # [tokens], as `Kernels.linear` takes them
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +94,7 @@ class Step:
         self._layouts = {(layout.slots.device, table): layout for table, layout in enumerate(row.layouts)}
         self._padding = row.layouts[0].slots < 0 if row.padded else None
         self.waiting: list[Any] = []  # the arguments of fused layers that have yet to run
+        self.fuses = True  # otherwise the layers run their own code
 
     def take(self, count: int) -> tuple[list[Layout], Sequence[LayerCache]]:
         taken = slice(self._taken, self._taken + count)
@@ -99,6 +112,8 @@ class Step:
         more |= {name: given.to(query.device, torch.float32).contiguous() for name, given in extras(arguments).items()}
         scale = layer.scale(arguments)
         output = self._kernels.paged_attention(query, *cache, batch, scale, layer.window, layer.softcap, **more)
+        for placed in () if self.row.extras is None else self.row.extras.spans:
+            attend_within(placed, query, cache, batch, Weighing(scale, layer.window, layer.softcap, more), output)
         return self.cleared(output)
 
     def context(self, attentions: int, device: torch.device) -> Context:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pagedllm.devices import is_gpu
+from pagedllm.models import columns
 from pagedllm.models.attention import LayerSpec, PackedRow, Past, Step, running
 from pagedllm.models.mixers import Mixer
 from pagedllm.models.placement import Placement
@@ -72,11 +73,13 @@ class PagedModel(ModelFacts):
 
     def run(self, step: Step) -> Tensor:
         row = step.row
-        inputs = {"input_ids": row.tokens[None]} if row.embeddings is None else {"inputs_embeds": row.embeddings[None]}
+        inputs, step.fuses = columns.model_arguments(row), columns.can_fuse(row.extras)
         if self.keeps_logits:
             inputs["logits_to_keep"] = row.logit_rows
         with running(step), self.precision():
-            output = self.shadow(**inputs, position_ids=row.positions[None], use_cache=False)
+            output = self.shadow(**inputs, use_cache=False)
+        if row.extras is not None and row.extras.hidden:
+            row.extras.hidden_states = output.hidden_states
         logits: Tensor = output.logits[0].to(self.device)
         return logits if self.keeps_logits else logits[row.logit_rows]
 

@@ -89,3 +89,8 @@ INCIDENTAL_ATTRIBUTES = frozenset(
         "prepare_inputs_for_generation",
     }
 )
+
+
+def prompt_positions(model: Any, inputs: dict[str, Any]) -> Any:
+    """The `position_ids` that `generate` would make for a processor's output."""
+    return model._prepare_position_ids_for_generation(inputs["input_ids"], inputs)

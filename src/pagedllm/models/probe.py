@@ -289,6 +289,10 @@ def row_of_decodes(count: int, device: torch.device) -> PackedRow:
     return _row(torch.ones(count, 2, dtype=torch.long, device=device), dict.fromkeys(range(count), (1, 2)))
 
 
+def row_of_prompt(length: int, device: torch.device) -> PackedRow:
+    return _row(torch.arange(1, length + 1, device=device)[None], {0: (0, length)})
+
+
 def _row(tokens: Tensor, spans: Spans) -> PackedRow:
     def tensor(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=tokens.device)

@@ -31,7 +31,7 @@ class RecordingStep(Step):
         self.layers: list[LayerSpec] = []
         self.has_slopes = False
         super().__init__(row, kernels, self.layers, past)
-        self._given: list[tuple[Tensor, Tensor]] = []  # held, so that no other tensor comes to have their addresses
+        self.given: list[tuple[Tensor, Tensor]] = []  # held, so that no other tensor comes to have their addresses
         self._model = model
         self._pool = (pages, page_size)
 
@@ -41,7 +41,7 @@ class RecordingStep(Step):
         # Where transformers runs a soft-capped model on sdpa, it leaves the cap out, and stock is the standard.
         capped = private_names.attention_implementation(self._model.config.get_text_config(decoder=True)) != "sdpa"
         window, chunked = masked_window(self._model, module)
-        same = (n for n, (keys, values) in enumerate(self._given) if _is_same(keys, key) and _is_same(values, value))
+        same = (n for n, (keys, values) in enumerate(self.given) if _is_same(keys, key) and _is_same(values, value))
         layer = LayerSpec(
             kv_heads=key.shape[1],
             key_dim=key.shape[3],
@@ -54,7 +54,7 @@ class RecordingStep(Step):
             source=next(same, None),
         )
         self.layers.append(layer)
-        self._given.append((key, value))
+        self.given.append((key, value))
         self.has_slopes |= "alibi_slopes" in arguments
         caches = self.past.caches
         caches.append(layer.new_cache(self._kernels, *self._pool) if layer.source is None else caches[layer.source])

@@ -19,7 +19,8 @@ class Buckets:
         rope = paging.rope
         # Under a dynamic RoPE, each length past the threshold would need a graph of its own.
         stretches = None if rope is None else () if rope.dynamic else (rope.threshold + 1,)
-        self._blank = Shape(0, 0, 0, 0, 1, False, len(paging.windows), () if paging.state_tokens else None, stretches)
+        runs = () if paging.state_tokens else None
+        self._blank = Shape(0, 0, 0, 0, 1, False, len(paging.windows), runs, stretches, paging.adapted)
         decodes = [(count, 1) for count in _DECODES if count <= self._requests]
         # A recurrent layer runs once for each length in the step, so only decodes have few enough forms.
         most = 0 if paging.state_tokens else _round_up(step_tokens, _MIXED) or _MIXED[-1]

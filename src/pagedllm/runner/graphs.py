@@ -92,7 +92,7 @@ class Graphs:
         self.drop()
         warm = False
         try:
-            self._buffer = torch.empty(max(sum(each.sizes) for each in shapes), dtype=torch.int32, device=self._device)
+            self._buffer = torch.empty(max(each.size for each in shapes), dtype=torch.int32, device=self._device)
             for shape in shapes:
                 self._warm_up(shape, max(each.logit_rows for each in shapes))
             warm = True
@@ -113,7 +113,7 @@ class Graphs:
         self._outputs = self._outputs or [output.new_empty(rows, *output.shape[1:]) for output in outputs]
 
     def _idle(self, shape: Shape) -> Tensor:
-        return self._buffer[: sum(shape.sizes)].copy_(to_device(idle_buffer(shape), self._device))
+        return self._buffer[: shape.size].copy_(to_device(idle_buffer(shape), self._device))
 
     def _step(self, shape: Shape, buffer: Tensor) -> None:
         for kept, output in zip(self._outputs, self._work(buffer, shape), strict=True):

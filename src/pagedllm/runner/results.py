@@ -1,5 +1,6 @@
 """Sorting a pass's tokens and logits into a step's result."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -11,17 +12,23 @@ from pagedllm.step import NO_TOKEN, Chunk, Decodes, StepResult
 
 
 def start_result(
-    decodes: Decodes, chunks: dict[int, Chunk], logits: Tensor, tokens: Tensor, alternatives: np.ndarray
+    decodes: Decodes, chunks: dict[int, Chunk], logits: Tensor, tokens: Tensor, settings: np.ndarray
 ) -> Callable[[StepResult], None]:
     """Queue all that reads the two tensors, which the next step may overwrite. The function waits, and fills in.
 
-    They are in the order that `pack` gives. `alternatives` is, for each draw, negative unless it is scored.
+    They are in the order that `pack` gives. `settings` has those of each draw's seat.
     """
+    alternatives, seats = settings["logprobs"], settings["draw"]["seat"]
     asking = np.flatnonzero(alternatives >= 0)
     drawn_logprobs: Callable[[], list] = list
     if len(asking):
         rows = to_device(asking, logits.device)
         drawn_logprobs = start_logprobs(logits[rows], tokens[rows], alternatives[asking].tolist())
+
+    drawn_logits = {}
+    if len(keeping := np.flatnonzero(settings["keeps_logits"])):
+        runs = {seat: len(list(run)) for seat, run in itertools.groupby(seats[keeping].tolist())}
+        drawn_logits = dict(zip(runs, logits[to_device(keeping, logits.device)].split([*runs.values()]), strict=True))
 
     row, scored, kept = len(tokens), {}, {}
     for index, chunk in chunks.items():
@@ -48,5 +55,6 @@ def start_result(
                 row += chunk.draws
         result.prompt_logprobs.update({index: wait() for index, wait in scored.items()})
         result.logits.update(kept)
+        result.drawn_logits.update(drawn_logits)
 
     return read

@@ -5,16 +5,18 @@ import functools
 from array import array
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pagedllm.devices import is_gpu
 from pagedllm.interrupts import Result
+from pagedllm.models.attention import Extras
 from pagedllm.models.modes import in_inference_mode
 from pagedllm.models.paged_model import ModelFacts, PagedModel
 from pagedllm.options import Options
-from pagedllm.runner import memory
+from pagedllm.runner import memory, parcels, passes
 from pagedllm.runner.batch import Packed, Shape, draws_in, pack, unpack
 from pagedllm.runner.buckets import Buckets
 from pagedllm.runner.graphs import Compare, Graphs
@@ -116,16 +118,16 @@ class Runner:
         """Start a step. On a GPU this does not wait for it, nor for the one before."""
         with self._on_device():
             self._apply(plan.changes)
-            readers = []
-            # Embeddings get a pass of their own: some models treat them differently from tokens.
-            for decodes, embedded in ((plan.decodes, False), (Decodes.none(), True)):
-                chunks = {n: chunk for n, chunk in enumerate(plan.chunks) if (chunk.embeddings is not None) == embedded}
-                if chunks or decodes.seats:
-                    embeddings = torch.cat([chunk.embeddings for chunk in chunks.values()]) if embedded else None
-                    readers.append(self._start(decodes, chunks, embeddings, replay=not embedded))
+            plain, others = passes.by_kind(plan.chunks)
+            readers = [self._start(plan.decodes, plain, None, replay=True)] if plain or plan.decodes.seats else []
+            hidden: dict[int, tuple[Any, ...]] = {}
+            for chunks in others:
+                extras = passes.extras_of(list(chunks.values()), self.model.device)
+                readers.append(self._start(Decodes.none(), chunks, extras, replay=False))
+                hidden |= passes.hidden_states(chunks, extras)
 
         def finish() -> StepResult:
-            result = StepResult()
+            result = StepResult(hidden=hidden)
             with self._on_device():
                 for read in readers:
                     read(result)
@@ -187,10 +189,14 @@ class Runner:
         self.pool.apply(changes, slots)
 
     def _apply(self, changes: Changes) -> None:
-        had_graphs = self._graphs.recorded
+        had_graphs, pool = self._graphs.recorded, (self.model, self.pool.past, self._options.block_size)
+        for transfer in changes.exports:
+            parcels.export(*pool, transfer)
         # States grow in one go, since that costs the graphs.
         slots = changes.state_slots
         self._grow(changes, max(slots, self._most_slots) if slots > self.pool.slots else 0)
+        for transfer in changes.imports:
+            parcels.take_in(*pool, transfer)
         self._seats.apply(changes, self._graphs.drop)
         if changes.marks and self.model.has_head:
             self._tables.mark(changes.marks)
@@ -200,19 +206,19 @@ class Runner:
             self._graphs.record()
 
     def _start(
-        self, decodes: Decodes, chunks: dict[int, Chunk], embeddings: Tensor | None, replay: bool
+        self, decodes: Decodes, chunks: dict[int, Chunk], extras: Extras | None, replay: bool
     ) -> Callable[[StepResult], None]:
         model, listed = self.model, list(chunks.values())
         packed = pack(decodes, listed, self._seats, self._options.block_size, model.paging, self._finder)
         self._tables.allow(listed)
         outputs = self._graphs.run(packed) if replay else None
         if outputs is None:
-            outputs = self._work(self._buffer(packed), packed.shape, embeddings)
+            outputs = self._work(self._buffer(packed), packed.shape, extras)
         if not model.has_head:
             return lambda result: None
         logits, *drawn = outputs
         tokens = drawn[0] if drawn else self._sample(logits, draws_in(self._buffer(packed), packed.shape))
-        return start_result(decodes, chunks, logits, tokens[: packed.shape.draws], packed.alternatives)
+        return start_result(decodes, chunks, logits, tokens[: packed.shape.draws], packed.settings)
 
     def _buffer(self, packed: Packed) -> Tensor:
         return to_device(packed.buffer(packed.shape), self.model.device)
@@ -225,13 +231,14 @@ def _work(
     sample: Callable[[Tensor, Tensor], Tensor] | None,
     buffer: Tensor,
     shape: Shape,
-    embeddings: Tensor | None = None,
+    extras: Extras | None = None,
 ) -> list[Tensor]:
     """The logits, if this stage has any, and the tokens, if it is given a way to `sample`."""
-    logits = model.forward(unpack(buffer, shape, seats, embeddings), pool.past)
+    row, draws = unpack(buffer, shape, seats, extras)
+    logits = model.forward(row, pool.past)
     if not model.has_head:
         return []
-    return [logits] if sample is None else [logits, sample(logits, draws_in(buffer, shape))]
+    return [logits] if sample is None else [logits, sample(logits, draws)]
 
 
 def _sample(

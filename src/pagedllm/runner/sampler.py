@@ -22,6 +22,7 @@ SETTINGS = np.dtype(
         ("prompt_length", np.int32),
         ("min_tokens", np.int32),
         ("logprobs", np.int32),  # negative for none
+        ("keeps_logits", np.int32),
     ]
 )
 
@@ -31,6 +32,7 @@ def settings_of(seating: Seating) -> np.ndarray:
     settings["seed"] = (seating.seed + 2**63) % 2**64 - 2**63
     settings["prompt_length"], settings["min_tokens"] = seating.prompt_length, min(seating.min_tokens, _MOST)
     settings["logprobs"] = -1 if sampling.logprobs is None else min(sampling.logprobs, _MOST)
+    settings["keeps_logits"] = seating.keeps_logits
     for name, value in {
         "seat": seating.seat,
         "temperature": sampling.temperature and max(sampling.temperature, _LEAST),

@@ -21,7 +21,8 @@ class Seats:
         self._shares_memory = device.type == "cpu" and not is_gpu(device)
         self._parts = np.array(parts, np.int32)
         self.settings = np.zeros(0, SETTINGS)
-        self.first_passes = np.zeros(0, np.int32)
+        self.first_passes, self.shifts, self.adapters = np.zeros((3, 0), np.int32)
+        self.any_shifted = False
         self.pages = np.zeros((len(parts), 0, 0), np.int32)  # `[tables, seats, places]`
         self.device_pages = torch.zeros(0)
         self.last_drawn = torch.zeros(1, dtype=torch.int32, device=device)  # the last is for rows of no seat
@@ -38,6 +39,8 @@ class Seats:
         for seating in changes.seatings:
             self.settings[seating.seat] = settings_of(seating)
             self.first_passes[seating.seat] = seating.first_pass
+            self.shifts[seating.seat], self.adapters[seating.seat] = seating.shift, seating.adapter
+            self.any_shifted |= seating.shift != 0
         self.pages[tables, seats, places] = pages * self._parts[tables]
         if len(pages) and not self._shares_memory:
             # Read back, since a seat may have changed hands twice, and equal indices must carry equal values.
@@ -48,7 +51,9 @@ class Seats:
     def _grow(self, seats: int, width: int) -> None:
         more = seats - len(self.settings)
         self.settings = np.concatenate((self.settings, np.zeros(more, SETTINGS)))
-        self.first_passes = np.pad(self.first_passes, (0, more))
+        self.first_passes, self.shifts, self.adapters = np.pad(
+            [self.first_passes, self.shifts, self.adapters], ((0, 0), (0, more))
+        )
         self.pages = np.pad(self.pages, ((0, 0), (0, more), (0, width - self.pages.shape[2])))
         self.device_pages = torch.from_numpy(self.pages).to(self._device, copy=not self._shares_memory)
         self.last_drawn = torch.cat((self.last_drawn, self.last_drawn.new_zeros(more)))

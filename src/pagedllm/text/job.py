@@ -2,13 +2,16 @@
 
 import functools
 import itertools
+from array import array
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pagedllm.engine.call import salted
 from pagedllm.engine.limits import Limits
-from pagedllm.engine.request import Constraint, Request, Update
+from pagedllm.engine.progress import Status
+from pagedllm.engine.request import Request, Update
+from pagedllm.engine.spec import Constraint, Source, Spec, Wants
 from pagedllm.outputs import CompletionOutput, Logprob, RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import TokenLogprobs
@@ -19,12 +22,13 @@ from pagedllm.text.forms.form import Form, form_of
 from pagedllm.text.grammar import Grammars, reading, structure_grammar
 from pagedllm.text.prompts import Encoded, require_tokenizer
 from pagedllm.text.reply import Reader
-from pagedllm.text.requests import check_settings, make_request
+from pagedllm.text.requests import check_settings, make_spec
 from pagedllm.text.settings import tokens_before_stops
 from pagedllm.text.template_reply import TemplateReader
 from pagedllm.text.tool_grammar import call_grammar
 
 _HEADER_TOKENS = 32  # enough of a prompt's end to show how it begins the reply
+_FINISH_REASONS = {Status.STOPPED: "stop", Status.COMPLETE: "length"}
 _numbers = itertools.count()
 
 
@@ -84,10 +88,11 @@ class Job:
             self._prepare_reading()
         constrain = self._constraints(name, max_tokens)
         self._answers: dict[Request, _Answer] = {}
+        spec = make_spec(length, params, setting.tokenizer, max_tokens, self._stop_tokens)
+        source = Source(salted(setting.salt, params.cache_salt), prompt.columns)
         for index in range(params.n):
-            request = self._request(index, max_tokens, seed)
-            request.constraint = None if constrain is None else constrain()
-            self._answers[request] = _Answer(index)
+            own = self._spec(spec, source, index, seed, None if constrain is None else constrain())
+            self._answers[Request(array("i", prompt.tokens), own)] = _Answer(index)
         self.requests = list(self._answers)
 
     def output(self) -> RequestOutput:
@@ -151,16 +156,17 @@ class Job:
             return functools.partial(replies.after_thinking, self._is_thinking, max_tokens, vocab, self._stop_tokens)
         return functools.partial(replies.at_once, False)
 
-    def _request(self, index: int, max_tokens: int, seed: int) -> Request:
+    def _spec(self, spec: Spec, source: Source, index: int, seed: int, constraint: Constraint | None) -> Spec:
         params, setting = self._params, self._setting
-        request = make_request(self._prompt.tokens, params, setting.tokenizer, max_tokens, self._stop_tokens)
-        request.seed = seed + (index << 48)  # far from the seeds of neighbouring prompts
-        request.prompt_alternatives = None if index else params.prompt_logprobs
-        request.salt, request.streams = salted(setting.salt, params.cache_salt), setting.streams
-        # The engine gets a detokenizer of its own, so that it stops at once and shares nothing with the reader.
-        if params.stop and setting.tokenizer is not None:
-            request.stop_check = self._detokenizer().add
-        return request
+        return replace(
+            spec,
+            seed=seed + (index << 48),  # far from the seeds of neighbouring prompts
+            # The engine gets a detokenizer of its own, so that it stops at once and shares nothing with the reader.
+            stop_check=self._detokenizer().add if params.stop and setting.tokenizer is not None else None,
+            constraint=constraint,
+            source=source,
+            wants=Wants(setting.streams, None if index else params.prompt_logprobs),
+        )
 
     def _detokenizer(self) -> Detokenizer:
         params, prompt, turn, thought = self._params, self._prompt, self._form.turn, None
@@ -193,7 +199,7 @@ class Job:
         self._live -= update.ended
         stopped = update.ended and tokens[-1] in self._stop_tokens
         output = CompletionOutput(
-            answer.index, "", tokens, request.finish_reason if update.ended else None, None, None, None
+            answer.index, "", tokens, _FINISH_REASONS[request.status] if update.ended else None, None, None, None
         )
 
         if self._setting.tokenizer is not None:
@@ -203,7 +209,7 @@ class Job:
         if stopped and tokens[-1] in (self._params.stop_token_ids or ()):
             output.stop_reason = tokens[-1]
         if self._params.logprobs is not None:
-            output.logprobs = [self._describe(found) for found in request.logprobs[new]]
+            output.logprobs = [self._describe(found) for found in request.found.logprobs[new]]
             for token, found in zip(tokens, output.logprobs, strict=True):
                 answer.logprob += found[token].logprob
             output.cumulative_logprob = answer.logprob
@@ -213,7 +219,7 @@ class Job:
         first = self.requests[0]
         scores: list[dict[int, Logprob] | None] | None = None
         if with_prompt_logprobs and self._params.prompt_logprobs is not None:
-            scores = [None, *map(self._describe, first.prompt_logprobs)]
+            scores = [None, *map(self._describe, first.found.prompt_logprobs)]
         return RequestOutput(
             self._id, self._prompt.text, self._prompt.tokens, scores, first.cached_tokens or 0, outputs, not self._live
         )

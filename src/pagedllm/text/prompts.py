@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pagedllm.checks import is_integer, require
+from pagedllm.columns import PLAIN, Columns
 from pagedllm.errors import InvalidRequestError
 from pagedllm.text.control_tokens import control_tokens
 from pagedllm.text.demands import write_turns
@@ -51,6 +52,7 @@ class Encoded(NamedTuple):
     tokens: list[int]
     offer: Offer | None = None
     form: Any = None  # that of the reply
+    columns: Columns = PLAIN
 
 
 class _Written(NamedTuple):

@@ -1,14 +1,13 @@
 """From a prompt's `SamplingParams` to the engine's terms."""
 
 import weakref
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 from pagedllm.engine.biases import BAN, Biases, Tokens
 from pagedllm.engine.limits import Limits
-from pagedllm.engine.request import Request
+from pagedllm.engine.spec import Spec
 from pagedllm.errors import InvalidRequestError, LimitError
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import Sampling
@@ -35,16 +34,16 @@ def check_settings(name: str, params: SamplingParams, tokenizer: Any, limits: Li
         require_tokenizer(tokenizer, "bad_words")
 
 
-def make_request(
-    tokens: Sequence[int], params: SamplingParams, tokenizer: Any, max_tokens: int, stop_tokens: frozenset[int]
-) -> Request:
-    """`params` belong to one call, and do not change between its requests."""
+def make_spec(
+    length: int, params: SamplingParams, tokenizer: Any, max_tokens: int, stop_tokens: frozenset[int]
+) -> Spec:
+    """For a prompt of that `length`. `params` belong to one call, and do not change between its requests."""
     min_tokens, min_p_first = params.min_tokens, True
     if isinstance(params, StockParams):
-        min_tokens, min_p_first = max(min_tokens, params.min_length - len(tokens)), params.min_p_first
-        if params.max_length is not None and (max_tokens := min(max_tokens, params.max_length - len(tokens))) < 1:
+        min_tokens, min_p_first = max(min_tokens, params.min_length - length), params.min_p_first
+        if params.max_length is not None and (max_tokens := min(max_tokens, params.max_length - length)) < 1:
             raise LimitError(
-                f"A prompt has {len(tokens):,} tokens, but the generation_config's max_length is "
+                f"A prompt has {length:,} tokens, but the generation_config's max_length is "
                 f"{params.max_length:,}, and that includes the answer. Shorten it or pass SamplingParams."
             )
     sampling = Sampling(
@@ -60,7 +59,7 @@ def make_request(
         logprobs=params.logprobs,
     )
     biases = _biases(params, tokenizer, stop_tokens)
-    return Request(array("i", tokens), max_tokens, sampling, 0, stop_tokens, min_tokens, biases=biases)
+    return Spec(max_tokens, sampling, 0, stop_tokens, min_tokens, biases=biases)
 
 
 def _biases(params: SamplingParams, tokenizer: Any, stop_tokens: frozenset[int]) -> Biases | None:

@@ -24,8 +24,8 @@ def install(shadow: nn.Module, run: LayerRun, kernels: Kernels, invariant: bool)
     attentions = sum(isinstance(step, Attend) for step in run.program.steps)
     decoder = kernels.Decoder(run.program, invariant)
     vars(last)[forward_slot(last)] = functools.partial(_run, run, decoder, attentions, unfused)
-    for layer, (path, _), result in zip(others, run.handed_on, run.results, strict=False):
-        vars(layer)[forward_slot(layer)] = functools.partial(_wait, path, result)
+    for layer, own, (path, _), result in zip(others, unfused, run.handed_on, run.results, strict=False):
+        vars(layer)[forward_slot(layer)] = functools.partial(_wait, own, path, result)
 
 
 def _own_forward(layer: nn.Module) -> Callable[..., Any]:
@@ -34,9 +34,11 @@ def _own_forward(layer: nn.Module) -> Callable[..., Any]:
     return forward
 
 
-def _wait(path: Sequence[Any], result: Any, *arguments: Any, **named: Any) -> Any:
+def _wait(own: Callable[..., Any], path: Sequence[Any], result: Any, *arguments: Any, **named: Any) -> Any:
     """The last layer of a run does the work, since only then are all the inputs known. Until then, one stands in."""
-    attention.current_step().waiting.append(given := (arguments, named))
+    if not (step := attention.current_step()).fuses:
+        return own(*arguments, **named)
+    step.waiting.append(given := (arguments, named))
     hidden = follow(given, path)
     return hidden if type(result) is Ref else thaw(result, lambda _: hidden)
 
@@ -44,7 +46,8 @@ def _wait(path: Sequence[Any], result: Any, *arguments: Any, **named: Any) -> An
 def _run(
     run: LayerRun, decoder: Decoder, attentions: int, unfused: list[Callable[..., Any]], *arguments: Any, **named: Any
 ) -> Any:
-    step = attention.current_step()
+    if not (step := attention.current_step()).fuses:
+        return unfused[-1](*arguments, **named)
     calls, step.waiting = [*step.waiting, (arguments, named)], []
     handed = zip(run.handed_on, calls, calls[1:], strict=False)
     if len(calls) != len(unfused) or any(follow(a, gave) is not follow(b, took) for (gave, took), a, b in handed):
