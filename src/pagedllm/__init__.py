@@ -7,7 +7,8 @@ from pagedllm.backend import wrapper
 from pagedllm.backend.control import disable, enable, stats
 from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError, UnsupportedError
 from pagedllm.llm import LLM
-from pagedllm.outputs import CompletionOutput, RequestOutput, Stats
+from pagedllm.lora_request import LoRARequest
+from pagedllm.outputs import CompletionOutput, Likelihood, RequestOutput, Stats
 from pagedllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "CompletionOutput",
     "EngineError",
     "InvalidRequestError",
+    "Likelihood",
+    "LoRARequest",
     "PagedLLMError",
     "RequestOutput",
     "SamplingParams",

@@ -19,13 +19,14 @@ from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.models import loading
 from pagedllm.models.changes import autocast_dtype
 from pagedllm.options import Options
-from pagedllm.outputs import RequestOutput, Stats
+from pagedllm.outputs import Likelihood, RequestOutput, Stats
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.batch import Batch
 from pagedllm.text.defaults import default_params, end_tokens
 from pagedllm.text.grammar import Grammars
 from pagedllm.text.job import Setting
 from pagedllm.text.prompts import Chat, Conversation, Prompt, is_conversation
+from pagedllm.text.scoring import Continuation, is_one
 from pagedllm.text.tools import Tool, ToolChoice
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -158,6 +159,27 @@ class LLM:
 
         return deltas()
 
+    def loglikelihood(
+        self,
+        contexts: Prompt | Conversation | Iterable[Prompt | Conversation],
+        continuations: Continuation | Iterable[Continuation],
+        *,
+        cache_salt: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[Likelihood]:
+        """Each continuation's `(logprob, is_greedy)` after its context, in order.
+
+        Give one context for each continuation, or one for all. What contexts share is computed once.
+        """
+        scored = [continuations] if is_one(continuations) else _listed(continuations)
+        given: list[Any] = [contexts] * len(scored) if is_one(contexts) else _listed(contexts)
+        if len(given) != len(scored):
+            raise InvalidRequestError(
+                f"There are {len(given)} contexts but {len(scored)} continuations. Give one context, or one each."
+            )
+        prompts = [Chat(each) if is_conversation(each) else each for each in given]
+        return self._run(Batch(prompts, SamplingParams(temperature=0, cache_salt=cache_salt), False, scored), use_tqdm)
+
     async def agenerate(
         self,
         prompts: Prompt | Iterable[Prompt],
@@ -275,7 +297,7 @@ class LLM:
         finally:
             del self._live[batch]
 
-    def _run(self, batch: Batch, use_tqdm: bool) -> list[RequestOutput]:
+    def _run(self, batch: Batch, use_tqdm: bool) -> list[Any]:
         engine = self._prepare(batch)
         with self._tracking(batch, engine), batch.progress(use_tqdm) as progress:
             call.Call(engine, batch.requests).wait(lambda update: batch.note(update, progress))

@@ -41,6 +41,7 @@ class Options:
     max_model_len: int | None = None
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
+    cpu_offload_kv_bytes: int = 0
     block_size: int = 16
     enable_prefix_caching: bool = True
     kv_cache_dtype: str = "auto"
@@ -56,6 +57,7 @@ class Options:
         require_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, optional=True)
         require_integer("max_model_len", self.max_model_len, 2, optional=True)
         require_integer("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1, optional=True)
+        require_integer("cpu_offload_kv_bytes", self.cpu_offload_kv_bytes, 0)
         require_integer("tensor_parallel_size", self.tensor_parallel_size, 1)
         require_integer("pipeline_parallel_size", self.pipeline_parallel_size, 1)
         share = self.gpu_memory_utilization

@@ -1,7 +1,7 @@
 """What pagedllm hands back."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,13 @@ class Logprob:
     logprob: float
     rank: int
     decoded_token: str | None
+
+
+class Likelihood(NamedTuple):
+    """The sum of a continuation's log-probabilities, and whether each of its tokens was the likeliest."""
+
+    logprob: float
+    is_greedy: bool
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,16 @@ def test_a_sample_is_among_the_tokens_that_its_scores_allow():
 def test_embeddings_run_free_and_share_the_pages_of_what_they_have_in_common(with_ids):
     model, inputs = tiny.model(), tiny.padded(tiny.prompts(5, 9, 7, shared=40))
     embeddings = 1.5 * model.get_input_embeddings()(inputs["input_ids"] if with_ids else inputs.pop("input_ids"))
-    tiny.assert_paged_is_stock(model, **inputs, inputs_embeds=embeddings, max_new_tokens=9, repetition_penalty=1.3)
+    tiny.assert_paged_is_stock(model, **inputs, inputs_embeds=embeddings, max_new_tokens=9)
     assert pagedllm.stats(model).cached_tokens == 2 * 32
+
+
+@pytest.mark.parametrize("lengths", [(49, 49), (45, 49, 47)])
+def test_the_penalty_after_embeddings_is_stocks(lengths):
+    model, inputs = tiny.model(), tiny.padded(tiny.prompts(*lengths))
+    embeddings = model.get_input_embeddings()(inputs.pop("input_ids"))
+    with pytest.warns(UserWarning, match="repetition_penalty"):
+        tiny.assert_paged_is_stock(model, **inputs, inputs_embeds=embeddings, max_new_tokens=30, repetition_penalty=3.0)
 
 
 @pytest.mark.usefixtures("free_running")

@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
@@ -78,6 +79,9 @@ def _free_rules(facade: Any, input_ids: Tensor, processors: Any, criteria: Any, 
         return None
     found = rules.translate(processors, criteria, config.do_sample, input_ids.shape[1])
     if found is None or _any_patched(processors, criteria):
+        return None
+    # Without the prompt's ids, stock's penalty skips as many tokens of the answer as the prompt had padding.
+    if found.unpenalised is not None and int(torch.as_tensor(found.unpenalised).max()) > input_ids.shape[1]:
         return None
     # A time limit stops all rows at one length, so they must all start at once. Ranks' clocks would differ.
     if found.deadline is not None and (len(input_ids) > engine.options.max_num_seqs or not engine.alone):

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from pagedllm.backend import arguments, carried, media, rows
+from pagedllm.backend import adapters, arguments, carried, media, rows
 from pagedllm.backend.completion import Gathered
 from pagedllm.backend.history import History, counted_positions
 from pagedllm.backend.lockstep import LockstepCache
@@ -252,15 +252,13 @@ class Session:
         rows.check_positions(self.engine, places[kept].min(), places[kept].max() + max_tokens - 1)
 
         parcels = carried.to_parcels(self.cache, kept[:, :past], self._paged, self._links() or []) if past else None
-        sources = []
+        sources, chosen = [], adapters.of_rows(self.model, self.engine, len(ids))
         for row, own in enumerate(kept):
             found = PLAIN if of_media is None else of_media[row * len(of_media) // len(ids)]
             if embeddings is not None:
                 found = columns.of_embeddings(embeddings[row, torch.from_numpy(own[past:])], int(own[:past].sum()))
             first_pass = int(places[row, own].max()) + 1
-            sources.append(
-                Source(self.salt, found, carried=None if parcels is None else parcels[row], first_pass=first_pass)
-            )
+            sources.append(Source(self.salt, found, chosen[row], None if parcels is None else parcels[row], first_pass))
         return History(ids, kept, places, sources, list(range(len(ids))), past, embeddings)
 
     def _checked(self, embeddings: Tensor) -> Tensor:

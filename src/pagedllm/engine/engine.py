@@ -67,7 +67,7 @@ class Engine:
         self._stepper = Stepper(host, runner, options, capacity, proposer, counters, pool_setting, preallocate)
         # Whether a call may use another's pages. Nobody can watch a hook's state, or weights of an unknown kind.
         self.shares_pages = not model.runs_user_code and (weights is None or weights.readable)
-        keeps = self.shares_pages and options.enable_prefix_caching and not model.paging.state_tokens
+        keeps = self.shares_pages and options.enable_prefix_caching
         digest = weights.digest if weights and keeps else None
         self._guard = WeightGuard(digest, host.on_any_rank, options.block_size, counters)
         self._gain_guard = GainGuard(model, editable=weights is not None)

@@ -15,6 +15,7 @@ from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.job import Job, Setting
 from pagedllm.text.prompts import encode_prompt
+from pagedllm.text.scoring import Continuation, ScoringJob
 
 _PROGRESS_AFTER_SECONDS = 1.0
 
@@ -25,8 +26,12 @@ class Batch:
         prompts: Sequence[Any],
         params: SamplingParams | Sequence[SamplingParams],
         return_exceptions: bool,
+        continuations: Sequence[Continuation] | None = None,
     ) -> None:
-        """Quick, and for the caller's own thread: it copies the settings and draws the seed."""
+        """Quick, and for the caller's own thread: it copies the settings and draws the seed.
+
+        With `continuations`, those are scored and nothing is generated.
+        """
         each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         for kind in set(map(type, each)):  # not the value, which may hold a secret
             require(issubclass(kind, SamplingParams), "sampling_params", "SamplingParams", kind)
@@ -38,9 +43,9 @@ class Batch:
         self._params = [copies[id(p)] for p in each]
         check_queue(sum(p.n for p in self._params))
         self._seed = call.draw_seed() if any(p.temperature and p.seed is None for p in copies.values()) else 0
-        self._prompts = prompts
+        self._prompts, self._continuations = prompts, continuations
         self._return_exceptions = return_exceptions
-        self._jobs: list[Job | PagedLLMError] = []
+        self._jobs: list[Job | ScoringJob | PagedLLMError] = []
         self._abandoned = False
         self.requests: list[Request] = []
 
@@ -59,7 +64,11 @@ class Batch:
                     prompt = dict(prompt)
                     params = _with_salt(name, params, prompt.pop("cache_salt"))
                 encoded = encode_prompt(setting.tokenizer, name, prompt, setting.limits.check_text)
-                job = Job(setting, name, encoded, params, self._seed + index)
+                job = (
+                    Job(setting, name, encoded, params, self._seed + index)
+                    if self._continuations is None
+                    else ScoringJob(setting, name, encoded, params, self._continuations[index])
+                )
             except InvalidRequestError as error:
                 if not self._return_exceptions:
                     raise
@@ -70,9 +79,8 @@ class Batch:
 
     def progress(self, wanted: bool) -> Any:
         hidden = not wanted or len(self.requests) < 2
-        return tqdm(
-            total=len(self.requests), desc="Generating", unit="answer", delay=_PROGRESS_AFTER_SECONDS, disable=hidden
-        )
+        title = "Generating" if self._continuations is None else "Scoring"
+        return tqdm(total=len(self.requests), desc=title, unit="answer", delay=_PROGRESS_AFTER_SECONDS, disable=hidden)
 
     def note(self, update: Update, progress: Any) -> None:
         if update.request.error is not None and not self._return_exceptions:

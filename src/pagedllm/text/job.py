@@ -51,6 +51,9 @@ class Setting:
     def spellings(self) -> Spellings:
         return Spellings(self.tokenizer)
 
+    def source(self, prompt: Encoded, params: SamplingParams) -> Source:
+        return Source(salted(self.salt, params.cache_salt), prompt.columns)
+
 
 @dataclass(slots=True)
 class _Answer:
@@ -89,7 +92,7 @@ class Job:
         constrain = self._constraints(name, max_tokens)
         self._answers: dict[Request, _Answer] = {}
         spec = make_spec(length, params, setting.tokenizer, max_tokens, self._stop_tokens)
-        source = Source(salted(setting.salt, params.cache_salt), prompt.columns)
+        source = setting.source(prompt, params)
         for index in range(params.n):
             own = self._spec(spec, source, index, seed, None if constrain is None else constrain())
             self._answers[Request(array("i", prompt.tokens), own)] = _Answer(index)

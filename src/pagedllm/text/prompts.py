@@ -81,6 +81,11 @@ def encode_prompt(
     return Encoded(written.text, _encode(tokenizer, name, written), written.offer, written.form)
 
 
+def encode_text(tokenizer: Any, name: str, text: str, plain: Sequence[int] = ()) -> list[int]:
+    """With no token added. No control token may cover the places in `plain`."""
+    return _encode(tokenizer, name, _Written(text, False, plain=plain))
+
+
 def _write(tokenizer: Any, name: str, prompt: Prompt) -> _Written:
     if isinstance(prompt, Chat):
         return _write_chat(tokenizer, name, prompt)
