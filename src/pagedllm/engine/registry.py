@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -17,6 +18,7 @@ from pagedllm.engine.engine import Engine
 from pagedllm.engine.shadows import Verdict, judge
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.interrupts import holding
+from pagedllm.lora_request import LoRARequest
 from pagedllm.models import changes
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import AGAIN, Probe
@@ -62,7 +64,7 @@ class Attachment:
         self._checksums: object = None  # of private weights
         self.state: changes.State | None = None  # the model's, when the engine was made
 
-    def engine(self, model: Any, asked: int | None = None) -> Engine:
+    def engine(self, model: Any, asked: int | None = None, loras: Sequence[LoRARequest] = ()) -> Engine:
         """The engine for the model as it is now. One that this replaces finishes its requests, and goes.
 
         Looking for changes takes a while, so one look serves all the calls that were `asked` before it began.
