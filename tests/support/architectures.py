@@ -183,12 +183,17 @@ def build(name, seed=0, **changes):
     model_type, _, variant = name.partition(":")
     changes = copy.deepcopy({**(VARIANTS[name] if variant else {}), **changes})
     loading = {"dtype": torch.float32, "attn_implementation": changes.pop("attn_implementation", None)}
-    config = AutoConfig.for_model(model_type, **_settings(AutoConfig.for_model(model_type), changes))
+    config = AutoConfig.for_model(model_type, **small_settings(AutoConfig.for_model(model_type), changes))
     auto = AutoModelForImageTextToText if variant == "multimodal" else AutoModelForCausalLM
     make = auto.from_config
     if model_type.startswith("musicgen"):  # its causal LM takes only the decoder's part of the config
         config, make = config.decoder, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._from_config
-    if variant != "longrope":  # which transformers 5.17 cannot build without memory
+    return make_wide(make, config, loading, seed, measure=variant != "longrope")  # 5.17 needs memory to build that
+
+
+def make_wide(make, config, loading, seed, measure=True):
+    """`make(config, **loading)`, with weights that make its context matter."""
+    if measure:
         with torch.device("meta"):
             size = make(copy.deepcopy(config), **loading).num_parameters()
         if size > _MAX_PARAMETERS:
@@ -200,13 +205,13 @@ def build(name, seed=0, **changes):
     return model
 
 
-def _settings(default, changes):
+def small_settings(default, changes):
     """The arguments that make a small config of `default`'s class."""
     settings = {}
     for field in dataclasses.fields(default):
         name, value = field.name, vars(default).get(field.name)
         if isinstance(value, PreTrainedConfig):
-            settings[name] = _settings(value, changes if name == "text_config" else {})
+            settings[name] = small_settings(value, changes if name == "text_config" else {})
             if value.model_type:
                 settings[name]["model_type"] = value.model_type
         elif name in _ALWAYS:

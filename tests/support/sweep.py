@@ -1,4 +1,4 @@
-"""Holds a tiny random model of every causal-LM type to stock's solo runs. `scripts/sweep` runs this."""
+"""Holds a tiny random model of every causal-LM and image-text type to stock's solo runs. `scripts/sweep` runs this."""
 
 import argparse
 import collections
@@ -15,13 +15,16 @@ import torch
 import transformers
 
 import architectures
+import image_sweep
 import pagedllm
+import pictures
 import tiny
 from pagedllm import LLM, UnsupportedError
 from pagedllm.engine import registry
 
 MATCHES, REFUSED, UNBUILT, WRONG, CRASHED = VERDICTS = "matches", "refused", "could not be built", "WRONG", "CRASHED"
 WHOLE, BUT_MIXERS, IN_PART, NOT = FUSIONS = "fused", "fused but for its mixers", "fused in part", "not fused"
+IMAGES = "+images"
 TABLE = Path(__file__).parents[2] / "docs" / "architectures.md"
 
 _TOLERANCE = 2e-4
@@ -51,10 +54,10 @@ class MismatchError(Exception):
 class Stock:
     """Stock's log-probabilities for one prompt on its own."""
 
-    def __init__(self, model):
+    def __init__(self, model, notes):
         self._model = copy.deepcopy(model)
         self._answers = {}
-        self.notes = set()
+        self.notes = notes
         rope = str(getattr(model.config.get_text_config(decoder=True), "rope_parameters", None))
         self._by_length = "dynamic" in rope or "longrope" in rope
 
@@ -108,25 +111,32 @@ class Stock:
         return copy.deepcopy(self._model) if self._by_length else self._model
 
 
+def names():
+    return [*architectures.names(), *(name + IMAGES for name in pictures.names())]
+
+
 def run(name, **changes):
-    """The verdict on one of `architectures.names()`."""
+    """The verdict on one of `names()`."""
+    notes = set()
     try:
-        model = architectures.build(name, **changes)
+        if name.endswith(IMAGES):
+            model, expected = image_sweep.prepare(name.removesuffix(IMAGES))
+        else:
+            model, expected = architectures.build(name, **changes), None
     except Exception as error:
         return Result(name, UNBUILT, _summary(error))
     try:
-        stock = Stock(model)
-        fusion = _fusion(_compare(model, stock))
+        fusion = _fusion(_compare(model, Stock(model, notes))) if expected is None else _compare_images(model, expected)
     except UnsupportedError as error:
         return Result(name, REFUSED, _cause(error))
     except MismatchError as error:
-        return Result(name, WRONG, "; ".join([str(error), *sorted(stock.notes)]))
+        return Result(name, WRONG, "; ".join([str(error), *sorted(notes)]))
     except Exception as error:
         place = traceback.extract_tb((error.__cause__ or error).__traceback__ or error.__traceback__)[-1]
         return Result(name, CRASHED, f"{_summary(error)} ({Path(place.filename).name}:{place.lineno})")
     finally:
         pagedllm.disable(model)
-    return Result(name, MATCHES, "; ".join(sorted(stock.notes)), *fusion)
+    return Result(name, MATCHES, "; ".join(sorted(notes)), *fusion)
 
 
 def _fusion(paged):
@@ -168,6 +178,15 @@ def _compare(model, stock):
         return registry.attachment(model).engine(model).model
 
 
+def _compare_images(model, expected):
+    for stage, row, actual in image_sweep.answers(model):
+        if not (distance := _distance(actual, expected[row])) <= _TOLERANCE:
+            raise MismatchError(f"row {row} of {stage} is {distance:.2g} off")
+    if (stats := pagedllm.stats(model)).peak_running < 2 or stats.pages_in_use:
+        raise MismatchError(f"the engine did not batch the prompts and let go of their pages: {stats}")
+    return ()
+
+
 def _distance(actual, expected):
     # Some models mask tokens out, with minus infinity or nearly.
     return (actual.clamp(min=-1e4) - expected[:, : tiny.VOCAB].clamp(min=-1e4)).abs().amax()
@@ -192,7 +211,13 @@ def _summary(error):
 
 def _cause(error):
     """The refusal's first sentence, without what differs between models that share the cause."""
-    cause = re.sub(r"^pagedllm cannot run this \w+: ", "", " ".join(str(error).split())).split(". ")[0].rstrip(".")
+    cause = (
+        re.sub(
+            r"^pagedllm cannot (run this \w+|give this model images or other media): ", "", " ".join(str(error).split())
+        )
+        .split(". ")[0]
+        .rstrip(".")
+    )
     cause = re.sub(r"^only \d+ calls from its \d+ layers", "not all its layers", cause)
     cause = re.sub(r"were \S+ off stock's", "were not stock's", cause)
     return re.sub(r"^(a trial run failed) with .*", r"\1", cause)
@@ -205,64 +230,83 @@ def _counts(results):
 
 
 def _totals(results):
-    types = [result for result in results if ":" not in result.name]
-    variants = [result for result in results if ":" in result.name]
-    groups = {"types": types, "variants": variants}
+    groups = {"types": [], "variants": [], "image-text types": []}
+    for result in results:
+        groups["image-text types" if IMAGES in result.name else "variants" if ":" in result.name else "types"].append(
+            result
+        )
     return [f"{len(group)} {kind} ({_counts(group)})" for kind, group in groups.items() if group]
 
 
 def document(results):
-    def listed(group):
-        return ", ".join(f"`{result.name}`" for result in group)
-
-    groups = {verdict: [result for result in results if result.verdict == verdict] for verdict in VERDICTS}
-    causes = collections.defaultdict(list)
-    for result in groups[REFUSED]:
-        causes[result.detail].append(result)
-    rows = [
-        f"| {cause[0].upper()}{cause[1:]} | {listed(group)} |"
-        for cause, group in sorted(causes.items(), key=lambda item: -len(item[1]))
-    ]
+    texts, images = ([result for result in results if (IMAGES in result.name) == kind] for kind in (False, True))
     parts = [
         "# Architectures",
         "`scripts/sweep --write` makes this page. It builds a tiny random model of each causal-LM type, runs a packed\n"
         "batch on the CPU in float32, and compares the prefill and decode logits with stock's for each prompt alone.\n"
         "A name with a colon is a variant, with settings that the type's defaults leave out.",
-        f"In transformers {transformers.__version__}: {' and '.join(_totals(results))}.",
-        "## Match",
-        "A type is [fused](models.md#layer-programs) if no op of its layers is left to torch.",
+        f"In transformers {transformers.__version__}:",
+        "\n".join(f"- {total}" for total in _totals(results)),
+        'Where a type is refused, `backend="paged"` and `LLM` raise `UnsupportedError`, and `backend="auto"` runs on stock.',
+        "## Text",
+        "A type that matches is [fused](models.md#layer-programs) if no op of its layers is left to torch.",
     ]
     for kind in FUSIONS:
-        if group := [result for result in groups[MATCHES] if result.fusion == kind]:
+        if group := [result for result in texts if result.fusion == kind]:
             table = [f"| `{result.name}` | {result.left} |" for result in group if result.left]
-            text = "\n".join(["| Type | Left to torch |", "|---|---|", *table]) if table else listed(group)
+            text = "\n".join(["| Type | Left to torch |", "|---|---|", *table]) if table else _listed(group)
             parts += [f"### {kind.capitalize()}", text]
-    if noted := [result for result in groups[MATCHES] if result.detail]:
+    if noted := [result for result in texts if result.verdict == MATCHES and result.detail]:
         parts.append(
-            f"Held to stock's forward pass, as its own `generate` fails or differs from that: {listed(noted)}."
+            f"Held to stock's forward pass, as its own `generate` fails or differs from that: {_listed(noted)}."
         )
     parts += [
-        "## Refused",
-        '`backend="paged"` and `LLM` raise `UnsupportedError`, and `backend="auto"` runs on stock.',
-        "\n".join(["| Cause | Types |", "|---|---|", *rows]),
+        *_others(texts),
+        "## Images",
+        "Each image-text type gets prompts with no picture, one and two, in one batch that is cut into chunks, and then\n"
+        "again on its cached pages. A type that could not be built is untested: the sweep could not shrink its config, or\n"
+        "make up its processor's output.",
+        "### Match",
+        _listed(result for result in images if result.verdict == MATCHES),
+        *_others(images),
     ]
-    for verdict in (UNBUILT, WRONG, CRASHED):
-        if groups[verdict]:
-            parts += [f"## {verdict.capitalize()}", listed(groups[verdict])]
     return "\n\n".join(parts) + "\n"
+
+
+def _listed(group):
+    return ", ".join(f"`{result.name.removesuffix(IMAGES)}`" for result in group)
+
+
+def _others(results):
+    """The sections on those that do not match."""
+    causes = collections.defaultdict(list)
+    for result in results:
+        if result.verdict == REFUSED:
+            causes[result.detail].append(result)
+    rows = [
+        f"| {cause[0].upper()}{cause[1:]} | {_listed(group)} |"
+        for cause, group in sorted(causes.items(), key=lambda item: -len(item[1]))
+    ]
+    parts = ["### Refused", "\n".join(["| Cause | Types |", "|---|---|", *rows])]
+    for verdict in (UNBUILT, WRONG, CRASHED):
+        if group := [result for result in results if result.verdict == verdict]:
+            parts += [f"### {verdict.capitalize()}", _listed(group)]
+    return parts
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="scripts/sweep", description="Compare tiny random models with stock.")
-    parser.add_argument("types", nargs="*", metavar="TYPE", help="such as llama or llama:dynamic; by default, all")
+    parser.add_argument(
+        "types", nargs="*", metavar="TYPE", help="such as llama, llama:dynamic or llava+images; by default, all"
+    )
     parser.add_argument("--write", action="store_true", help="regenerate docs/architectures.md")
     options = parser.parse_args(arguments)
-    if unknown := set(options.types) - set(architectures.names()):
+    if unknown := set(options.types) - set(names()):
         parser.error(f"transformers {transformers.__version__} has no {', '.join(sorted(unknown))}")
     if options.write and options.types:
         parser.error("--write takes no types, as the page lists them all")
     results = []
-    for name in options.types or architectures.names():
+    for name in options.types or names():
         results.append(run(name))
         print(results[-1], flush=True)
     print(*_totals(results), sep="\n")

@@ -1,7 +1,6 @@
 """How likely a continuation is after a context: one request, which draws nothing."""
 
 import math
-import os
 from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -62,7 +61,7 @@ def _joined(setting: Setting, name: str, context: Encoded, continuation: Continu
     # After a conversation it is a message, and a control token that a message spells is text.
     plain = () if context.form is None else range(len(text), len(text) + len(continuation))
     alone, whole = encode_text(tokenizer, name, text), encode_text(tokenizer, name, text + continuation, plain)
-    common = len(os.path.commonprefix([alone, whole]))
+    common = next((n for n, token in enumerate(alone) if whole[n : n + 1] != [token]), len(alone))
     kept = len(context.tokens) - len(alone) + common
     if context.tokens[kept:] != alone[common:]:  # the context's tokens do not end as its text does
         return context.tokens, encode_text(tokenizer, name, continuation, plain and range(len(continuation)))
