@@ -14,7 +14,7 @@ from pydantic import Field, SecretStr
 
 from langchain_pagedllm import arguments, together
 from langchain_pagedllm.cache import KeyedCache
-from pagedllm import InvalidRequestError, SamplingParams, UnsupportedError
+from pagedllm import InvalidRequestError, LoRARequest, SamplingParams, UnsupportedError
 from pagedllm.adapter import LazyModel, check_decoding, hide_salt
 
 Output = TypeVar("Output", AIMessage, str)
@@ -40,6 +40,9 @@ class PagedModel(BaseLanguageModel[Output]):
     """More arguments for `from_pretrained`."""
     engine_kwargs: dict[str, Any] = Field(default_factory=dict)
     """The engine's options, which may also be given by name."""
+
+    lora_request: LoRARequest | None = None
+    """The adapter to run with, unless a call names another."""
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -133,6 +136,13 @@ class PagedModel(BaseLanguageModel[Output]):
         layers = ({name: getattr(self, name) for name in _CHAT_FIELDS}, {n: call.pop(n, None) for n in _CHAT_FIELDS})
         return {name: value for layer in layers for name, value in layer.items() if value is not None}
 
+    def _lora(self, call: dict[str, Any]) -> LoRARequest | None:
+        """The call's adapter, which is taken out of `call`, or else this object's."""
+        lora = call.pop("lora_request", None)
+        if not isinstance(lora, LoRARequest | None):
+            raise InvalidRequestError(f"lora_request must be a LoRARequest, but is a {type(lora).__name__}.")
+        return lora or self.lora_request
+
     def _params(self, **call: Any) -> SamplingParams:
         return self._model().params(*arguments.for_core(self._layers(**call)))
 
@@ -151,9 +161,10 @@ class PagedModel(BaseLanguageModel[Output]):
         if not isinstance(cache, BaseCache) or isinstance(cache, KeyedCache):
             return None
         call = {name: value for name, value in call.items() if name not in _OF_THE_RUN and value is not None}
+        lora = self._lora(call)
         salts = [hide_salt(layer).get("cache_salt") for layer in self._layers()]
         settings = {"call": sorted(hide_salt(call).items()), "own": self._identifying_params, "salts": salts}
-        return KeyedCache(cache, self._model(), settings)
+        return KeyedCache(cache, self._model(), settings, lora)
 
     def _keyed(self, call: Mapping[str, Any]) -> Self:
         """This object, or where a cache is in use a copy that keys it safely for one call."""

@@ -13,23 +13,27 @@ from langchain_core.caches import RETURN_VAL_TYPE, BaseCache
 from pydantic import SecretStr
 
 from langchain_pagedllm.messages import Turns
+from pagedllm import LoRARequest
 from pagedllm.adapter import LazyModel
 
 
 class KeyedCache(BaseCache):
     """The user's cache, for the length of one call or batch: the weights may change before the next."""
 
-    def __init__(self, cache: BaseCache, model: LazyModel, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, cache: BaseCache, model: LazyModel, settings: Mapping[str, Any], lora: LoRARequest | None
+    ) -> None:
         self._cache = cache
         self._model = model
+        self._lora = lora
         self._settings = json.dumps(sorted(settings.items()), default=_plain)
         self._identity = ""
 
     def identify(self) -> None:
-        self._identity = self._model.identity()
+        self._identity = self._model.identity(self._lora)
 
     async def aidentify(self) -> None:
-        self._identity = await self._model.aidentity()
+        self._identity = await self._model.aidentity(self._lora)
 
     def lookup(self, prompt: str, llm_string: str) -> RETURN_VAL_TYPE | None:
         return self._cache.lookup(*self._key(prompt, llm_string))

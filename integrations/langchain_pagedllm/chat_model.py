@@ -16,7 +16,7 @@ from langchain_pagedllm import replies, results, structured, together
 from langchain_pagedllm.base import Configs, PagedModel, for_stream
 from langchain_pagedllm.messages import to_dicts, with_instruction
 from langchain_pagedllm.together import Request
-from pagedllm import InvalidRequestError, RequestOutput, StructuredOutputsParams, UnsupportedError
+from pagedllm import InvalidRequestError, LoRARequest, RequestOutput, StructuredOutputsParams, UnsupportedError
 from pagedllm.adapter import Chat, LazyModel, describe_schema, hide_salt, usage
 from pagedllm.adapter.rendering import render
 
@@ -175,6 +175,9 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
     def _chat_fields(self, call: dict[str, Any]) -> dict[str, Any]:
         return (self.llm._chat_fields({}) if isinstance(self.llm, PagedModel) else {}) | super()._chat_fields(call)
 
+    def _lora(self, call: dict[str, Any]) -> LoRARequest | None:
+        return super()._lora(call) or (self.llm._lora({}) if isinstance(self.llm, PagedModel) else None)
+
     def _is_paced(self, config: RunnableConfig) -> bool:
         return self.rate_limiter is not None or super()._is_paced(config)
 
@@ -209,7 +212,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         """`BaseChatModel` tells the callbacks of each chunk."""
         request, totals = for_stream(self._request(messages, stop=stop, **kwargs)), results.StreamTotals()
         with_usage = kwargs.get("stream_usage", self.stream_usage)
-        with closing(self._model().llm().stream(*request)) as deltas:
+        with closing(self._model().llm().stream(request.prompt, request.params, lora_request=request.lora)) as deltas:
             for delta in deltas:
                 yield from self._chunks(request, delta, totals, with_usage)
 
@@ -223,7 +226,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         llm = await self._model().allm()
         request, totals = for_stream(self._request(messages, stop=stop, **kwargs)), results.StreamTotals()
         with_usage = kwargs.get("stream_usage", self.stream_usage)
-        async with aclosing(llm.astream(*request)) as deltas:
+        async with aclosing(llm.astream(request.prompt, request.params, lora_request=request.lora)) as deltas:
             async for delta in deltas:
                 for chunk in self._chunks(request, delta, totals, with_usage):
                     yield chunk
@@ -260,7 +263,8 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
             parallel_tool_calls=choice == "auto" if parallel_tool_calls is None else parallel_tool_calls,
             **self._chat_fields(call),
         )
-        return Request(chat, self._params(**call))
+        lora = self._lora(call)
+        return Request(chat, self._params(**call), lora)
 
     def _result(self, request: Request, output: RequestOutput) -> ChatResult:
         name, counts = self.model_name, usage(output)

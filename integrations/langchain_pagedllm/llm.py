@@ -121,7 +121,7 @@ class PagedLLM(PagedModel[str], BaseLLM):
         **kwargs: Any,
     ) -> Iterator[GenerationChunk]:
         request, totals = for_stream(*self._requests([prompt], stop=stop, **kwargs)), results.StreamTotals()
-        with closing(self._model().llm().stream(*request)) as deltas:
+        with closing(self._model().llm().stream(request.prompt, request.params, lora_request=request.lora)) as deltas:
             for delta in deltas:
                 if chunk := self._chunk(request, delta, totals):
                     if run_manager:
@@ -137,7 +137,7 @@ class PagedLLM(PagedModel[str], BaseLLM):
     ) -> AsyncIterator[GenerationChunk]:
         llm = await self._model().allm()
         request, totals = for_stream(*self._requests([prompt], stop=stop, **kwargs)), results.StreamTotals()
-        async with aclosing(llm.astream(*request)) as deltas:
+        async with aclosing(llm.astream(request.prompt, request.params, lora_request=request.lora)) as deltas:
             async for delta in deltas:
                 if chunk := self._chunk(request, delta, totals):
                     if run_manager:
@@ -145,11 +145,13 @@ class PagedLLM(PagedModel[str], BaseLLM):
                     yield chunk
 
     def _requests(self, prompts: list[str], apply_chat_template: bool | None = None, **call: Any) -> list[Request]:
-        fields = self._chat_fields(call)
+        fields, lora = self._chat_fields(call), self._lora(call)
         params = self._params(**call)
         wanted = self.apply_chat_template if apply_chat_template is None else apply_chat_template
         templated = wanted and self._model().has_chat_template
-        return [Request(self._templated(text, fields) if templated else Text(text, False), params) for text in prompts]
+        return [
+            Request(self._templated(text, fields) if templated else Text(text, False), params, lora) for text in prompts
+        ]
 
     def _templated(self, text: str, fields: dict[str, Any]) -> Chat | Text:
         return Chat(text.messages, **fields) if isinstance(text, Turns) else Text(text, chat=fields)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from langchain_core.runnables.config import ContextThreadPoolExecutor
 
-from pagedllm import RequestOutput, SamplingParams
+from pagedllm import LoRARequest, RequestOutput, SamplingParams
 from pagedllm.adapter import LazyModel
 
 _MAX_THREADS = 1024  # a synchronous call waits on a thread, so a larger batch goes in several parts
@@ -22,6 +22,7 @@ _MAX_THREADS = 1024  # a synchronous call waits on a thread, so a larger batch g
 class Request(NamedTuple):
     prompt: Any
     params: SamplingParams
+    lora: LoRARequest | None
 
 
 @dataclass
@@ -44,13 +45,13 @@ def answer(model: LazyModel, requests: Sequence[Request]) -> list[RequestOutput]
     """Run `requests`, with the rest of the batch if this call is part of one."""
     if seat := _take_seat(model, requests, Future):
         return [_checked(seat.answer.result())]
-    return model.llm().generate(*_columns(requests), use_tqdm=False)
+    return model.llm().generate(**_columns(requests), use_tqdm=False)
 
 
 async def aanswer(model: LazyModel, requests: Sequence[Request]) -> list[RequestOutput]:
     if seat := _take_seat(model, requests, asyncio.Future):
         return [_checked(await seat.answer)]
-    return await (await model.allm()).agenerate(*_columns(requests), use_tqdm=False)
+    return await (await model.allm()).agenerate(**_columns(requests), use_tqdm=False)
 
 
 def run(model: LazyModel, calls: Sequence[Callable[[], Any]], return_exceptions: bool) -> list[Any]:
@@ -73,7 +74,7 @@ def _run(model: LazyModel, calls: Sequence[Callable[[], Any]], return_exceptions
             futures = [threads.submit(sit, seat, call) for seat, call in zip(seats, calls, strict=True)]
             if waiting := [seat for seat in seats if seat.request.result()]:
                 columns = _columns([seat.request.result() for seat in waiting])
-                _deliver(waiting, model.llm().generate(*columns, use_tqdm=False, return_exceptions=return_exceptions))
+                _deliver(waiting, model.llm().generate(**columns, use_tqdm=False, return_exceptions=return_exceptions))
         except BaseException as error:
             _deliver(seats, [error] * len(seats))
             if not (return_exceptions and isinstance(error, Exception)):
@@ -95,7 +96,7 @@ async def arun(model: LazyModel, calls: Sequence[Callable[[], Awaitable[Any]]], 
         if waiting := [seat for seat in seats if await seat.request]:
             columns = _columns([seat.request.result() for seat in waiting])
             llm = await model.allm()
-            _deliver(waiting, await llm.agenerate(*columns, use_tqdm=False, return_exceptions=return_exceptions))
+            _deliver(waiting, await llm.agenerate(**columns, use_tqdm=False, return_exceptions=return_exceptions))
     except Exception as error:
         _deliver(seats, [error] * len(seats))
     except BaseException:
@@ -130,5 +131,9 @@ def _checked(result: Any) -> Any:
     return result
 
 
-def _columns(requests: Sequence[Request]) -> tuple[list[Any], list[SamplingParams]]:
-    return [request.prompt for request in requests], [request.params for request in requests]
+def _columns(requests: Sequence[Request]) -> dict[str, Any]:
+    return {
+        "prompts": [request.prompt for request in requests],
+        "sampling_params": [request.params for request in requests],
+        "lora_request": [request.lora for request in requests],
+    }

@@ -6,22 +6,24 @@ import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any, NoReturn, Self
 
 import torch
 
-from pagedllm.engine import call, registry
+from pagedllm.engine import adapters, call, registry
 from pagedllm.engine.engine import Engine
 from pagedllm.engine.limits import MOST_WAITING, check_queue
 from pagedllm.engine.off_loop import off_loop
 from pagedllm.errors import EngineError, InvalidRequestError
+from pagedllm.lora_request import LoRARequest
 from pagedllm.models import loading
 from pagedllm.models.changes import autocast_dtype
 from pagedllm.options import Options
 from pagedllm.outputs import Likelihood, RequestOutput, Stats
 from pagedllm.sampling_params import SamplingParams
-from pagedllm.text.batch import Batch
+from pagedllm.text.batch import Batch, Loras
 from pagedllm.text.defaults import default_params, end_tokens
 from pagedllm.text.grammar import Grammars
 from pagedllm.text.job import Setting
@@ -101,15 +103,17 @@ class LLM:
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
         *,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
         """Continue each prompt, a string or `{"prompt_token_ids": [...]}`, and return the results in order.
 
         `sampling_params` is one object or one for each prompt; without it the model's `generation_config`
-        decides. With `return_exceptions`, a failed prompt's place holds its error and the others go on.
+        decides. So is `lora_request`; without it the model runs as it stands.
+        With `return_exceptions`, a failed prompt's place holds its error and the others go on.
         """
-        return self._run(self._prompts(prompts, sampling_params, return_exceptions), use_tqdm)
+        return self._run(self._prompts(prompts, sampling_params, lora_request, return_exceptions), use_tqdm)
 
     def chat(
         self,
@@ -121,6 +125,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
         trust_control_tokens: bool = False,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
@@ -132,7 +137,7 @@ class LLM:
         """
         settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
         chats = _chats(messages, settings)
-        return self._run(self._prompts(chats, sampling_params, return_exceptions), use_tqdm)
+        return self._run(self._prompts(chats, sampling_params, lora_request, return_exceptions), use_tqdm)
 
     def stream(
         self,
@@ -144,13 +149,14 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
         trust_control_tokens: bool = False,
+        lora_request: LoRARequest | None = None,
     ) -> Generator[RequestOutput]:
         """Yield the answer to one prompt or conversation as it grows. Closing the stream cancels the request.
 
         Each item has one output, which holds only what is new.
         """
         settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
-        batch = self._prompts([_single(prompt, settings)], sampling_params, False)
+        batch = self._prompts([_single(prompt, settings)], sampling_params, lora_request, False)
         engine = self._prepare(batch, streams=True)
 
         def deltas() -> Generator[RequestOutput]:
@@ -165,6 +171,7 @@ class LLM:
         continuations: Continuation | Iterable[Continuation],
         *,
         cache_salt: str | None = None,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
     ) -> list[Likelihood]:
         """Each continuation's `(logprob, is_greedy)` after its context, in order.
@@ -178,18 +185,20 @@ class LLM:
                 f"There are {len(given)} contexts but {len(scored)} continuations. Give one context, or one each."
             )
         prompts = [Chat(each) if is_conversation(each) else each for each in given]
-        return self._run(Batch(prompts, SamplingParams(temperature=0, cache_salt=cache_salt), False, scored), use_tqdm)
+        params = SamplingParams(temperature=0, cache_salt=cache_salt)
+        return self._run(Batch(prompts, params, lora_request, False, scored), use_tqdm)
 
     async def agenerate(
         self,
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
         *,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
         """`generate` for asyncio. Cancelling the task cancels its requests."""
-        return await self._arun(self._prompts(prompts, sampling_params, return_exceptions), use_tqdm)
+        return await self._arun(self._prompts(prompts, sampling_params, lora_request, return_exceptions), use_tqdm)
 
     async def achat(
         self,
@@ -201,13 +210,14 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
         trust_control_tokens: bool = False,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
         """`chat` for asyncio."""
         settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
         chats = _chats(messages, settings)
-        return await self._arun(self._prompts(chats, sampling_params, return_exceptions), use_tqdm)
+        return await self._arun(self._prompts(chats, sampling_params, lora_request, return_exceptions), use_tqdm)
 
     async def astream(
         self,
@@ -219,10 +229,11 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
         trust_control_tokens: bool = False,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput]:
         """`stream` for asyncio."""
         settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
-        batch = self._prompts([_single(prompt, settings)], sampling_params, False)
+        batch = self._prompts([_single(prompt, settings)], sampling_params, lora_request, False)
         engine = await self._aprepare(batch, streams=True)
         with self._tracking(batch, engine):
             async with aclosing(call.async_updates(engine, batch.requests)) as updates:
@@ -253,22 +264,23 @@ class LLM:
             raise EngineError(_CLOSED)
         return model
 
-    def _engine(self, asked: int | None = None) -> Engine:
-        return self._attachment.engine(self._open_model(), asked)
+    def _engine(self, asked: int | None = None, loras: Sequence[LoRARequest] = ()) -> Engine:
+        return self._attachment.engine(self._open_model(), asked, loras)
 
     def _params(self, params: Params) -> SamplingParams | Sequence[SamplingParams]:
         return default_params(self._open_model().generation_config) if params is None else params
 
-    def _prompts(self, prompts: Any, params: Params, return_exceptions: bool) -> Batch:
+    def _prompts(self, prompts: Any, params: Params, loras: Loras, return_exceptions: bool) -> Batch:
         several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
-        return Batch(_listed(prompts) if several else [prompts], self._params(params), return_exceptions)
+        return Batch(_listed(prompts) if several else [prompts], self._params(params), loras, return_exceptions)
 
     def _prepare(self, batch: Batch, streams: bool = False, asked: int | None = None) -> Engine:
-        engine = self._engine(asked)
+        engine = batch.load_adapters(partial(self._engine, asked))
         ends = end_tokens(self._open_model().generation_config, self._tokenizer)
         grammars = Grammars(self._tokenizer, engine.limits.vocab_size, ends)
+        setting = Setting(self._tokenizer, engine.limits, ends, call.new_salt(engine), streams, grammars)
         with self._tracking(batch, engine):
-            batch.prepare(Setting(self._tokenizer, engine.limits, ends, call.new_salt(engine), streams, grammars))
+            batch.prepare(setting, partial(adapters.choose, self._open_model(), engine))
         return engine
 
     async def _aprepare(self, batch: Batch, streams: bool = False) -> Engine:
@@ -315,6 +327,12 @@ class LLM:
 def loaded_model(llm: LLM) -> Any:
     """The transformers model of `llm`, for the framework adapters."""
     return llm._open_model()
+
+
+def adapter_key(llm: LLM, lora: LoRARequest | None) -> bytes:
+    """What tells the adapter that a call would run with from any other, for the framework adapters."""
+    engine = llm._engine(None, [lora] if lora else [])
+    return adapters.choose(llm._open_model(), engine, lora).key
 
 
 def _note_idle_gpus(used: int) -> None:

@@ -16,7 +16,8 @@ from pagedllm.checks import require
 from pagedllm.engine import registry
 from pagedllm.engine.off_loop import off_loop
 from pagedllm.errors import InvalidRequestError
-from pagedllm.llm import LLM, loaded_model
+from pagedllm.llm import LLM, adapter_key, loaded_model
+from pagedllm.lora_request import LoRARequest
 from pagedllm.models import loading
 from pagedllm.options import Options
 from pagedllm.outputs import RequestOutput
@@ -112,8 +113,8 @@ class LazyModel:
         """`llm`, without stalling the event loop. After it, the other methods are quick."""
         return self._llm or await off_loop(self.llm)
 
-    async def aidentity(self) -> str:
-        return await off_loop(self.identity)
+    async def aidentity(self, lora: LoRARequest | None = None) -> str:
+        return await off_loop(lambda: self.identity(lora))
 
     def params(self, *settings: Mapping[str, Any]) -> SamplingParams:
         """The model's `generation_config`, then each of `settings` over it, where it gives a value."""
@@ -134,12 +135,13 @@ class LazyModel:
         """The tokens of `text` alone, for counting."""
         return self.llm().get_tokenizer()(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def identity(self) -> str:
+    def identity(self, lora: LoRARequest | None = None) -> str:
         """A digest of all that decides an answer, beside the prompt and the caller's settings. It loads the model."""
         llm = self.llm()
         model, tokenizer = loaded_model(llm), llm.get_tokenizer()
         in_workers = model.device.type == "meta"
         parts = (
+            adapter_key(llm, lora),
             registry.attachment(model).identity(model),
             (_place(model.name_or_path), registry.attachment(model).version) if in_workers else None,
             sorted(decoding.from_config(model.generation_config).items()),

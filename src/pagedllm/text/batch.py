@@ -1,6 +1,6 @@
 """The prompts of one call of `LLM`, from their settings to their results in order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +8,19 @@ from tqdm.auto import tqdm
 
 from pagedllm.checks import require
 from pagedllm.engine import call
+from pagedllm.engine.engine import Engine
 from pagedllm.engine.limits import check_queue
 from pagedllm.engine.request import Request, Update
-from pagedllm.errors import InvalidRequestError, PagedLLMError
+from pagedllm.engine.spec import AdapterChoice
+from pagedllm.errors import InvalidRequestError, PagedLLMError, UnsupportedError
+from pagedllm.lora_request import LoRARequest
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.job import Job, Setting
 from pagedllm.text.prompts import encode_prompt
 from pagedllm.text.scoring import Continuation, ScoringJob
+
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
 _PROGRESS_AFTER_SECONDS = 1.0
 
@@ -25,6 +30,7 @@ class Batch:
         self,
         prompts: Sequence[Any],
         params: SamplingParams | Sequence[SamplingParams],
+        loras: Loras,
         return_exceptions: bool,
         continuations: Sequence[Continuation] | None = None,
     ) -> None:
@@ -32,13 +38,9 @@ class Batch:
 
         With `continuations`, those are scored and nothing is generated.
         """
-        each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
-        for kind in set(map(type, each)):  # not the value, which may hold a secret
-            require(issubclass(kind, SamplingParams), "sampling_params", "SamplingParams", kind)
-        if len(each) != len(prompts):
-            raise InvalidRequestError(
-                f"There are {len(prompts)} prompts but {len(each)} sampling_params. Give one, or one each."
-            )
+        each = _for_each(len(prompts), "sampling_params", params, SamplingParams, "SamplingParams")
+        self._loras = _for_each(len(prompts), "lora_request", loras, LoRARequest | None, "a LoRARequest or None")
+        self._refused: dict[LoRARequest | None, PagedLLMError] = {}
         copies = {id(p): replace(p) for p in {id(p): p for p in each}.values()}  # which checks them again
         self._params = [copies[id(p)] for p in each]
         check_queue(sum(p.n for p in self._params))
@@ -53,11 +55,32 @@ class Batch:
         """From any thread: stop `prepare` early. The batch must not be run then."""
         self._abandoned = True
 
-    def prepare(self, setting: Setting) -> None:
+    def load_adapters(self, engine_for: Callable[[Sequence[LoRARequest]], Engine]) -> Engine:
+        """The engine that has the batch's adapters."""
+        loras = [lora for lora in dict.fromkeys(self._loras) if lora is not None]
+        try:
+            return engine_for(loras)
+        except (InvalidRequestError, UnsupportedError):
+            if not (loras and self._return_exceptions):
+                raise
+        for lora in loras:  # one that cannot be loaded fails only its own prompts
+            self._try_adapter(lora, lambda lora: engine_for([lora]))
+        return engine_for([lora for lora in loras if lora not in self._refused])
+
+    def prepare(self, shared: Setting, choose: Callable[[LoRARequest | None], AdapterChoice]) -> None:
         """Encode and check every prompt, before any of them runs."""
-        for index, (prompt, params) in enumerate(zip(self._prompts, self._params, strict=True)):
+        settings = {
+            lora: self._try_adapter(lora, lambda lora: replace(shared, adapter=choose(lora)))
+            for lora in dict.fromkeys(self._loras)
+            if lora not in self._refused
+        }
+        for index, (prompt, params, lora) in enumerate(zip(self._prompts, self._params, self._loras, strict=True)):
             if self._abandoned:
                 return
+            if lora in self._refused:
+                self._jobs.append(self._refused[lora])
+                continue
+            setting = settings[lora]
             name = f"prompt {index}"
             try:
                 if isinstance(prompt, Mapping) and "cache_salt" in prompt:  # where vLLM takes it
@@ -100,6 +123,23 @@ class Batch:
             else next((r.error for r in job.requests if r.error), None) or job.output()
             for job in self._jobs
         ]
+
+    def _try_adapter(self, lora: LoRARequest | None, use: Callable[[Any], Any]) -> Any:
+        try:
+            return use(lora)
+        except (InvalidRequestError, UnsupportedError) as error:
+            if not self._return_exceptions:
+                raise
+            self._refused[lora] = error
+
+
+def _for_each(prompts: int, name: str, given: Any, allowed: Any, described: str) -> list[Any]:
+    each = list(given) if isinstance(given, list | tuple) else [given] * prompts
+    for kind in set(map(type, each)):  # not the value, which may hold a secret
+        require(issubclass(kind, allowed), name, described, kind)
+    if len(each) != prompts:
+        raise InvalidRequestError(f"There are {prompts} prompts but {len(each)} {name}. Give one, or one each.")
+    return each
 
 
 def _with_salt(name: str, params: SamplingParams, salt: str | None) -> SamplingParams:

@@ -4,14 +4,14 @@ import functools
 import itertools
 from array import array
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pagedllm.engine.call import salted
 from pagedllm.engine.limits import Limits
 from pagedllm.engine.progress import Status
 from pagedllm.engine.request import Request, Update
-from pagedllm.engine.spec import Constraint, Source, Spec, Wants
+from pagedllm.engine.spec import AdapterChoice, Constraint, Source, Spec, Wants
 from pagedllm.outputs import CompletionOutput, Logprob, RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import TokenLogprobs
@@ -34,7 +34,7 @@ _numbers = itertools.count()
 
 @dataclass(frozen=True)
 class Setting:
-    """What the jobs of one call share."""
+    """What the jobs of one call share, if they have the same adapter."""
 
     tokenizer: Any
     limits: Limits
@@ -42,6 +42,7 @@ class Setting:
     salt: bytes
     streams: bool
     grammars: Grammars
+    adapter: AdapterChoice = field(default_factory=AdapterChoice)
 
     @functools.cached_property
     def form(self) -> Form:
@@ -52,7 +53,7 @@ class Setting:
         return Spellings(self.tokenizer)
 
     def source(self, prompt: Encoded, params: SamplingParams) -> Source:
-        return Source(salted(self.salt, params.cache_salt), prompt.columns)
+        return Source(salted(self.salt, params.cache_salt), prompt.columns, self.adapter)
 
 
 @dataclass(slots=True)

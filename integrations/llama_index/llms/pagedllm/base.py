@@ -30,7 +30,7 @@ from llama_index.llms.pagedllm.prompts import CHAT_ARGUMENTS, PromptFormat
 from llama_index.llms.pagedllm.responses import Answer
 from llama_index.llms.pagedllm.salt import hiding_salt
 from llama_index.llms.pagedllm.streams import aeach, areported, each, reported
-from pagedllm import InvalidRequestError, PagedLLMError, SamplingParams, UnsupportedError
+from pagedllm import InvalidRequestError, LoRARequest, PagedLLMError, SamplingParams, UnsupportedError
 from pagedllm.adapter import Chat, LazyModel, Text
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -53,6 +53,7 @@ class PagedLLM(FunctionCallingLLM):
     max_new_tokens: int | None = Field(None, gt=0, description="The most tokens in an answer.")
     generate_kwargs: dict[str, Any] = Field(default_factory=dict, description="The other decoding settings.")
     cache_salt: SecretStr | None = Field(None, repr=False, description="Keeps a tenant's cached prefixes its own.")
+    lora_request: LoRARequest | None = Field(None, description="The adapter to run with, unless a call names another.")
     apply_chat_template: bool = Field(True, description="Whether prompts go through the tokenizer's chat template.")
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, description="Variables for that template.")
     enable_thinking: bool | None = Field(None, description="Whether the model reasons first, where it can choose.")
@@ -119,47 +120,47 @@ class PagedLLM(FunctionCallingLLM):
 
     @llm_completion_callback()
     def complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
-        request, params, answer = self._text_request(prompt, formatted, kwargs)
-        return answer.completion(self._model.llm().generate([request], params, use_tqdm=False)[0])
+        request, options, answer = self._text_request(prompt, formatted, kwargs)
+        return answer.completion(self._model.llm().generate([request], **options, use_tqdm=False)[0])
 
     @llm_chat_callback()
     def chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
-        request, params, answer = self._chat_request(messages, kwargs)
-        return answer.chat(self._model.llm().generate([request], params, use_tqdm=False)[0])
+        request, options, answer = self._chat_request(messages, kwargs)
+        return answer.chat(self._model.llm().generate([request], **options, use_tqdm=False)[0])
 
     @reported(llm_completion_callback())
     def stream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponseGen:
-        request, params, answer = self._text_request(prompt, formatted, kwargs, streams=True)
-        return each(answer.completion, self._model.llm().stream(request, params))
+        request, options, answer = self._text_request(prompt, formatted, kwargs, streams=True)
+        return each(answer.completion, self._model.llm().stream(request, **options))
 
     @reported(llm_chat_callback())
     def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseGen:
-        request, params, answer = self._chat_request(messages, kwargs, streams=True)
-        return each(answer.chat, self._model.llm().stream(request, params))
+        request, options, answer = self._chat_request(messages, kwargs, streams=True)
+        return each(answer.chat, self._model.llm().stream(request, **options))
 
     @llm_completion_callback()
     async def acomplete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
         llm = await self._model.allm()
-        request, params, answer = self._text_request(prompt, formatted, kwargs)
-        return answer.completion((await llm.agenerate([request], params, use_tqdm=False))[0])
+        request, options, answer = self._text_request(prompt, formatted, kwargs)
+        return answer.completion((await llm.agenerate([request], **options, use_tqdm=False))[0])
 
     @llm_chat_callback()
     async def achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
         llm = await self._model.allm()
-        request, params, answer = self._chat_request(messages, kwargs)
-        return answer.chat((await llm.agenerate([request], params, use_tqdm=False))[0])
+        request, options, answer = self._chat_request(messages, kwargs)
+        return answer.chat((await llm.agenerate([request], **options, use_tqdm=False))[0])
 
     @areported(llm_completion_callback())
     async def astream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponseAsyncGen:
         llm = await self._model.allm()
-        request, params, answer = self._text_request(prompt, formatted, kwargs, streams=True)
-        return aeach(answer.completion, llm.astream(request, params))
+        request, options, answer = self._text_request(prompt, formatted, kwargs, streams=True)
+        return aeach(answer.completion, llm.astream(request, **options))
 
     @areported(llm_chat_callback())
     async def astream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseAsyncGen:
         llm = await self._model.allm()
-        request, params, answer = self._chat_request(messages, kwargs, streams=True)
-        return aeach(answer.chat, llm.astream(request, params))
+        request, options, answer = self._chat_request(messages, kwargs, streams=True)
+        return aeach(answer.chat, llm.astream(request, **options))
 
     # Prompt templates, which is how query engines call
 
@@ -264,7 +265,7 @@ class PagedLLM(FunctionCallingLLM):
             raise InvalidRequestError(f"{output_cls.__name__} is the structure, so structured_outputs cannot be given.")
         messages = prompt.format_messages(llm=self, **prompt_args)
         converting.check_text_only(messages)
-        decoding = {name: value for name, value in settings.items() if name not in CHAT_ARGUMENTS}
+        decoding = {name: value for name, value in settings.items() if name not in (*CHAT_ARGUMENTS, "lora_request")}
         room = self._model.context_window - (self._params(decoding).max_tokens or 0)
         asked, settings["structured_outputs"] = structured.ask(output_cls, messages, form, room)
         return asked, settings
@@ -322,20 +323,31 @@ class PagedLLM(FunctionCallingLLM):
             params.max_tokens = min(params.max_tokens or self._window(), max(1, self._window() // 4))
         return params
 
+    def _options(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of `LLM.generate` that `settings` and the fields make."""
+        lora = settings.pop("lora_request", None)
+        return {"sampling_params": self._params(settings), "lora_request": self.lora_request if lora is None else lora}
+
     def _text_request(
         self, prompt: str, formatted: bool, settings: dict[str, Any], streams: bool = False
-    ) -> tuple[Chat | Text, SamplingParams, Answer]:
+    ) -> tuple[Chat | Text, dict[str, Any], Answer]:
         own = {name: value for name in _CHAT_FIELDS if (value := settings.pop(name, None)) is not None}
-        params, form = self._params(settings), (self.model_copy(update=own) if own else self)._format()
-        return form.text(prompt, formatted), params, Answer(self.model_name, params.max_tokens, streams)
+        options, form = self._options(settings), (self.model_copy(update=own) if own else self)._format()
+        return (
+            form.text(prompt, formatted),
+            options,
+            Answer(self.model_name, options["sampling_params"].max_tokens, streams),
+        )
 
     def _chat_request(
         self, messages: Sequence[ChatMessage], settings: dict[str, Any], streams: bool = False
-    ) -> tuple[Chat | Text, SamplingParams, Answer]:
+    ) -> tuple[Chat | Text, dict[str, Any], Answer]:
         tools = {name: value for name in CHAT_ARGUMENTS if (value := settings.pop(name, None)) is not None}
-        params = self._params(settings)
-        answer = Answer(self.model_name, params.max_tokens, streams, tools.get("parallel_tool_calls", True))
-        return self._format().chat(messages, **tools), params, answer
+        options = self._options(settings)
+        answer = Answer(
+            self.model_name, options["sampling_params"].max_tokens, streams, tools.get("parallel_tool_calls", True)
+        )
+        return self._format().chat(messages, **tools), options, answer
 
 
 def _as_counted(prompt_args: dict[str, Any]) -> dict[str, Any]:
