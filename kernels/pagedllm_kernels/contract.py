@@ -227,7 +227,7 @@ class Kernels(Protocol):
         """`x @ weight.T + bias` for `x` of `[..., depth]`, in its dtype, which may differ from the weight's.
 
         If it is `invariant`, a row's bits do not depend on the other rows, or on how many there are.
-        `adapters` is contiguous int32, with a number for each row. Without it, every row has the number zero.
+        `adapters` is contiguous int32, with a small number for each row, not negative. Without it, all are zero.
         """
 
     def expert_linear(self, x: Tensor, choices: Tensor, part: Experts) -> Tensor:

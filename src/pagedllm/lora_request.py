@@ -3,11 +3,17 @@
 import os
 from dataclasses import dataclass
 
+from pagedllm.checks import require
+
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """As in vLLM. `lora_path` is a folder that PEFT has saved, or a hub id."""
+    """As in vLLM. `lora_path` is a folder that PEFT has saved, or a hub id. The name and the id are only labels."""
 
     lora_name: str
     lora_int_id: int
     lora_path: str | os.PathLike[str]
+
+    def __post_init__(self) -> None:
+        named = isinstance(self.lora_path, str | os.PathLike) and self.lora_path != ""
+        require(named, "lora_path", "a folder or a hub id", self.lora_path)

@@ -49,6 +49,10 @@ class Options:
     batch_invariant: bool | None = None
     per_token_hooks: bool = False
     speculative_config: Mapping[str, Any] | None = field(default_factory=lambda: {"method": "ngram"})
+    enable_lora: bool | None = None
+    max_loras: int | None = None
+    max_lora_rank: int | None = None
+    max_cpu_loras: int | None = None
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
 
@@ -69,8 +73,16 @@ class Options:
         )
         for name in ("enable_prefix_caching", "enforce_eager", "per_token_hooks"):
             require(isinstance(getattr(self, name), bool), name, "True or False", getattr(self, name))
-        invariant = self.batch_invariant
-        require(isinstance(invariant, bool | None), "batch_invariant", "True, False or None", invariant)
+        for name in ("batch_invariant", "enable_lora"):
+            require(isinstance(getattr(self, name), bool | None), name, "True, False or None", getattr(self, name))
+        require_integer("max_loras", self.max_loras, 1, optional=True)
+        require_integer("max_lora_rank", self.max_lora_rank, 1, optional=True)
+        require_integer("max_cpu_loras", self.max_cpu_loras, self.max_loras or 1, optional=True)
+        if self.enable_lora and self.ranks > 1:
+            raise InvalidRequestError(
+                "enable_lora cannot be combined with tensor_parallel_size or pipeline_parallel_size. Merge the "
+                "adapter into the weights, and save that model."
+            )
         if self.speculation is not None:
             object.__setattr__(
                 self, "speculative_config", dict(self.speculative_config or {})
@@ -79,7 +91,12 @@ class Options:
     @property
     def for_shadow(self) -> tuple[object, ...]:
         """Those that decide how the model is attached."""
-        return self.per_token_hooks, self.batch_invariant, self.kv_cache_dtype, self.block_size
+        slots = self.enable_lora, self.max_loras, self.max_lora_rank
+        return self.per_token_hooks, self.batch_invariant, self.kv_cache_dtype, self.block_size, slots
+
+    def lora_slots(self, on_gpu: bool) -> int:
+        """On a CPU an empty one costs nothing."""
+        return self.max_loras or (4 if on_gpu else 16)
 
     def step_tokens(self, on_gpu: bool) -> int:
         """By default, enough to keep the device busy; more would only stall the requests that are decoding."""

@@ -158,12 +158,12 @@ def test_a_patch_that_the_kernels_would_skip_is_refused(patch):
         model.generate(**CALL, backend="paged")
 
 
-@pytest.mark.parametrize("more", [{}, {"output_attentions": True}, {"cache_salt": ""}], ids=str)
+@pytest.mark.parametrize("more", [{"output_attentions": True}, {"cache_salt": ""}], ids=str)
 def test_a_refused_call_with_adapter_names_leaves_no_hook(more):
     config = peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
     model = peft.get_peft_model(tiny.model(), config).eval()
     expected = model.generate(**CALL)
-    with pytest.raises(pagedllm.PagedLLMError, match=next(iter(more), "adapter_names")):
+    with pytest.raises(pagedllm.PagedLLMError, match=next(iter(more))):
         model.generate(**CALL, adapter_names=["__base__"] * 3, backend="paged", **more)
     assert not any(module._forward_pre_hooks for module in model.modules())
     assert torch.equal(model.generate(**CALL), expected)

@@ -10,13 +10,13 @@ from pagedllm_kernels.cpu.holding import Weights
 from pagedllm_kernels.cpu.launches import Launches, Variable
 from pagedllm_kernels.cpu.lowering import Lowering
 from pagedllm_kernels.cpu.prefixes import Plan
-from pagedllm_kernels.program import Context, Program, tensors_of
+from pagedllm_kernels.program import Context, Product, Program, Step, tensors_of
 
 
 class Decoder:
     def __init__(self, program: Program, invariant: bool = False) -> None:
         self._program = program  # its kernels are always invariant
-        self._weights = Weights(tensors_of(program))
+        self._weights = Weights(tensors_of(tuple(map(_without_adapters, program.steps))))
         self._lowerings: dict[object, Lowering] = {}
 
     def pays(self, hidden: Tensor) -> bool:
@@ -32,8 +32,9 @@ class Decoder:
         variables = np.zeros(lowering.variables, np.int64)
         own = torch.empty(threads * lowering.own_bytes, dtype=torch.uint8, device="cpu")
         given = [variables.ctypes.data, tokens, threads, own.data_ptr(), lowering.own_bytes]
-        given.append(0 if context.adapters is None else context.adapters.data_ptr())
         given += batch.query_starts.data_ptr(), batch.table_rows.data_ptr(), len(batch.table_rows)
+        _adapters, grouping = lowering.sites.group(context.adapters, tokens)
+        given += grouping
         layouts = {id(layout): layout for layout in context.layouts}
         plans = {key: Plan(layout.batch, tokens, *lowering.largest) for key, layout in layouts.items()}
         for (keys, values), layout in zip(context.caches, context.layouts, strict=True):
@@ -62,3 +63,10 @@ class Decoder:
                 rows(variable, value.width).copy_(result)
         outputs = zip(lowering.outputs, self._program.outputs, strict=True)
         return [rows(variable, value.width).to(value.dtype, copy=True) for variable, value in outputs]
+
+
+def _without_adapters(step: Step) -> Step:
+    """Theirs are looked up only in a step that uses them."""
+    if not isinstance(step, Product):
+        return step
+    return step._replace(parts=tuple(part._replace(adapters=()) for part in step.parts))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pagedllm_kernels.cpu import rowwise
+from pagedllm_kernels.cpu.adapter_rows import Grouping, Sites
 from pagedllm_kernels.cpu.attention import Scoring, attention_ops
 from pagedllm_kernels.cpu.cache import Shape, write_kv_op
 from pagedllm_kernels.cpu.experts import expert_stages
@@ -32,8 +33,8 @@ from pagedllm_kernels.program import (
 )
 
 # The first variables. Each attention's cache, slots and plan follow, and then each weight.
-FIXED, FOR_AN_ATTENTION = 9, 3 + Plan.SIZE
-_VARIABLES, _TOKENS, _THREADS, _OWN, _OWN_BYTES, _ADAPTERS, _STARTS, _SEATS, _REQUESTS = map(Variable, range(FIXED))
+FIXED, FOR_AN_ATTENTION = 11, 3 + Plan.SIZE
+_VARIABLES, _TOKENS, _THREADS, _OWN, _OWN_BYTES, _STARTS, _SEATS, _REQUESTS, *_GROUPING = map(Variable, range(FIXED))
 
 
 class Break(NamedTuple):
@@ -51,6 +52,7 @@ class Lowering:
         self._weights = {id(weight): Variable(first_weight + index) for index, weight in enumerate(weights)}
         self.variables = first_weight + len(weights)
         self.space = Workspace(self._new_variable)
+        self.sites = Sites(Grouping(*_GROUPING))
         self.states: dict[StateName, Variable] = {}
         self.widened: list[tuple[Variable, Tensor]] = []  # small weights that a kernel takes in fp32 only
         self._shapes: list[Shape] = []
@@ -70,6 +72,7 @@ class Lowering:
             ]
             for variable in self._borrowed:
                 self.space.give_back(variable)
+        self.sites.close()
         self.outputs = [self._places[value] for value in program.outputs]
         self.own_bytes = max((each.own_bytes for each in self.instructions), default=0)
         self.pieces = list(_pieces(stages))
@@ -99,7 +102,7 @@ class Lowering:
                 self.instructions.append(code := Instructions(ops, self._places, self._weight))
                 return [[Op(rowwise.kernel(), (0, code.address, code.count, _VARIABLES, _TOKENS, _OWN, _OWN_BYTES))]]
             case Product(_, x, parts):
-                return linear_stages(parts, given[0], x.dtype, places, _TOKENS, _THREADS, _ADAPTERS, *common)
+                return linear_stages(parts, given[0], x.dtype, places, _TOKENS, _THREADS, self.sites, *common)
             case ExpertProduct(_, x, choices, part):
                 operands = given[0], x.dtype, x.width, given[1], choices.width
                 return expert_stages(part, *operands, places[0], _TOKENS, _THREADS, *common)

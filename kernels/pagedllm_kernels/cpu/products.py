@@ -1,12 +1,13 @@
 """A linear layer of any kind, as stages of a program."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
 
-from pagedllm_kernels.contract import Linear
-from pagedllm_kernels.cpu.adapters import adapter_op
+from pagedllm_kernels.contract import Adapter, Linear
+from pagedllm_kernels.cpu.adapter_rows import Sites
+from pagedllm_kernels.cpu.adapters import adapter_ops
 from pagedllm_kernels.cpu.amx import amx_op
 from pagedllm_kernels.cpu.dots import dot_op, pair_op
 from pagedllm_kernels.cpu.launches import Argument, Op
@@ -23,26 +24,18 @@ def linear_stages(
     outs: Sequence[Argument],
     rows: Argument,
     threads: Argument,
-    adapters: Argument,
+    sites: Sites,
     place: Place,
     space: Space,
 ) -> list[list[Op]]:
-    """Plain fp32 `x`, which stock holds in `dtype`, through each of `parts`, into plain fp32 `outs`.
-
-    `adapters` has each row's number, or is 0.
-    """
+    """Plain fp32 `x`, which stock holds in `dtype`, through each of `parts`, into plain fp32 `outs`."""
     downs: list[Op] = []
-    ups: list[list[Op]] = []
+    ups: dict[int, list[Op]] = defaultdict(list)
     for part, out in zip(parts, outs, strict=True):
-        # Adapters with one number take turns. Those with different numbers write different rows.
-        earlier: Counter[int] = Counter()
-        for adapter in part.adapters:
-            low = space(len(adapter.down))
-            downs.append(dot_op(Linear(adapter.down, None), x, low, rows, threads, place))
-            if (turn := earlier[adapter.number]) == len(ups):
-                ups.append([])
-            ups[turn].append(adapter_op(adapter, low, out, rows, adapters, part.bias, place))
-            earlier[adapter.number] += 1
+        for (turn, *_), adapters in _by_turn(part).items():
+            down, up = adapter_ops(part, adapters, x, out, sites, place, space)
+            downs.append(down)
+            ups[turn].append(up)
     units, depth = [pair_unit(part, dtype) for part in parts], parts[0].shape[1]
     packed = {unit: space(depth // 2, OVERRUN) for unit in dict.fromkeys(units) if unit}
     bases = [
@@ -50,7 +43,17 @@ def linear_stages(
         for part, unit, out in zip(parts, units, outs, strict=True)
     ]
     # The narrow products have few tasks, so they go first, while the other threads start on the wide ones.
-    return [[pack_op(unit, x, target, rows, depth) for unit, target in packed.items()], downs + bases, *ups]
+    return [[pack_op(unit, x, target, rows, depth) for unit, target in packed.items()], downs + bases, *ups.values()]
+
+
+def _by_turn(part: Linear) -> dict[tuple[int, torch.dtype, torch.dtype], list[Adapter]]:
+    """Adapters with one number take turns. Those with different numbers write different rows."""
+    earlier: Counter[int] = Counter()
+    found = defaultdict(list)
+    for adapter in part.adapters:
+        found[earlier[adapter.number], adapter.down.dtype, adapter.up.dtype].append(adapter)
+        earlier[adapter.number] += 1
+    return found
 
 
 def pair_unit(part: Linear, dtype: torch.dtype) -> PairUnit | None:

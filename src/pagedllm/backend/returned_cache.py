@@ -1,5 +1,6 @@
 """The cache in a result of `generate`, where it is too large to copy from the pages unasked, or cannot be."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ class ReturnedCache(DynamicCache):
     def __init__(self, model: Any, history: History, paged: Any, state: changes.State | None) -> None:
         """`state` is the model's when the call began."""
         weights = Weights(state.tensors if state else [], paged.kernels, paged.device)
-        self._pending = (model, history, paged.autocast, state, weights, weights.checksums())
+        self._pending = (model, history, paged.autocast, paged.roster, state, weights, weights.checksums())
 
     def __getattr__(self, name: str) -> Any:
         self._fill()
@@ -32,10 +33,13 @@ class ReturnedCache(DynamicCache):
 
     @without_gradients
     def _fill(self) -> None:
-        model, history, autocast, state, weights, checksums = self._pending
+        model, history, autocast, roster, state, weights, checksums = self._pending
         precision = torch.autocast(model.device.type, autocast, enabled=autocast is not None)
         with precision:
-            if changes.inspect(model) != state or weights.checksums() != checksums:
+            now = changes.inspect(model)
+            if state is not None and not roster.objection:
+                now = replace(now, selection=state.selection)  # each row gets its own again
+            if now != state or weights.checksums() != checksums:
                 raise UnsupportedError(
                     'The cache that backend="paged" returns is computed on first use, but the model or its adapter has '
                     "changed since the call. Read the cache before the change."
@@ -52,6 +56,8 @@ class ReturnedCache(DynamicCache):
         embedded = 0 if history.embeddings is None else history.embeddings.shape[1]
         shadow: Any = make_shadow(model)
         rope.detach(shadow)
+        if not roster.objection:
+            roster.pin(shadow, [history.sources[origin].adapter.number for origin in history.origins])
         cache = DynamicCache(config=model.config.get_text_config(decoder=True))
         for start, end, inputs in (
             (0, embedded, {"inputs_embeds": history.embeddings}),

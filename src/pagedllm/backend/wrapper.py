@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import GenerationMixin
 
-from pagedllm.backend import choice, facade, pipelines
+from pagedllm.backend import adapters, choice, facade, pipelines
 from pagedllm.backend.free_running import FreeRun
 from pagedllm.checks import require_salt
 from pagedllm.errors import LimitError, UnsupportedError
@@ -41,9 +41,10 @@ def install() -> None:
         if backend != "transformers":
             given = signature.bind(self, *args, **kwargs).arguments
             del given["self"]
+            given = {**given.pop("kwargs", {}), **given}
             try:
-                started = facade.start(
-                    stock, self, {**given.pop("kwargs", {}), **given}, cache_salt, submit_only=ticket is not None
+                started = adapters.during(
+                    self, given, lambda: facade.start(stock, self, given, cache_salt, submit_only=ticket is not None)
                 )
             except facade.StartedError as late:
                 raise late.args[0] from None

@@ -2,6 +2,7 @@
 
 import time
 
+from pagedllm.engine.adapter_turns import AdapterTurns
 from pagedllm.engine.counters import Counters
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.parked import Parked
@@ -33,6 +34,7 @@ class Admission:
             return
         in_progress = {self._tables.key_in_progress(request) for request in self._running}
         admitted: list[Request] = []
+        turns = AdapterTurns(self._running)
         for free, request in zip(range(seats, 0, -1), self._waiting, strict=False):
             # The callers of parked requests will be back at once, unless they have stalled.
             reserved = free <= min(len(self._parked), self._max_requests // 2) and not request.continues
@@ -41,6 +43,8 @@ class Admission:
                 break
             if not step.room_for(request):
                 break
+            if not turns.take(request):
+                continue
             if not self._fork(request):
                 prefix, next_key = self._tables.find_prefix(request)
                 if next_key is not None and next_key in in_progress:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -15,11 +16,13 @@ from pagedllm.distributed.peers import PeerHost, Peers
 from pagedllm.engine.counters import Counters
 from pagedllm.engine.drafts import Drafts
 from pagedllm.engine.engine import Engine
+from pagedllm.engine.lora_library import LoraLibrary, roster_of
 from pagedllm.engine.shadows import Verdict, judge
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.interrupts import holding
 from pagedllm.lora_request import LoRARequest
 from pagedllm.models import changes
+from pagedllm.models.adapters import selection
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import AGAIN, Probe
 from pagedllm.models.readers import dora
@@ -60,6 +63,8 @@ class Attachment:
         self._engine: Engine | None = None
         self._verdict: Verdict | None = None
         self._drafts = Drafts()
+        self.library = LoraLibrary()
+        self._ranks: dict[str, int] = {}  # the highest that loaded adapters have had, by the linear's name
         self._look: _Look | None = None
         self._checksums: object = None  # of private weights
         self.state: changes.State | None = None  # the model's, when the engine was made
@@ -68,10 +73,17 @@ class Attachment:
         """The engine for the model as it is now. One that this replaces finishes its requests, and goes.
 
         Looking for changes takes a while, so one look serves all the calls that were `asked` before it began.
+        It has room for all of `loras`.
         """
         self._drop_lapsed_word()
         since = now() if asked is None else asked
-        return holding(self._lock, lambda: self._just_inspected(model, since) or self._inspect(model))
+        engine = holding(self._lock, lambda: self._just_inspected(model, since) or self._inspect(model))
+        ranks: dict[str, int] = {}
+        for lora in dict.fromkeys(loras):
+            found, slots = self.library.get(model, engine, lora), roster_of(engine).slots
+            if slots is None or not slots.fit(found):
+                ranks |= {name: max(len(each.down), ranks.get(name, 0)) for name, each in found.factors.items()}
+        return holding(self._lock, lambda: self._widen(model, ranks)) if ranks else engine
 
     def identity(self, model: Any) -> object:
         """A value that is the same in any process for the same model, and differs for another or an edited one."""
@@ -121,8 +133,21 @@ class Attachment:
 
     def _let_go(self) -> Engine | None:
         engine, self._verdict, self._drafts = self._engine, None, Drafts()
+        self.library, self._ranks = LoraLibrary(), {}
         self._retire_engine()
         return engine
+
+    def _widen(self, model: Any, ranks: dict[str, int]) -> Engine:
+        """Another thread may have done so already."""
+        before = self._ranks
+        if not (wider := {name: rank for name, rank in ranks.items() if rank > before.get(name, 0)}):
+            return self._inspect(model)
+        self._verdict, self._ranks = None, before | wider
+        try:
+            return self._inspect(model)
+        except BaseException:
+            self._verdict, self._ranks = None, before  # or every later call would fail for this one's sake
+            raise
 
     def _just_inspected(self, model: Any, asked: int) -> Engine | None:
         engine, look = self._engine, self._look
@@ -133,11 +158,13 @@ class Attachment:
 
     def _inspect(self, model: Any, retries: int = 1) -> Engine:
         look, self._look = _Look(now(), self._setting(model)), None
-        state = changes.inspect(model)
+        state = self._state_of(model)
         rebuild = self._verdict is None or not self._verdict.holds_for(state, self.options)
         restart = self._is_outdated(state)
         if self.peers is not None:
             rebuild, restart = self._agree(self.peers, rebuild, restart)
+        # Two engines cannot share slots, and the old one may still have requests.
+        rebuild |= restart and self._engine is not None and roster_of(self._engine).slots is not None
         if rebuild or restart:
             self._retire_engine()  # first, so that its pool does not count against the next one
         paged = self._shadow(model, state, rebuild)
@@ -152,6 +179,13 @@ class Attachment:
         if steady and not paged.needs_trials:
             self._look = look
         return self._engine
+
+    def _state_of(self, model: Any) -> changes.State:
+        """Another thread's switch of adapters, caught halfway, is no reason to rebuild."""
+        state = changes.inspect(model)
+        if self._engine is None or not (known := roster_of(self._engine).numbers) or state.selection in known:
+            return state
+        return replace(state, selection=selection.settled(selection.layers_of(model), known))
 
     def _setting(self, model: Any) -> object:
         return changes.autocast_dtype(model.device), self.options
@@ -179,7 +213,7 @@ class Attachment:
         if rebuild and self._verdict is not None and self._verdict.model is not None:
             self._verdict = None  # it may hold the last references to weights that have been replaced
         if rebuild or (verdict := self._verdict) is None:
-            self._verdict = verdict = judge(model, state, self.options, self._verdict)
+            self._verdict = verdict = judge(model, state, self.options, self._verdict, self._ranks)
             if verdict.model is not None and self.peers is None and (ranks := tensor_parallel_ranks(model)):
                 self.peers = Peers(ranks)
             if verdict.model is not None and verdict.model.runs_user_code:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -25,6 +25,8 @@ class Constraint(Protocol):
 class AdapterChoice(NamedTuple):
     key: bytes = b""  # pages are shared only among requests with the same
     number: int = 0  # that the kernels know it by
+    # One that we load gets its number at each admission. This is given those in use, and says `None` if none is free.
+    take: Callable[[Collection[int]], int | None] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,32 +8,35 @@ from typing import Any
 import pagedllm_kernels
 from pagedllm.errors import UnsupportedError
 from pagedllm.models import attention, columns, ladder, latent, placement, positions, rope, stages
+from pagedllm.models.adapters import roster
+from pagedllm.models.adapters.slots import Room
 from pagedllm.models.changes import autocast_dtype
 from pagedllm.models.fusion import Fusion
 from pagedllm.models.modes import without_gradients
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import FIRST, Probe
 from pagedllm.models.shadow import make_shadow
-from pagedllm.models.support import check_model, refuse
+from pagedllm.models.shards import Shard
+from pagedllm.models.support import check_model, refuse, tensor_parallel_ranks
 from pagedllm.models.survey import Survey, survey
 from pagedllm.options import Options
 from pagedllm.paging import Paging
 
 
 @without_gradients
-def attach(model: Any, options: Options, keeps_all: bool = False) -> PagedModel:
+def attach(model: Any, options: Options, keeps_all: bool = False, room: Room | None = None) -> PagedModel:
     """Build and probe the shadow of `model`, for this thread's autocast setting.
 
-    If it `keeps_all`, its windows give no page back.
+    If it `keeps_all`, its windows give no page back. With `room`, each row may have adapters of its own.
     """
     with stages.sharing_logits(model):
-        paged = _probed(model, options)
+        paged = _probed(model, options, room)
     columns.install(paged.shadow)
     # The stages of a pipeline have the same tables, and none knows the others' layers.
     return _placed(paged, options.kv_cache_dtype != "auto", by_window=not keeps_all and paged.stages == 1)
 
 
-def _probed(model: Any, options: Options) -> PagedModel:
+def _probed(model: Any, options: Options, room: Room | None) -> PagedModel:
     check_model(model)
     _check_code(model, code := survey(model), options)
     kernels = pagedllm_kernels.for_device(model.device)
@@ -41,8 +44,11 @@ def _probed(model: Any, options: Options) -> PagedModel:
     attention.register()
     config = model.config.get_text_config(decoder=True)
     trained = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    split = links is not None or tensor_parallel_ranks(model) or any(isinstance(x, Shard) for x in model.modules())
+    adapters = roster.FIXED if room is None else roster.SPLIT if split else roster.make(model, room)
     paged = PagedModel(
-        shadow=plain_shadow(model),
+        shadow=plain_shadow(model, adapters),
+        roster=adapters,
         kernels=pagedllm_kernels.reference,
         kernels_name=ladder.name_of(pagedllm_kernels.reference),
         device=model.device,
@@ -58,12 +64,12 @@ def _probed(model: Any, options: Options) -> PagedModel:
         fusable=not code.functions,
         stages=1 if links is None else links.stages,
         has_head=links is None or links.is_last,
-        paging=Paging(rope=next(iter(rope.by_length(config)), None)),
+        paging=Paging(rope=next(iter(rope.by_length(config)), None), adapted=bool(adapters.sites)),
     )
     # On the reference kernels, so that no model is refused for a fault of the faster ones.
     probe = Probe(model, paged)
     paged = probe.discover(paged)
-    new_shadow, tried = functools.partial(plain_shadow, model), paged.needs_trials or code.remote
+    new_shadow, tried = functools.partial(plain_shadow, model, adapters), paged.needs_trials or code.remote
     fusion = Fusion(paged, new_shadow)
     # The trial's tolerance would hide a slight mixing, above all in half precision. A stage sees only its own layers.
     if not options.per_token_hooks and links is None:
@@ -99,9 +105,10 @@ def _check_code(model: Any, code: Survey, options: Options) -> None:
         )
 
 
-def plain_shadow(model: Any) -> Any:
+def plain_shadow(model: Any, adapters: roster.Roster = roster.FIXED) -> Any:
     """One whose attention is the step's, and whose layers run their own code."""
     shadow = make_shadow(model, attention.NAME)
+    adapters.install(shadow)
     latent.install(shadow)
     positions.install(shadow)
     if rope.by_length(model.config.get_text_config(decoder=True)) and not rope.install(shadow):

@@ -94,6 +94,7 @@ class Step:
         self._layouts = {(layout.slots.device, table): layout for table, layout in enumerate(row.layouts)}
         self._padding = row.layouts[0].slots < 0 if row.padded else None
         self.waiting: list[Any] = []  # the arguments of fused layers that have yet to run
+        self.adapters = row.adapters  # of the tokens that a module is being given
         self.fuses = True  # otherwise the layers run their own code
 
     def take(self, count: int) -> tuple[list[Layout], Sequence[LayerCache]]:
@@ -118,8 +119,8 @@ class Step:
 
     def context(self, attentions: int, device: torch.device) -> Context:
         """For a program that makes the next so many calls of attention."""
-        states = self.past.states
-        return Context(*self.take(attentions), self._layout(device, 0), lambda name: states[name[0]][name[1]])
+        states, adapters = self.past.states, None if self.adapters is None else self.adapters.to(device)
+        return Context(*self.take(attentions), self._layout(device, 0), lambda name: states[name[0]][name[1]], adapters)
 
     def cleared(self, output: Tensor) -> Tensor:
         """The kernels leave junk in rows of padding, and a quantised layer may take one scale from all its rows."""

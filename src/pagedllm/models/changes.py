@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from pagedllm.models import patches, private_names, quantised, rope, shadow, user_code
+from pagedllm.models.adapters import selection
+from pagedllm.models.adapters.selection import Selection
 
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype})
 _SKIPPED = frozenset(vars(nn.Module())) | private_names.INCIDENTAL_ATTRIBUTES | {"_compiled_call_impl"}
@@ -20,7 +22,8 @@ _SKIPPED |= {"rope_deltas"}  # Qwen's multimodal models set it in every stock ca
 
 @dataclass(frozen=True)
 class State:
-    modules: dict[int, list[object]]  # all that a shadow copies of each
+    modules: dict[int, list[object]]  # all that a shadow copies of each, but for the selection
+    selection: Selection
     surroundings: list[object]  # autocast, the configs, and the functions that the modules call
     addresses: list[int]  # which a CUDA graph holds
     tensors: list[Tensor] = field(compare=False)
@@ -40,20 +43,23 @@ def inspect(model: Any) -> State:
     functions = patches.functions_of(model, modules)
     surroundings: list[object] = [autocast_dtype(model.device), describer.configs(), functions]
     tensors = list(describer.tensors.values())
-    return State(described, surroundings, [part.data_ptr() for part in quantised.plain_tensors(tensors)], tensors)
+    addresses = [part.data_ptr() for part in quantised.plain_tensors(tensors)]
+    return State(described, frozenset(describer.active.items()), surroundings, addresses, tensors)
 
 
 @contextmanager
-def comparing_shadows(state: State) -> Iterator[list[type]]:
-    """Yields a list, which gains an item whenever a shadow copies a module that is not as `state` has it.
+def comparing_shadows(state: State) -> Iterator[set[str]]:
+    """Yields a set, which gains "modules" or "selection" when a shadow copies one that is not as `state` has it.
 
     Inspecting the model before and after would miss a change that another thread makes and undoes in between.
     """
-    differing: list[type] = []
+    differing, active = set[str](), dict(state.selection)
 
     def compare(module: nn.Module, attributes: Mapping[str, Any]) -> None:
-        if _Describer().module(module, attributes) != state.modules.get(id(module)):
-            differing.append(type(module))
+        if (describer := _Describer()).module(module, attributes) != state.modules.get(id(module)):
+            differing.add("modules")
+        if describer.active.get(id(module)) != active.get(id(module)):
+            differing.add("selection")
 
     token = shadow.on_copy.set(compare)
     try:
@@ -84,6 +90,7 @@ class _Describer:
 
     def __init__(self) -> None:
         self.tensors: dict[int, Tensor] = {}
+        self.active: dict[int, tuple[str, ...]] = {}
         self._configs: list[Any] = []
 
     def module(self, module: nn.Module, attributes: Mapping[str, Any]) -> list[object]:
@@ -93,6 +100,10 @@ class _Describer:
         if "rope_type" in names and (scratch := rope.scratch(module)):
             names, buffers = names - scratch, {name: x for name, x in buffers.items() if name not in scratch}
             found += [buffer.tolist() for buffer in buffers.values()]  # the shadow has its own copy of these
+        if "lora_A" in children and selection.is_layer(module):
+            names -= selection.ATTRIBUTES
+            if active := selection.active(attributes):
+                self.active[id(module)] = active
         for name in sorted(names):
             value = attributes[name]
             found += (name, value if type(value) in _PLAIN else self._value(value))

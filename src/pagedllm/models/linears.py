@@ -1,5 +1,6 @@
 """Giving a shadow's linear layers to the kernels, whichever library holds their weights."""
 
+import copy
 import functools
 from collections.abc import Collection
 from typing import Any
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from pagedllm.models import peft_hooks
+from pagedllm.models.adapters import selection
+from pagedllm.models.adapters.own_code import Adapted, numbers_for
 from pagedllm.models.readers import bitsandbytes, compressed_tensors, dense, peft, torchao
 from pagedllm.models.readers.common import Reading
 from pagedllm.models.user_code import forward_slot, hooks, is_plain_or_placed
-from pagedllm_kernels import Kernels, Linear
+from pagedllm_kernels import Adapter, Kernels, Linear
 
 
 def read(module: nn.Module) -> Linear | None:
@@ -26,6 +29,16 @@ def install(shadow: nn.Module, kernels: Kernels, invariant: bool) -> None:
     _install(shadow, kernels, invariant, {wrapper.get_base_layer() for wrapper in peft_hooks.swappers(shadow)})
 
 
+def adapt(module: Any, adapters: tuple[Adapter, ...], in_head: bool) -> None:
+    """Give a shadow's linear these, for the rows with their numbers, in place of any that PEFT would apply."""
+    slot, wraps = forward_slot(module), selection.is_layer(module)
+    # Of a copy, since a cycle would keep the weights alive after the model is deleted.
+    base = module.base_layer if wraps else getattr(copy.copy(module), slot)
+    if (reading := _read(module.base_layer if wraps else module)) is not None:
+        reading = reading._replace(part=reading.part._replace(adapters=adapters), by_row=True, in_head=in_head)
+    vars(module)[slot] = Adapted(base, adapters, in_head, reading, is_plain_or_placed(module))
+
+
 def _install(module: nn.Module, kernels: Kernels, invariant: bool, swapped: Collection[nn.Module]) -> None:
     if module not in swapped and (reading := _read(module)) is not None:
         vars(module)[forward_slot(module)] = functools.partial(_linear, kernels, reading, invariant)
@@ -38,6 +51,8 @@ def _read(module: Any) -> Reading | None:
     installed = vars(module).get(forward_slot(module))
     if isinstance(installed, functools.partial) and installed.func is _linear:
         return None if hooks(module) else installed.args[1]
+    if isinstance(installed, Adapted):
+        return None if hooks(module) else installed.reading
     if not is_plain_or_placed(module):
         return None
     base = dense.read(module) or torchao.read(module) or bitsandbytes.read(module) or compressed_tensors.read(module)
@@ -49,4 +64,4 @@ def _linear(kernels: Kernels, reading: Reading, invariant: bool, *args: Tensor, 
     device = x.device.type
     if reading.autocasts and torch.is_autocast_enabled(device):
         x = x.to(torch.get_autocast_dtype(device))
-    return kernels.linear(x, reading.part, invariant)
+    return kernels.linear(x, reading.part, invariant, numbers_for(x, reading.in_head) if reading.by_row else None)

@@ -103,8 +103,10 @@ def _mix(mixer: Mixer, forward: Any, *arguments: Any, **named: Any) -> Any:
     if step.row.padded:
         seats = seats.where(slots >= 0, len(states[0]) - 1)
     sizes = [count * length for count, length in step.row.runs]
-    outputs = []
-    for rows, owners in zip(hidden.split(sizes), seats.split([count for count, _ in step.row.runs]), strict=True):
+    outputs, counts = [], [count for count, _ in step.row.runs]
+    adapters = [None] * len(sizes) if step.adapters is None else step.adapters.split(sizes)
+    for rows, owners, numbers in zip(hidden.split(sizes), seats.split(counts), adapters, strict=True):
+        step.adapters = numbers
         owners = owners.to(states[0].device)
         given[first] = rows.unflatten(0, (len(owners), -1))
         given[mixer.place] = cache = cache_of(mixer, [state.index_select(0, owners) for state in states])
@@ -112,6 +114,7 @@ def _mix(mixer: Mixer, forward: Any, *arguments: Any, **named: Any) -> Any:
         for spec, state in zip(mixer.states, states, strict=True):
             state.index_copy_(0, owners, getattr(cache.layers[spec.layer], spec.kind)[spec.number])
         outputs.append(output if isinstance(output, tuple) else (output,))
+    step.adapters = step.row.adapters
     joined = tuple(
         None if parts[0] is None else step.cleared(torch.cat([part.flatten(0, 1) for part in parts]))[None]
         for parts in zip(*outputs, strict=True)

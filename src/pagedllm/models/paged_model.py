@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from pagedllm.devices import is_gpu
 from pagedllm.models import columns
+from pagedllm.models.adapters.roster import FIXED, Roster
 from pagedllm.models.attention import LayerSpec, PackedRow, Past, Step, running
 from pagedllm.models.mixers import Mixer
 from pagedllm.models.placement import Placement
@@ -49,6 +50,7 @@ class PagedModel(ModelFacts):
     layers: Sequence[LayerSpec]
     mixers: Sequence[Mixer] = ()
     placement: Placement = field(default_factory=lambda: Placement([], [], (), ()))
+    roster: Roster = FIXED
     hidden_size: int
     keeps_logits: bool  # its forward takes logits_to_keep
     needs_trials: bool = False  # it runs the user's code, for which nobody has vouched

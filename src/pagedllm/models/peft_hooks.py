@@ -2,21 +2,49 @@
 
 import functools
 import gc
+import sys
+import threading
+import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from pagedllm.errors import UnsupportedError
 from pagedllm.interrupts import Result
-from pagedllm.models.user_code import from_library
+from pagedllm.models.adapters import selection
+from pagedllm.models.user_code import from_library, passes_adapter_names
 
 _ARGUMENTS = {"adapter_names", "alora_offsets"}
 
 
-def names_adapters(model: nn.Module) -> bool:
-    return any("adapter_names" in module._forward_pre_hooks[key].keywords for module, key in _found(model))
+def adapter_names(model: nn.Module) -> Sequence[str] | None:
+    """Those of this thread's call. PEFT has repeated them for `num_beams`."""
+    if not (before := _names_by_hook(model)):
+        return None
+    if _is_called_elsewhere(model):
+        raise UnsupportedError(
+            "Another thread is calling this model, and one of the two calls has adapter_names. PEFT keeps those on the "
+            "model, where nothing says whose they are. Put the rows in one call, or use LLM with lora_request."
+        )
+    # Any that are gone were another thread's. Of several, the last wins, as on stock.
+    lasting = before.keys() & _names_by_hook(model).keys()
+    return before[max(lasting)] if lasting else None
+
+
+def _names_by_hook(model: nn.Module) -> dict[int, Sequence[str]]:
+    hooks = (pair for _, module in selection.walk(model) for pair in list(module._forward_pre_hooks.items()))
+    return {key: hook.keywords["adapter_names"] for key, hook in hooks if passes_adapter_names(hook)}
+
+
+def _is_called_elsewhere(model: nn.Module) -> bool:
+    tops = (top for thread, top in sys._current_frames().items() if thread != threading.get_ident())
+    frames = (frame for top in tops for frame, _ in traceback.walk_stack(top))
+    calls = (frame for frame in frames if frame.f_code.co_name in ("generate", "forward"))
+    owners = (frame.f_locals.get("self") for frame in calls if frame.f_globals.get("__name__") == "peft.peft_model")
+    return any(owner is not None and model in owner.modules() for owner in owners)
 
 
 def swappers(model: nn.Module) -> list[Any]:

@@ -15,6 +15,7 @@ from pagedllm.devices import is_gpu
 from pagedllm.errors import UnsupportedError
 from pagedllm.interrupts import Result
 from pagedllm.models import mixers, quantised, rope
+from pagedllm.models.adapters import selection
 from pagedllm.models.attention import PackedRow, Past
 from pagedllm.models.modes import without_gradients
 from pagedllm.models.paged_model import PagedModel
@@ -59,12 +60,23 @@ class Probe:
         length = min(length, threshold, paged.max_positions or threshold) if thorough else length
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(paged.vocab_size, (count, length), generator=generator, device="cpu").to(paged.device)
-        self._rows = [_row(tokens, spans) for spans in _spans(count, length, thorough)]
+        # Every other sequence of a brief trial has no adapter, which shows that rows get their own.
+        roster = paged.roster
+        active = roster.numbers.get(selection.of(selection.layers_of(model)), 0) if roster.sites else 0
+        numbers = [active * (thorough or not sequence % 2) for sequence in range(count)]
+        self._rows = [
+            _row(tokens, spans, numbers if roster.sites else None) for spans in _spans(count, length, thorough)
+        ]
         # A shadow here too: the model itself may be in train mode, and must stay so.
         with self._trial(), paged.precision():
             stock = make_shadow(model)
             rope.detach(stock)
-            self._expected = _stock_logits(stock, tokens, _DECODED if thorough else 0)
+            logits = {}
+            for number in dict.fromkeys(numbers):
+                if roster.sites:
+                    roster.pin(stock, [number])
+                logits[number] = _stock_logits(stock, tokens, _DECODED if thorough else 0)
+            self._expected = [logits[number][sequence] for sequence, number in enumerate(numbers)]
 
     @without_gradients
     def discover(self, paged: PagedModel) -> PagedModel:
@@ -293,7 +305,7 @@ def row_of_prompt(length: int, device: torch.device) -> PackedRow:
     return _row(torch.arange(1, length + 1, device=device)[None], {0: (0, length)})
 
 
-def _row(tokens: Tensor, spans: Spans) -> PackedRow:
+def _row(tokens: Tensor, spans: Spans, numbers: list[int] | None = None) -> PackedRow:
     def tensor(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=tokens.device)
 
@@ -305,4 +317,5 @@ def _row(tokens: Tensor, spans: Spans) -> PackedRow:
     tables = tensor(range(len(tokens) * _PAGES)).view(-1, _PAGES)
     batch = AttentionBatch(starts, lengths, tensor(list(spans)), tables, max(counts))
     layouts, runs = [Layout(owners * _PAGES * _PAGE_SIZE + positions, batch)], [(1, count) for count in counts]
-    return PackedRow(tokens[owners, positions], positions.long(), everywhere, layouts, runs=runs, stretch=0 * owners)
+    more: dict[str, Any] = {"stretch": 0 * owners, "adapters": None if numbers is None else tensor(numbers)[owners]}
+    return PackedRow(tokens[owners, positions], positions.long(), everywhere, layouts, runs=runs, **more)

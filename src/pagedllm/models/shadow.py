@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from pagedllm.models import private_names, quantised, users_hooks
 from pagedllm.models.readers import compressed_tensors
-from pagedllm.models.user_code import from_library
+from pagedllm.models.user_code import from_library, is_dropped
 
 # It is shown each module, with the very attributes that its twin is made from.
 on_copy: ContextVar[Callable[[nn.Module, dict[str, Any]], None] | None] = ContextVar("pagedllm_copy", default=None)
@@ -50,9 +50,9 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
         if isinstance(module, PreTrainedModel):
             # A packed row has no padding, and the check would make the host wait for the device.
             state["warn_if_padding_and_no_attention_mask"] = lambda *_: None
-        for key, hook in attributes["_forward_hooks"].items():
-            if private_names.is_output_recorder(hook):
-                del state["_forward_hooks"][key]
+        for hooks in state["_forward_pre_hooks"], state["_forward_hooks"]:
+            for key in [key for key, hook in hooks.items() if is_dropped(hook)]:
+                del hooks[key]
         compressed_tensors.adapt(twins[id(module)])
         users_hooks.hand_over(module, attributes, state)
     return twins[id(model)]

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import peft_hooks, private_names, rope, stages
+from pagedllm.models import private_names, rope, stages
 from pagedllm.models.attention import LayerSpec
 from pagedllm.models.mixers import Mixer
 from pagedllm.models.user_code import is_stock
@@ -130,8 +130,6 @@ def _config_causes(model: Any) -> Iterator[str]:
         yield "its layers' RoPEs depend on the length in different ways"
     if any(tuple(vars(module).get("time_step_limit") or _NO_LIMIT) != _NO_LIMIT for module in model.modules()):
         yield "it limits its time step in a prompt but not in decode, so chunking or preemption would change answers"
-    if peft_hooks.names_adapters(model):
-        yield "adapter_names gives each row of a padded batch its own adapter, and the engine has no such rows"
     for adapter in getattr(model, "peft_config", {}).values():
         if getattr(adapter, "alora_invocation_tokens", None):
             yield "its activated LoRA (alora_invocation_tokens) applies to part of each row"

@@ -33,7 +33,7 @@ CALLS = ("__call__", "_call_impl", "forward")  # the methods that a call of a mo
 
 
 def hooks(module: nn.Module) -> dict[int, Any]:
-    """The hooks that a call of `module` would run, by their keys."""
+    """The hooks that a call of `module`'s twin would run, by their keys."""
     return hooks_in(vars(module))
 
 
@@ -44,7 +44,16 @@ def hooks_in(attributes: Mapping[str, Any]) -> dict[int, Any]:
         **attributes["_forward_pre_hooks"],
         **attributes["_forward_hooks"],
     }
-    return found and {key: hook for key, hook in found.items() if not private_names.is_output_recorder(hook)}
+    return found and {key: hook for key, hook in found.items() if not is_dropped(hook)}
+
+
+def is_dropped(hook: Any) -> bool:
+    """Whether a shadow goes without this hook, which a library has added for the sake of one call."""
+    return private_names.is_output_recorder(hook) or passes_adapter_names(hook)
+
+
+def passes_adapter_names(hook: Any) -> bool:
+    return isinstance(hook, functools.partial) and "adapter_names" in hook.keywords and from_library(hook)
 
 
 def is_plain(module: nn.Module) -> bool:

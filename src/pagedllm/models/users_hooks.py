@@ -16,7 +16,9 @@ _FIRST = -1  # a key that torch gives no hook
 def hand_over(module: nn.Module, attributes: Mapping[str, Any], state: dict[str, Any]) -> None:
     """`state` is that of the twin, which was made from `attributes`."""
     tables = ("_forward_pre_hooks", "_forward_hooks")
-    found = [(name, key, hook) for name in tables for key, hook in attributes[name].items() if not from_library(hook)]
+    # Of copies, since PEFT may be adding its hooks for another thread's call.
+    given = [(name, key, hook) for name in tables for key, hook in list(attributes[name].items())]
+    found = [(name, key, hook) for name, key, hook in given if not from_library(hook)]
     if not found:
         return
     pair = _Pair(module)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from pagedllm.models import positions
+from pagedllm.models.adapters.own_code import Adapted
 from pagedllm.models.programs.calls import Callee, Rows
 from pagedllm.models.programs.events import Ref, Slot, Trace, leaves, refs_in
 from pagedllm.models.programs.lanes import MIXES, UntraceableError
@@ -18,7 +19,7 @@ from pagedllm.models.programs.schedule import needed, schedule
 from pagedllm.models.programs.tape import Visit
 from pagedllm.models.programs.tracing import is_layer
 from pagedllm.models.survey import is_remote, users_attributes
-from pagedllm.models.user_code import hooks, is_library, is_plain_or_placed
+from pagedllm.models.user_code import forward_slot, hooks, is_library, is_plain_or_placed
 from pagedllm_kernels.program import Call, Pick, Program, RowOp, Value, reads
 
 Path = tuple[Any, ...]  # the keys that lead from a call's arguments, by place and by name, to a tensor
@@ -132,6 +133,7 @@ def _objection(shadow: nn.Module, visit: Visit, first: Visit, lowered: Lowered) 
 def _is_librarys(module: nn.Module) -> bool:
     given = vars(module).get("forward")
     ours = isinstance(given, functools.partial) and given.func.__module__ == positions.__name__ and not hooks(module)
+    ours |= isinstance(adapted := vars(module).get(forward_slot(module)), Adapted) and adapted.plain
     foreign = is_remote(module) or users_attributes(module) or not is_library(type(module).__module__)
     return not foreign and (ours or is_plain_or_placed(module))
 

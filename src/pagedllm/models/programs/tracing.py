@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from pagedllm.models import attention, experts, linears
+from pagedllm.models.adapters.own_code import Adapted
 from pagedllm.models.attention import Past
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.probe import elsewhere, row_of_decodes
 from pagedllm.models.programs import recurrences
-from pagedllm.models.programs.tape import Tape, Visit, tensors_in
+from pagedllm.models.programs.tape import ESCAPE, Tape, Visit, tensors_in
 from pagedllm.models.user_code import forward_slot
 from pagedllm_kernels import Experts, Linear
 
@@ -36,7 +37,9 @@ def trace(paged: PagedModel) -> list[Visit]:
     outermost, wrapped = set(_units(shadow)), []
     for name, module in shadow.named_modules():
         slot, note = forward_slot(module), tape.layer if name in outermost else tape.module
-        vars(module)[slot] = functools.partial(note, name, vars(module), getattr(module, slot))
+        if isinstance(forward := getattr(module, slot), Adapted):
+            forward = functools.partial(_adapted, tape, forward)
+        vars(module)[slot] = functools.partial(note, name, vars(module), forward)
         wrapped.append((module, slot))
 
     def run() -> None:
@@ -80,6 +83,12 @@ def _linear(tape: Tape, x: Tensor, part: Linear, *_: Any) -> Tensor:
         result = x.new_full((*x.shape[:-1], part.shape[0]), _FILLER)
     tape.note("linear", (x, part), {}, result)
     return result
+
+
+def _adapted(tape: Tape, forward: Adapted, *arguments: Any, **named: Any) -> Tensor:
+    """What it does depends on the step, so a program must call it."""
+    tape.note(ESCAPE, ("an adapter for each row",), {}, None)
+    return forward(*arguments, **named)
 
 
 def _expert_linear(tape: Tape, x: Tensor, choices: Tensor, part: Experts) -> Tensor:

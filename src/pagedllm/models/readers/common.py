@@ -11,6 +11,8 @@ from pagedllm_kernels import DTYPES, Linear, Quantisation
 class Reading(NamedTuple):
     part: Linear
     autocasts: bool = True  # under autocast its result has autocast's dtype, and otherwise its input's
+    by_row: bool = False  # its adapters go by the step's numbers
+    in_head: bool = False  # its rows are the step's logit rows
 
 
 def is_class(value: Any, library: str, *names: str) -> bool:
