@@ -16,11 +16,13 @@ FAMILIES = """
     glm4_moe gpt2 gpt_neox gpt_oss granite granitemoehybrid lfm2 llama llama:dynamic llama4:multimodal mistral
     mistral3:multimodal mixtral mpt olmo2 olmo3 opt phi phi3:longrope qwen2 qwen2_moe qwen3 qwen3_5:multimodal
     qwen3_5_moe qwen3_moe qwen3_next
+    gemma3+images gemma4+images idefics3+images internvl+images llava+images mistral3+images paligemma+images
+    qwen2_5_vl+images qwen3_5+images qwen3_vl+images
 """
 
 
 def needs(name):
-    if name not in architectures.names():
+    if name not in sweep.names():
         pytest.skip(f"this transformers has no {name}")
 
 
@@ -66,12 +68,13 @@ def test_the_sweep_goes_on_after_a_crash_and_fails(monkeypatch, capsys):
 
 
 def test_the_page_lists_matches_and_groups_refusals_by_cause():
-    results = [sweep.Result("a", sweep.MATCHES), *(sweep.Result(name, sweep.REFUSED, "it is odd") for name in "bc")]
+    results = [sweep.Result("a", sweep.MATCHES, fusion=sweep.WHOLE), sweep.Result("d+images", sweep.MATCHES)]
 
-    page = sweep.document(results)
+    page = sweep.document([*results, *(sweep.Result(name, sweep.REFUSED, "it is odd") for name in "bc")])
 
-    assert "3 types (matches: 1, refused: 2)" in page
-    assert "## Match\n\n`a`\n" in page
+    assert "3 types (matches: 1, refused: 2, fused: 1)" in page
+    assert "### Fused\n\n`a`\n" in page
+    assert "### Match\n\n`d`\n" in page
     assert "| It is odd | `b`, `c` |" in page
 
 

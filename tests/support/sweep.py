@@ -54,10 +54,10 @@ class MismatchError(Exception):
 class Stock:
     """Stock's log-probabilities for one prompt on its own."""
 
-    def __init__(self, model, notes):
+    def __init__(self, model, notes=None):
         self._model = copy.deepcopy(model)
         self._answers = {}
-        self.notes = notes
+        self.notes = set() if notes is None else notes
         rope = str(getattr(model.config.get_text_config(decoder=True), "rope_parameters", None))
         self._by_length = "dynamic" in rope or "longrope" in rope
 
@@ -247,7 +247,7 @@ def document(results):
         "A name with a colon is a variant, with settings that the type's defaults leave out.",
         f"In transformers {transformers.__version__}:",
         "\n".join(f"- {total}" for total in _totals(results)),
-        'Where a type is refused, `backend="paged"` and `LLM` raise `UnsupportedError`, and `backend="auto"` runs on stock.',
+        'For a refused type, `backend="paged"` and `LLM` raise `UnsupportedError`, and `"auto"` runs on stock.',
         "## Text",
         "A type that matches is [fused](models.md#layer-programs) if no op of its layers is left to torch.",
     ]
@@ -263,9 +263,9 @@ def document(results):
     parts += [
         *_others(texts),
         "## Images",
-        "Each image-text type gets prompts with no picture, one and two, in one batch that is cut into chunks, and then\n"
-        "again on its cached pages. A type that could not be built is untested: the sweep could not shrink its config, or\n"
-        "make up its processor's output.",
+        "Each image-text type gets prompts with no picture, one and two, in one batch that is cut into chunks,\n"
+        "and then again on its cached pages. A type that could not be built is untested: the sweep could not\n"
+        "shrink its config, or make up its processor's output.",
         "### Match",
         _listed(result for result in images if result.verdict == MATCHES),
         *_others(images),

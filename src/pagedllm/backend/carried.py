@@ -33,7 +33,8 @@ def length_of(cache: Any) -> int:
     if type(cache) not in [getattr(cache_utils, name) for name in _KINDS] or cache.offloading:
         raise refuse(f"it is a {type(cache).__name__}, and only a {' or a '.join(_KINDS)} on the device can be read")
     for layer in layers:
-        own = type(layer).__module__ == cache_utils.__name__ and from_library(getattr(layer, "update", len))
+        updates = [getattr(layer, name) for name in dir(layer) if name.startswith("update")]
+        own = type(layer).__module__ == cache_utils.__name__ and all(map(from_library, updates))
         if not own or isinstance(layer, cache_utils.QuantizedLayer) or getattr(layer, "record_past", False):
             raise refuse(f"its {type(layer).__name__} may hold something other than plain keys and values")
     if not from_library(cache.update):

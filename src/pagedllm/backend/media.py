@@ -11,7 +11,6 @@ from pagedllm.backend import arguments
 from pagedllm.backend.lockstep import LockstepCache
 from pagedllm.columns import PLAIN, Columns
 from pagedllm.engine.engine import Engine
-from pagedllm.models import private_names
 from pagedllm.models.media.differences import flat_positions
 from pagedllm.models.media.reader import TEXT_INPUTS, Reader, refuse
 from pagedllm.models.modes import without_gradients
@@ -63,7 +62,7 @@ def read(model: Any, engine: Engine, ids: Tensor, inputs: dict[str, Any], new: i
 def of_prompt(model: Any, engine: Engine, inputs: Mapping[str, Any], salt: bytes) -> tuple[list[int], Columns]:
     """The tokens and columns of a processor's output for one prompt, which is on the model's device."""
     given = dict(inputs)
-    given["position_ids"] = private_names.prompt_positions(model, dict(given))
+    given["position_ids"] = _reader(model, engine).positions(given)
     ids = given.pop("input_ids")
     if (reading := read(model, engine, ids, given, ids.shape[1], salt)) is None:
         raise refuse("its prepare_inputs_for_generation does more than add one token at the next position")

@@ -17,7 +17,7 @@ from pagedllm.bench.timing import Timed, best_in_turns, timed
 _PROMPT, _ANSWER = 32, 32
 
 
-class _SilentStreamer(TextStreamer):
+class SilentStreamer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         pass
 
@@ -53,7 +53,7 @@ def shapes(model: Any, tokenizer: Any) -> Iterator[tuple[str, Callable[[bool], A
         ],
     )
     yield "4 beams", lambda _: generate(prompts[0], num_beams=4)
-    yield "a streamer", lambda _: generate(prompts[0], streamer=_SilentStreamer(tokenizer))
+    yield "a streamer", lambda _: generate(prompts[0], streamer=SilentStreamer(tokenizer))
     yield "a custom processor", lambda _: generate(prompts[0], logits_processor=[_discourage_last_token])
     yield "16 threads, or 16 in a row", threads
     yield "a pipeline, 32 prompts", lambda _: unchanged(texts, **fixed)

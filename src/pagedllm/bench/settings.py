@@ -23,6 +23,11 @@ class WorkloadName(StrEnum):
     STARTUP = "startup"
     LAYERS = "layers"
     GRPO = "grpo"
+    IMAGE = "image"
+    ADAPTERS = "adapters"
+    CARRIED = "carried"
+    STREAMERS = "streamers"
+    SCORING = "scoring"
     DRAFT = "draft"
     CALLS = "calls"
     FRAMEWORKS = "frameworks"
@@ -52,6 +57,11 @@ _CPU_LIMIT, _GPU_LIMIT = 600, 30
 # Each takes minutes, or a second model.
 _ON_REQUEST = (
     WorkloadName.GRPO,
+    WorkloadName.IMAGE,
+    WorkloadName.ADAPTERS,
+    WorkloadName.CARRIED,
+    WorkloadName.STREAMERS,
+    WorkloadName.SCORING,
     WorkloadName.DRAFT,
     WorkloadName.CALLS,
     WorkloadName.FRAMEWORKS,

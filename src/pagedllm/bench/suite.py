@@ -14,6 +14,7 @@ from pagedllm.bench import (
     contest,
     cpu,
     entries,
+    everyday,
     floor,
     fp8,
     frameworks,
@@ -38,7 +39,8 @@ SMALL_MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceT
 
 # A loss of a few percent shows only over several rounds.
 _UNMATCHED_ROUNDS = 6
-_NEED_TEXT = ("rag", "quotes", "unmatched", "chat", "calls", "frameworks")
+_NEED_TEMPLATE = ("rag", "quotes", "unmatched", "chat", "frameworks")
+_NEED_TEXT = (*_NEED_TEMPLATE, "calls", *everyday.ON_TEXT)
 
 
 class Suite:
@@ -71,6 +73,8 @@ class Suite:
             layers.on_a_cpu(layer_kinds.Size(dtype=self._dtype), settings, self._report)
         if settings.runs("grpo"):
             grpo.compare(load_model(name, self._dtype), settings, self._report)
+        if settings.runs("image"):
+            everyday.compare("image", everyday.image(self._dtype), settings.repeats, self._report)
         if settings.runs("moe"):
             self._on_a_kind("moe", "Qwen3-MoE", shapes.small_moe())
         if settings.runs("hybrid"):
@@ -136,7 +140,7 @@ class Suite:
         self._arrivals(title, model, workloads.standard(_vocab(model)))
         tokenizer = find_tokenizer(None, model, False, None)
         if tokenizer.chat_template is None:
-            self._skip(tuple(name for name in _NEED_TEXT if name != "calls"), "the tokenizer has no chat template")
+            self._skip(_NEED_TEMPLATE, "the tokenizer has no chat template")
         else:
             texts = text_workloads.TextWorkloads(model, tokenizer)
             for name in self._chosen(("rag", "quotes", "unmatched", "chat")):
@@ -147,6 +151,8 @@ class Suite:
         if settings.runs("calls"):
             self._report.say(f"\ncalls: {_with_dtype(title, model)}")
             calls.compare(model, tokenizer, settings.repeats, self._report)
+        for name in self._chosen(tuple(everyday.ON_TEXT)):
+            everyday.compare(name, everyday.ON_TEXT[name](model, tokenizer), settings.repeats, self._report)
         self._startup(title, model)
 
     def _arrivals(self, title: str, model: Any, jobs: list[Workload]) -> None:

@@ -29,6 +29,9 @@ _DENSE = ("Phi-3", "OLMo 2", "Granite", "SmolLM3", "GLM-4", "Cohere 2", "EXAONE 
 LAYERS = _at_most(**dict.fromkeys(_DENSE, 1.15), **{"Qwen3-MoE": 1.3, "Qwen3.5": 1.3}, LoRA=1.2, int8=0.5, NF4=0.5)
 GPU_LAYERS = _at_most(LoRA=1.15, NF4=0.5)
 
+# Times as fast as stock, or multiples of the time without the cache or the streamers.
+EVERYDAY = {"image": Target(5), "scoring": Target(5), **_at_most(carried=1.1, streamers=1.1)}
+
 
 def over_openvino(workload: str, dtype: torch.dtype) -> Target:
     if dtype == torch.bfloat16 and cpu.has_amx():

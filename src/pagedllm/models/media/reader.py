@@ -13,7 +13,7 @@ from pagedllm.models.media.differences import Passes
 from pagedllm.models.media.features import Features
 from pagedllm.models.modes import without_gradients
 from pagedllm.models.paged_model import PagedModel
-from pagedllm.models.private_names import CACHE_ARGUMENT
+from pagedllm.models.private_names import CACHE_ARGUMENT, prompt_positions
 from pagedllm.models.shadow import make_shadow
 from pagedllm.models.survey import is_remote
 from pagedllm.models.user_code import from_library
@@ -44,6 +44,11 @@ class Reader:
         shadow.get_decoder().register_forward_pre_hook(_stop, with_kwargs=True)
         self._window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None)
         self._placeholder = getattr(model.config, "image_token_id", None)
+
+    def positions(self, inputs: Mapping[str, Any]) -> Tensor:
+        """Those that `generate` would make for a processor's output. Some models keep a part, so it asks the shadow."""
+        positions: Tensor = prompt_positions(self._shadow, dict(inputs))
+        return positions
 
     @without_gradients
     def columns(self, inputs: Mapping[str, Any], salt: bytes) -> list[Columns]:
