@@ -94,7 +94,7 @@ def test_prompt_tuning_equals_stock(rows):
     ("config", "arguments", "name"),
     [
         (lambda: peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5), {}, "prefix tuning"),
-        (lambda: lora(modules_to_save=["norm"]), {"adapter_names": ["default", "__base__"]}, "adapter_names"),
+        (lambda: lora(modules_to_save=["lm_head"]), {"adapter_names": ["default", "__base__"]}, "adapter_names"),
         (lambda: lora(alora_invocation_tokens=ROWS[0][-3:]), {}, "alora_invocation_tokens"),
     ],
 )

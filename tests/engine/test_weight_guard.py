@@ -123,7 +123,7 @@ def test_nothing_is_read_where_no_page_could_be_kept_or_no_weight_edited(digests
 
 
 def test_a_returned_cache_is_not_computed_from_edited_weights():
-    model = tiny.model()
+    model = pagedllm.enable(tiny.model(), kv_cache_memory_bytes=8 * tiny.PAGE_BYTES)  # too small to copy it from
     output = model.generate(**tiny.padded([ROW]), max_new_tokens=2, return_dict_in_generate=True, backend="paged")
     with one_neuron_edited(model), pytest.raises(UnsupportedError, match="changed since"):
         output[tiny.CACHE].get_seq_length()

@@ -4,7 +4,7 @@ import time
 
 from pagedllm.engine.adapter_turns import AdapterTurns
 from pagedllm.engine.counters import Counters
-from pagedllm.engine.page_tables import PageTables
+from pagedllm.engine.page_tables import PageTables, Prefix
 from pagedllm.engine.parked import Parked
 from pagedllm.engine.planned_step import PlannedStep
 from pagedllm.engine.request import Request
@@ -49,17 +49,24 @@ class Admission:
                 prefix, next_key = self._tables.find_prefix(request)
                 if next_key is not None and next_key in in_progress:
                     continue  # it keeps its seat, and takes the shared pages once they are computed
-                if not self._open(request, prefix, alone := not (self._running or admitted)):
+                alone = not (self._running or admitted)
+                if not alone and self._tables.defers(request, prefix):
+                    continue
+                if not self._open(request, prefix, alone):
                     if alone:
                         self.oversized.append(request)
                     self.crowded = True
                     break
             self._count_admission(request)
-            count = step.room_for(request)
-            self._tables.reserve(request, request.planned + count)
-            step.add(request, count)
+            count, rest, budget = step.room_for(request), len(request.tokens) - request.planned, step.budget
+            # A chunk may be cut short, as before an image. The next request must not count on the pages of the rest.
+            self._tables.reserve(request, request.planned + max(count, min(rest, budget)))
+            if count:
+                step.add(request, count)
             in_progress.add(self._tables.key_in_progress(request))
             admitted.append(request)
+            if rest > budget:
+                break
         for request in admitted:
             self._running[request] = None
             self._waiting.admit(request)
@@ -72,9 +79,9 @@ class Admission:
         assert parent.extension is not None
         return self._tables.fork(request, parent, extension.inherited, last_heir=parent.extension.heirs == 1)
 
-    def _open(self, request: Request, prefix: list[int], alone: bool) -> bool:
+    def _open(self, request: Request, prefix: Prefix, alone: bool) -> bool:
         """Running requests free pages by themselves, so only stalled ones give way, unless `request` is alone."""
-        while not self._tables.open(request, prefix):
+        while not self._tables.open(request, prefix, self._waiting):
             if not self._parked.preempt(only_stalled=not alone):
                 return False
         return True
