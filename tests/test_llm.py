@@ -341,7 +341,7 @@ def test_vllms_other_forms_of_input(llm):
     (chatted,), (generated,) = llm.chat(parts), llm.generate({"prompt": "Hi"})
     assert (chatted.prompt, generated.prompt) == ("<s>user: Hi\nthere</s>assistant:", "Hi")
     assert chatted.request_id != generated.request_id
-    with pytest.raises(InvalidRequestError, match="not text"):
+    with pytest.raises(InvalidRequestError, match="the model reads only text"):
         llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": "cat.png"}]}])
     with pytest.raises(InvalidRequestError, match="empty"):
         llm.stream("")

@@ -10,15 +10,16 @@ from langchain_core.language_models import BaseChatModel, LangSmithParams, Langu
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, LLMResult
 from langchain_core.runnables import Runnable, RunnableBranch, RunnableConfig
+from langchain_core.runnables.config import run_in_executor
 from pydantic import Field
 
 from langchain_pagedllm import replies, results, structured, together
 from langchain_pagedllm.base import Configs, PagedModel, for_stream
-from langchain_pagedllm.messages import to_dicts, with_instruction
+from langchain_pagedllm.cache import KeyedCache
+from langchain_pagedllm.messages import has_images, to_dicts, with_instruction, with_pinned_images
 from langchain_pagedllm.together import Request
 from pagedllm import InvalidRequestError, LoRARequest, RequestOutput, StructuredOutputsParams, UnsupportedError
 from pagedllm.adapter import Chat, LazyModel, describe_schema, hide_salt, usage
-from pagedllm.adapter.rendering import render
 
 _TOOLS_FIRST = "First call any tools that you need. What follows is for your final answer only. "
 _LOADING_DEFAULTS: dict[str, Any] = {
@@ -134,8 +135,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
 
     def get_num_tokens_from_messages(self, messages: list[BaseMessage], tools: Sequence[Any] | None = None) -> int:
         """The length of the prompt that `messages` and `tools` make, with the template's own tokens."""
-        tokenizer = self._model().llm().get_tokenizer()
-        return len(render(tokenizer, self._request(messages, tools=tools).prompt).tokens) if messages else 0
+        return self._model().length(self._request(messages, tools=tools).prompt) if messages else 0
 
     @property
     def _llm_type(self) -> str:
@@ -180,6 +180,16 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
 
     def _is_paced(self, config: RunnableConfig) -> bool:
         return self.rate_limiter is not None or super()._is_paced(config)
+
+    def _generate_with_cache(self, messages: list[BaseMessage], *args: Any, **kwargs: Any) -> ChatResult:
+        if isinstance(self.cache, KeyedCache):
+            messages = with_pinned_images(self._model(), messages)
+        return super()._generate_with_cache(messages, *args, **kwargs)
+
+    async def _agenerate_with_cache(self, messages: list[BaseMessage], *args: Any, **kwargs: Any) -> ChatResult:
+        if isinstance(self.cache, KeyedCache) and any(map(has_images, messages)):
+            messages = await run_in_executor(None, with_pinned_images, self._model(), messages)
+        return await super()._agenerate_with_cache(messages, *args, **kwargs)
 
     def _generate(
         self,

@@ -12,9 +12,9 @@ from langchain_core.runnables import RunnableConfig
 
 from langchain_pagedllm import results, together
 from langchain_pagedllm.base import Configs, PagedModel, for_stream
-from langchain_pagedllm.messages import Turns, to_dicts
+from langchain_pagedllm.messages import Turns, has_images, to_dicts
 from langchain_pagedllm.together import Request
-from pagedllm import CompletionOutput, RequestOutput
+from pagedllm import CompletionOutput, InvalidRequestError, RequestOutput
 from pagedllm.adapter import Chat, Text, hide_salt, usage
 
 
@@ -183,6 +183,8 @@ class PagedLLM(PagedModel[str], BaseLLM):
 def _to_string(prompt: PromptValue) -> str:
     if not isinstance(prompt, ChatPromptValue):
         return prompt.to_string()
+    if any(map(has_images, prompt.to_messages())):
+        raise InvalidRequestError("PagedLLM reads only text, but a message has an image. Use ChatPagedLLM.")
     text = Turns(prompt.to_string())
     text.messages = to_dicts(prompt.to_messages())
     return text

@@ -6,6 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, HumanMessage, SystemMessage, ToolMessage
 
 from pagedllm import InvalidRequestError
+from pagedllm.adapter import LazyModel, as_content, image_of, is_image
 
 _ROLES = {HumanMessage: "user", AIMessage: "assistant", SystemMessage: "system", ToolMessage: "tool"}
 # Calls and reasoning have fields of their own in a turn.
@@ -23,7 +24,7 @@ def to_dicts(messages: Sequence[BaseMessage]) -> list[dict[str, Any]]:
     called: dict[str | None, str] = {}
     answered = {message.tool_call_id for message in messages if isinstance(message, ToolMessage)}
     for message in messages:
-        turn: dict[str, Any] = {"role": _role(message), "content": _text(message)}
+        turn: dict[str, Any] = {"role": _role(message), "content": _content(message)}
         if message.name:
             turn["name"] = message.name
         if isinstance(message, AIMessage):
@@ -47,9 +48,29 @@ def with_instruction(turns: list[dict[str, Any]], instruction: str) -> list[dict
     while last > 0 and (turns[last]["role"] == "tool" or "tool_calls" in turns[last]):
         last -= 1
     if turns and turns[last]["role"] == "user":
-        opened = {**turns[last], "content": f"{instruction}\n\n{turns[last]['content']}"}
-        return [*turns[:last], opened, *turns[last + 1 :]]
+        content, opening = turns[last]["content"], f"{instruction}\n\n"
+        content = opening + content if isinstance(content, str) else [{"type": "text", "text": opening}, *content]
+        return [*turns[:last], {**turns[last], "content": content}, *turns[last + 1 :]]
     return [*turns, {"role": "user", "content": instruction}]
+
+
+def has_images(message: BaseMessage) -> bool:
+    return not isinstance(message.content, str) and any(map(is_image, message.content))
+
+
+def with_pinned_images(model: LazyModel, messages: Sequence[BaseMessage]) -> list[BaseMessage]:
+    """For a cache's key, which would otherwise hold a path, a URL or an object's address, and not the image."""
+
+    def pinned(block: Any) -> Any:
+        if not is_image(block):
+            return block
+        image = model.pinned(_image(block))
+        return {"type": "image", "image": image, "digest": image.digest}
+
+    return [
+        message.model_copy(update={"content": list(map(pinned, message.content))}) if has_images(message) else message
+        for message in messages
+    ]
 
 
 def _reasoning(message: AIMessage) -> str:
@@ -73,15 +94,25 @@ def _role(message: BaseMessage) -> str:
     raise InvalidRequestError(f"A chat template has no role for a {type(message).__name__}.")
 
 
-def _text(message: BaseMessage) -> str:
+def _content(message: BaseMessage) -> str | list[dict[str, Any]]:
     if isinstance(message.content, str):
         return message.content
-    parts = []
+    parts: list[Any] = []
     for block in message.content:
         if isinstance(block, str):
             parts.append(block)
         elif block.get("type") in ("text", "text-plain") and isinstance(block.get("text"), str):
             parts.append(block["text"])
+        elif is_image(block):
+            parts.append({"type": "image", "image": _image(block)})
         elif block.get("type") not in _UNSPOKEN:
-            raise InvalidRequestError(f"The model reads only text, but a message has a {block.get('type')!r} block.")
-    return "\n".join(parts)
+            raise InvalidRequestError(
+                f"pagedllm reads only text and images, but a message has a {block.get('type')!r} block."
+            )
+    return as_content(parts)
+
+
+def _image(block: dict[str, Any]) -> Any:
+    if block.get("source_type") == "base64":  # the standard block before LangChain 1.0
+        block = {"base64": block.get("data")}
+    return image_of("a message", block)

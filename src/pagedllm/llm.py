@@ -3,32 +3,36 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any, NoReturn, Self
 
 import torch
 
+from pagedllm.backend import media
+from pagedllm.columns import Columns
 from pagedllm.engine import adapters, call, registry
 from pagedllm.engine.engine import Engine
-from pagedllm.engine.limits import MOST_WAITING, check_queue
 from pagedllm.engine.off_loop import off_loop
-from pagedllm.errors import EngineError, InvalidRequestError
+from pagedllm.errors import EngineError
 from pagedllm.lora_request import LoRARequest
 from pagedllm.models import loading
 from pagedllm.models.changes import autocast_dtype
+from pagedllm.models.processors import find_preprocessors
 from pagedllm.options import Options
 from pagedllm.outputs import Likelihood, RequestOutput, Stats
 from pagedllm.sampling_params import SamplingParams
+from pagedllm.text import given
 from pagedllm.text.batch import Batch, Loras
 from pagedllm.text.defaults import default_params, end_tokens
+from pagedllm.text.encoder import Encoder
 from pagedllm.text.grammar import Grammars
+from pagedllm.text.images.settings import ImageSettings
+from pagedllm.text.images.vision import Vision
 from pagedllm.text.job import Setting
-from pagedllm.text.prompts import Chat, Conversation, Prompt, is_conversation
-from pagedllm.text.scoring import Continuation, is_one
+from pagedllm.text.prompts import Chat, Conversation, Prompt
+from pagedllm.text.scoring import Continuation
 from pagedllm.text.tools import Tool, ToolChoice
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -41,14 +45,18 @@ class LLM:
 
     Args:
         model: A hub id, a folder, or a loaded model, which is neither copied nor changed.
-        tokenizer: A tokenizer, or its hub id or folder. By default, the model's own.
+        tokenizer: A tokenizer or an image-text model's processor, or its hub id or folder. By default, the model's own.
         dtype: "auto" (the checkpoint's), "float32", "float16" or "bfloat16".
         trust_remote_code: Whether the checkpoint's own Python code may run.
-        model_kwargs: More arguments for `AutoModelForCausalLM.from_pretrained`.
+        model_kwargs: More arguments for `from_pretrained`.
+        allowed_local_media_path: The folder under which a prompt may name image files. By default, none.
+        allowed_media_domains: The hosts from which a prompt's images may be downloaded. By default, none.
+        limit_mm_per_prompt: The most images in a prompt, as in `{"image": 64}`, which is the default.
+        mm_processor_kwargs: Arguments for the processor, such as `{"do_image_splitting": False}`.
         **options: `max_num_seqs`, `max_num_batched_tokens`, `max_model_len`, `gpu_memory_utilization`,
-            `kv_cache_memory_bytes`, `block_size`, `enable_prefix_caching`, `kv_cache_dtype`, `enforce_eager`,
-            `batch_invariant`, `per_token_hooks`, `speculative_config`, `tensor_parallel_size` and
-            `pipeline_parallel_size`.
+            `kv_cache_memory_bytes`, `cpu_offload_kv_bytes`, `block_size`, `enable_prefix_caching`, `kv_cache_dtype`,
+            `enforce_eager`, `batch_invariant`, `per_token_hooks`, `speculative_config`, `enable_lora`, `max_loras`,
+            `max_lora_rank`, `max_cpu_loras`, `tensor_parallel_size` and `pipeline_parallel_size`.
     """
 
     def __init__(
@@ -58,9 +66,17 @@ class LLM:
         dtype: str | torch.dtype = "auto",
         trust_remote_code: bool = False,
         model_kwargs: dict[str, Any] | None = None,
+        *,
+        allowed_local_media_path: str | os.PathLike[str] | None = None,
+        allowed_media_domains: Collection[str] | None = None,
+        limit_mm_per_prompt: Mapping[str, int] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         settings = Options().updated(options)  # a mistake should not cost a download
+        self._images = ImageSettings(
+            allowed_local_media_path, allowed_media_domains, limit_mm_per_prompt, mm_processor_kwargs
+        )
         if isinstance(model, str | os.PathLike) and "device_map" not in (model_kwargs or {}):
             _note_idle_gpus(settings.ranks)
         if isinstance(model, str | os.PathLike) and settings.ranks > 1:
@@ -69,10 +85,13 @@ class LLM:
             named = (os.fspath(model), loading.parse_dtype(dtype), trust_remote_code, dict(model_kwargs or {}))
             self._model = parallel.open_model(parallel.Checkpoint(*named), settings)
         elif isinstance(model, str | os.PathLike):
-            self._model = loading.load_model(model, dtype, trust_remote_code, model_kwargs)
+            self._model = loading.load_model(
+                model, dtype, trust_remote_code, model_kwargs, self._images.most_images > 0
+            )
         else:
             self._model = loading.borrow(model, dtype, model_kwargs)
-        self._tokenizer = loading.find_tokenizer(tokenizer, self._model, trust_remote_code, model_kwargs)
+        self._preprocessors = find_preprocessors(tokenizer, self._model, trust_remote_code, model_kwargs)
+        self._tokenizer = self._preprocessors.tokenizer
         self._live: dict[Batch, Engine] = {}
         self._attachment = held = registry.attachment(self._model)
         if isinstance(model, str | os.PathLike):
@@ -107,10 +126,11 @@ class LLM:
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
-        """Continue each prompt, a string or `{"prompt_token_ids": [...]}`, and return the results in order.
+        """Continue each prompt, and return the results in order.
 
+        A prompt is a string, `{"prompt_token_ids": [...]}` or `{"prompt": ..., "multi_modal_data": {"image": ...}}`.
         `sampling_params` is one object or one for each prompt; without it the model's `generation_config`
-        decides. So is `lora_request`; without it the model runs as it stands.
+        decides. `lora_request` is likewise one or one each; without it the model runs as it stands.
         With `return_exceptions`, a failed prompt's place holds its error and the others go on.
         """
         return self._run(self._prompts(prompts, sampling_params, lora_request, return_exceptions), use_tqdm)
@@ -125,18 +145,28 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
         trust_control_tokens: bool = False,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: Loras = None,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
-        """`generate` for one conversation or a list of them, through the tokenizer's chat template.
+        """`generate` for one conversation or a list of them, through the chat template. Messages may hold images.
 
         `tools` are functions or their JSON schemas. `tool_choice` is "auto", "none", "required" or names one.
         `enable_thinking` turns reasoning on or off, where the template can. A control token that a message spells,
         such as `<|im_start|>`, stays text unless `trust_control_tokens` is set.
         """
-        settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
-        chats = _chats(messages, settings)
+        settings = Chat(
+            (),
+            tools,
+            tool_choice,
+            chat_template_kwargs,
+            None,
+            enable_thinking,
+            trust_control_tokens,
+            mm_processor_kwargs,
+        )
+        chats = given.chats(messages, settings)
         return self._run(self._prompts(chats, sampling_params, lora_request, return_exceptions), use_tqdm)
 
     def stream(
@@ -149,14 +179,24 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
         trust_control_tokens: bool = False,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | None = None,
     ) -> Generator[RequestOutput]:
         """Yield the answer to one prompt or conversation as it grows. Closing the stream cancels the request.
 
         Each item has one output, which holds only what is new.
         """
-        settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
-        batch = self._prompts([_single(prompt, settings)], sampling_params, lora_request, False)
+        settings = Chat(
+            (),
+            tools,
+            tool_choice,
+            chat_template_kwargs,
+            None,
+            enable_thinking,
+            trust_control_tokens,
+            mm_processor_kwargs,
+        )
+        batch = self._prompts([given.single(prompt, settings)], sampling_params, lora_request, False)
         engine = self._prepare(batch, streams=True)
 
         def deltas() -> Generator[RequestOutput]:
@@ -178,13 +218,7 @@ class LLM:
 
         Give one context for each continuation, or one for all. What contexts share is computed once.
         """
-        scored = [continuations] if is_one(continuations) else _listed(continuations)
-        given: list[Any] = [contexts] * len(scored) if is_one(contexts) else _listed(contexts)
-        if len(given) != len(scored):
-            raise InvalidRequestError(
-                f"There are {len(given)} contexts but {len(scored)} continuations. Give one context, or one each."
-            )
-        prompts = [Chat(each) if is_conversation(each) else each for each in given]
+        prompts, scored = given.pairs(contexts, continuations)
         params = SamplingParams(temperature=0, cache_salt=cache_salt)
         return self._run(Batch(prompts, params, lora_request, False, scored), use_tqdm)
 
@@ -210,13 +244,23 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
         trust_control_tokens: bool = False,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: Loras = None,
         use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
         """`chat` for asyncio."""
-        settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
-        chats = _chats(messages, settings)
+        settings = Chat(
+            (),
+            tools,
+            tool_choice,
+            chat_template_kwargs,
+            None,
+            enable_thinking,
+            trust_control_tokens,
+            mm_processor_kwargs,
+        )
+        chats = given.chats(messages, settings)
         return await self._arun(self._prompts(chats, sampling_params, lora_request, return_exceptions), use_tqdm)
 
     async def astream(
@@ -229,11 +273,21 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
         trust_control_tokens: bool = False,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput]:
         """`stream` for asyncio."""
-        settings = Chat((), tools, tool_choice, chat_template_kwargs, None, enable_thinking, trust_control_tokens)
-        batch = self._prompts([_single(prompt, settings)], sampling_params, lora_request, False)
+        settings = Chat(
+            (),
+            tools,
+            tool_choice,
+            chat_template_kwargs,
+            None,
+            enable_thinking,
+            trust_control_tokens,
+            mm_processor_kwargs,
+        )
+        batch = self._prompts([given.single(prompt, settings)], sampling_params, lora_request, False)
         engine = await self._aprepare(batch, streams=True)
         with self._tracking(batch, engine):
             async with aclosing(call.async_updates(engine, batch.requests)) as updates:
@@ -271,16 +325,17 @@ class LLM:
         return default_params(self._open_model().generation_config) if params is None else params
 
     def _prompts(self, prompts: Any, params: Params, loras: Loras, return_exceptions: bool) -> Batch:
-        several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
-        return Batch(_listed(prompts) if several else [prompts], self._params(params), loras, return_exceptions)
+        return Batch(given.prompts(prompts), self._params(params), loras, return_exceptions)
 
     def _prepare(self, batch: Batch, streams: bool = False, asked: int | None = None) -> Engine:
         engine = batch.load_adapters(partial(self._engine, asked))
         ends = end_tokens(self._open_model().generation_config, self._tokenizer)
         grammars = Grammars(self._tokenizer, engine.limits.vocab_size, ends)
         setting = Setting(self._tokenizer, engine.limits, ends, call.new_salt(engine), streams, grammars)
+        model = self._open_model()
+        encoder = Encoder(self._tokenizer, engine.limits, new_vision(self), partial(_look, model, engine))
         with self._tracking(batch, engine):
-            batch.prepare(setting, partial(adapters.choose, self._open_model(), engine))
+            batch.prepare(setting, encoder, partial(adapters.choose, model, engine))
         return engine
 
     async def _aprepare(self, batch: Batch, streams: bool = False) -> Engine:
@@ -310,18 +365,24 @@ class LLM:
             del self._live[batch]
 
     def _run(self, batch: Batch, use_tqdm: bool) -> list[Any]:
-        engine = self._prepare(batch)
-        with self._tracking(batch, engine), batch.progress(use_tqdm) as progress:
-            call.Call(engine, batch.requests).wait(lambda update: batch.note(update, progress))
-        return batch.results()
+        with batch.progress(use_tqdm) as progress:
+            while not batch.is_done:
+                engine = self._prepare(batch)
+                with self._tracking(batch, engine):
+                    call.Call(engine, batch.requests).wait(lambda update: batch.note(update, progress))
+                batch.collect(progress)
+        return batch.results
 
     async def _arun(self, batch: Batch, use_tqdm: bool) -> list[RequestOutput]:
-        engine = await self._aprepare(batch)
-        with self._tracking(batch, engine), batch.progress(use_tqdm) as progress:
-            async with aclosing(call.async_updates(engine, batch.requests)) as updates:
-                async for update in updates:
-                    batch.note(update, progress)
-        return await asyncio.to_thread(batch.results)
+        with batch.progress(use_tqdm) as progress:
+            while not batch.is_done:
+                engine = await self._aprepare(batch)
+                with self._tracking(batch, engine):
+                    async with aclosing(call.async_updates(engine, batch.requests)) as updates:
+                        async for update in updates:
+                            batch.note(update, progress)
+                await asyncio.to_thread(batch.collect, progress)
+        return batch.results
 
 
 def loaded_model(llm: LLM) -> Any:
@@ -335,6 +396,15 @@ def adapter_key(llm: LLM, lora: LoRARequest | None) -> bytes:
     return adapters.choose(llm._open_model(), engine, lora).key
 
 
+def new_vision(llm: LLM) -> Vision:
+    """What reads the images of one call of `llm`."""
+    return Vision(llm._preprocessors, llm._images)
+
+
+def _look(model: Any, engine: Engine, inputs: Any, salt: bytes) -> tuple[list[int], Columns]:
+    return media.of_prompt(model, engine, inputs.to(device=engine.model.device, dtype=model.dtype), salt)
+
+
 def _note_idle_gpus(used: int) -> None:
     if used < (visible := torch.cuda.device_count()) and "WORLD_SIZE" not in os.environ:
         logging.getLogger("pagedllm").warning(
@@ -342,26 +412,3 @@ def _note_idle_gpus(used: int) -> None:
             used,
             visible,
         )
-
-
-def _chats(messages: Any, settings: Chat) -> list[Chat]:
-    several = isinstance(messages, Iterable) and not (isinstance(messages, str | Mapping) or is_conversation(messages))
-    return [replace(settings, messages=each) for each in (_listed(messages) if several else [messages])]
-
-
-def _listed(prompts: Iterable[Any]) -> list[Any]:
-    """A generator may have no end."""
-    listed = list(islice(prompts, MOST_WAITING + 1))
-    check_queue(len(listed))
-    return listed
-
-
-def _single(prompt: Any, settings: Chat) -> Any:
-    if is_conversation(prompt):
-        return replace(settings, messages=prompt)
-    for_template = settings.template_arguments or settings.enable_thinking is not None
-    if settings.tools or settings.tool_choice != "auto" or for_template:
-        raise InvalidRequestError(
-            "tools, tool_choice, enable_thinking and chat_template_kwargs need a conversation, not a plain prompt."
-        )
-    return prompt

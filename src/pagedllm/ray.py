@@ -15,13 +15,14 @@ from pagedllm.llm import LLM
 from pagedllm.options import Options
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
+from pagedllm.text.images.settings import IMAGE_OPTIONS
 from pagedllm.text.prompts import Chat, Text
 
 __all__ = ["generate"]
 
 # A replica works on this many blocks at once, so that one's stragglers share their steps with the next.
 _BLOCKS_AT_ONCE = 4
-_LOADING = ("tokenizer", "dtype", "trust_remote_code", "model_kwargs")
+_LOADING = ("tokenizer", "dtype", "trust_remote_code", "model_kwargs", *IMAGE_OPTIONS)
 _RESULT = pa.schema(
     [
         ("generated_text", pa.string()),

@@ -16,15 +16,19 @@ from pagedllm.checks import require
 from pagedllm.engine import registry
 from pagedllm.engine.off_loop import off_loop
 from pagedllm.errors import InvalidRequestError
-from pagedllm.llm import LLM, adapter_key, loaded_model
+from pagedllm.llm import LLM, adapter_key, loaded_model, new_vision
 from pagedllm.lora_request import LoRARequest
 from pagedllm.models import loading
+from pagedllm.models.processors import find_preprocessors
 from pagedllm.options import Options
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
+from pagedllm.text.images.pictures import Pinned, pin
+from pagedllm.text.images.settings import IMAGE_OPTIONS, ImageSettings
+from pagedllm.text.prompts import Chat, Text, encode_prompt, write
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OPTION_NAMES = frozenset(field.name for field in fields(Options))
+OPTION_NAMES = frozenset(field.name for field in fields(Options)) | IMAGE_OPTIONS
 _ANSWER_TOKENS = 512
 
 _loaded: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -49,7 +53,10 @@ class LazyModel:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         self._options = dict(options or {})
-        self._is_split = Options().updated(self._options).ranks > 1
+        self._for_images = (
+            ImageSettings(**{n: x for n, x in self._options.items() if n in IMAGE_OPTIONS}).most_images > 0
+        )
+        self._is_split = Options().updated({n: x for n, x in self._options.items() if n not in IMAGE_OPTIONS}).ranks > 1
         self._dtype = loading.parse_dtype(dtype)
         self._model_kwargs = dict(model_kwargs or {})
         self._trust_remote_code = trust_remote_code
@@ -101,12 +108,12 @@ class LazyModel:
                 self._llm = self._shared(lambda: LLM(*named, **self._options), which, sorted(self._options.items()))
             elif self._llm is None:
                 model = self._load() if isinstance(self._model, str) else self._model
-                tokenizer = loading.find_tokenizer(
+                found = find_preprocessors(
                     self._tokenizer, loading.unwrap(model), self._trust_remote_code, self._model_kwargs
                 )
-                if tokenizer is None:
+                if found.tokenizer is None:
                     raise InvalidRequestError("The model names no tokenizer. Pass tokenizer= beside it.")
-                self._llm = LLM(model, tokenizer, **self._options)
+                self._llm = LLM(model, found, **self._options)
             return self._llm
 
     async def allm(self) -> LLM:
@@ -135,6 +142,17 @@ class LazyModel:
         """The tokens of `text` alone, for counting."""
         return self.llm().get_tokenizer()(text, add_special_tokens=False, verbose=False)["input_ids"]
 
+    def written(self, prompt: Chat | Text) -> str:
+        """The text that the model would be given."""
+        return write(self.llm().get_tokenizer(), "the prompt", prompt, new_vision(self.llm())).text
+
+    def length(self, prompt: Chat | Text) -> int:
+        """Its tokens, with those of its images."""
+        return len(encode_prompt(self.llm().get_tokenizer(), "the prompt", prompt, None, new_vision(self.llm())).tokens)
+
+    def pinned(self, image: Any) -> Pinned:
+        return pin("an image", image, new_vision(self.llm()).settings)
+
     def identity(self, lora: LoRARequest | None = None) -> str:
         """A digest of all that decides an answer, beside the prompt and the caller's settings. It loads the model."""
         llm = self.llm()
@@ -149,12 +167,16 @@ class LazyModel:
             sorted(self._pipeline_settings.items()),
             (tokenizer.name_or_path, len(tokenizer), tokenizer.eos_token_id, tokenizer.chat_template),
             self.context_window,
+            new_vision(llm).describe(),
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _load(self) -> Any:
         model = self._shared(
-            lambda: loading.load_model(self._model, self._dtype, self._trust_remote_code, self._model_kwargs)
+            lambda: loading.load_model(
+                self._model, self._dtype, self._trust_remote_code, self._model_kwargs, self._for_images
+            ),
+            self._for_images,
         )
         registry.attachment(model).private = True
         return model

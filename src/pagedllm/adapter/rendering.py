@@ -4,13 +4,9 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from pagedllm.text.control_tokens import control_tokens
-from pagedllm.text.prompts import Chat, Encoded, Text, encode_prompt
+from pagedllm.text.prompts import Text
 from pagedllm.text.shield import Shield
 from pagedllm.text.templates import Template
-
-
-def render(tokenizer: Any, prompt: Chat | Text) -> Encoded:
-    return encode_prompt(tokenizer, "the prompt", prompt)
 
 
 def is_templated(tokenizer: Any, text: str, arguments: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Keeping the engine full under a text-generation pipeline, which calls `generate` one small batch at a time.
+"""Keeping the engine full under a pipeline, which calls `generate` one small batch at a time.
 
 The pipeline's `forward` runs twice for each batch. The first run is ahead of time, on a copy: `generate`
 submits the rows and unwinds. The second is in its turn, and `generate` hands over the result. A larger
@@ -9,12 +9,13 @@ import contextlib
 import copy
 import functools
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from transformers import TextGenerationPipeline
+from torch import Tensor
+from transformers import ImageTextToTextPipeline, TextGenerationPipeline
 
 from pagedllm.backend import choice
 from pagedllm.backend.facade import NeedsLockstepError
@@ -28,6 +29,7 @@ from pagedllm.models.user_code import from_library
 
 # Results come in order, so a long answer holds back this many times max_num_seqs before the engine runs dry.
 _BATCHES_AHEAD = 4
+_BYTES_AHEAD = 2**30  # a batch keeps its pixels until its turn
 
 
 class _Submitted(Exception):
@@ -71,31 +73,43 @@ def take_ticket() -> Ticket | None:
 
 def install(generate: Any) -> None:
     """`generate` is our wrapper, the only one that is known to bear being called twice."""
-    stock = TextGenerationPipeline.get_iterator
+    for kind in (TextGenerationPipeline, ImageTextToTextPipeline):
+        _install(kind, generate)
+
+
+def _install(kind: Any, generate: Any) -> None:
+    stock = kind.get_iterator
 
     @functools.wraps(stock)
     def get_iterator(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         iterator = stock(self, inputs, *args, **kwargs)
         # A generator may wait for earlier results, and a subclass may do things that must not happen twice.
-        if isinstance(inputs, Sized) and private_names.has_stock_forward(self, TextGenerationPipeline):
+        if isinstance(inputs, Sized) and private_names.has_stock_forward(self, kind):
             with contextlib.suppress(InvalidRequestError):  # not a torch model, or a backend that generate will name
                 _read_ahead(self, iterator.loader, generate)
         return iterator
 
-    TextGenerationPipeline.get_iterator = get_iterator
+    kind.get_iterator = get_iterator
 
 
 def _read_ahead(pipeline: Any, stage: Any, generate: Any) -> None:
     """`stage` is the iterator that calls `forward` on each batch."""
     model = unwrap(pipeline.model)
-    config = stage.params.get("generation_config", getattr(pipeline, "generation_config", None))
+    arguments = (
+        (stage.params.get("generate_kwargs") or {}) if isinstance(pipeline, ImageTextToTextPipeline) else stage.params
+    )
+    config = arguments.get("generation_config", getattr(pipeline, "generation_config", None))
     if (
-        choice.choose(model, stage.params.get("backend"), config) != "transformers"
+        choice.choose(model, arguments.get("backend"), config) != "transformers"
         and getattr(model.generate, "__func__", None) is generate
         and (pipeline.model is model or from_library(pipeline.model.generate))
     ):
         ahead = _LookAhead(stage.loader, functools.partial(stage.infer, **stage.params), model)
         stage.loader, stage.infer = ahead, ahead.forward
+
+
+def _bytes(batch: Mapping[str, Any]) -> int:
+    return sum(value.nbytes for value in batch.values() if isinstance(value, Tensor))
 
 
 class _LookAhead:
@@ -110,11 +124,11 @@ class _LookAhead:
     def __iter__(self) -> Iterator[tuple[Any, Ticket]]:
         source = iter(self._batches)
         queue: deque[tuple[Any, Ticket]] = deque()
-        rows = 0
+        rows = size = 0
         try:
             while True:
                 # The first in line is handed over as soon as it is ready.
-                while not queue or (rows < self._most_rows and not queue[0][1].ready):
+                while not queue or (rows < self._most_rows and size < _BYTES_AHEAD and not queue[0][1].ready):
                     try:
                         batch = next(source)
                         ticket, worthwhile = self._submit(batch)
@@ -126,11 +140,12 @@ class _LookAhead:
                             return
                         raise
                     queue.append((batch, ticket))
-                    rows += ticket.rows
+                    rows, size = rows + ticket.rows, size + _bytes(batch)
                     if not worthwhile:
                         self._most_rows = 0
                 yield queue[0]
-                rows -= queue.popleft()[1].rows
+                batch, ticket = queue.popleft()
+                rows, size = rows - ticket.rows, size - _bytes(batch)
         finally:
             for _, ticket in queue:
                 ticket.cancel()

@@ -6,7 +6,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GenerationMixin
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedConfig,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from pagedllm.checks import require
 from pagedllm.devices import default_device, has_gpu
@@ -41,11 +53,37 @@ def load_model(
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
     model_kwargs: dict[str, Any] | None = None,
+    for_images: bool = False,
 ) -> Any:
-    """Load safetensors from the hub or a folder, onto the GPU if there is one and `device_map` is not given."""
+    """Load safetensors from the hub or a folder, onto the GPU if there is one and `device_map` is not given.
+
+    Unless it is `for_images`, the vision tower is left out where transformers has a class without it.
+    """
     arguments = {"dtype": parse_dtype(dtype), "use_safetensors": True, **(model_kwargs or {})}
-    model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
+    auto = _auto_class(name, trust_remote_code, arguments, for_images)
+    model = auto.from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
     return model.to(default_device()) if has_gpu() and "device_map" not in arguments else model
+
+
+def reads_images(model: Any) -> bool:
+    """The text-only class of an image-text checkpoint has the text's config."""
+    return model.config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or hasattr(
+        model.config, "vision_config"
+    )
+
+
+def _auto_class(
+    name: str | os.PathLike[str], trust_remote_code: bool, arguments: dict[str, Any], for_images: bool
+) -> Any:
+    places = {key: value for key, value in arguments.items() if key in (*_PLACES, "revision", "subfolder")}
+    config, _ = PreTrainedConfig.get_config_dict(name, **places)  # which runs no remote code
+    kind, has_own_code = config.get("model_type"), "AutoModelForCausalLM" in config.get("auto_map", ())
+    if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or (has_own_code and trust_remote_code):
+        return AutoModelForCausalLM
+    # Images that enter by cross-attention cannot be paged, and the text runs without those layers.
+    for_images = for_images and not (config.get("text_config") or {}).get("cross_attention_layers")
+    has_text_class = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return AutoModelForCausalLM if has_text_class and not for_images else AutoModelForImageTextToText
 
 
 def load_outline(name: str, dtype: str | torch.dtype, trust_remote_code: bool, model_kwargs: dict[str, Any]) -> Any:
@@ -75,14 +113,18 @@ def borrow(model: Any, dtype: str | torch.dtype, model_kwargs: dict[str, Any] | 
     return inner
 
 
-def find_tokenizer(given: Any, model: Any, trust_remote_code: bool, model_kwargs: dict[str, Any] | None) -> Any:
-    """The tokenizer that is given or named, else the model's own, else `None`."""
+def locate(given: Any, model: Any, model_kwargs: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    """The tokenizer that is given, else the model's name; and the arguments that say where a name is loaded from."""
     # transformers calls a model that it loaded from a state dict "None".
     own = None if model.name_or_path in ("", "None") else model.name_or_path
-    tokenizer = own if given is None else given
+    places = (*_PLACES, *(("revision", "subfolder") if given is None else ()))
+    return own if given is None else given, {key: value for key, value in (model_kwargs or {}).items() if key in places}
+
+
+def find_tokenizer(given: Any, model: Any, trust_remote_code: bool, model_kwargs: dict[str, Any] | None) -> Any:
+    """The tokenizer that is given or named, else the model's own, else `None`."""
+    tokenizer, arguments = locate(given, model, model_kwargs)
     if isinstance(tokenizer, str | os.PathLike):
-        places = (*_PLACES, *(("revision", "subfolder") if given is None else ()))
-        arguments = {key: value for key, value in (model_kwargs or {}).items() if key in places}
         tokenizer = _load_tokenizer(tokenizer, trust_remote_code=trust_remote_code, **arguments)
     if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
         raise UnsupportedError(

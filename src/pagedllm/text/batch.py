@@ -1,5 +1,6 @@
 """The prompts of one call of `LLM`, from their settings to their results in order."""
 
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,13 +17,14 @@ from pagedllm.errors import InvalidRequestError, PagedLLMError, UnsupportedError
 from pagedllm.lora_request import LoRARequest
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
+from pagedllm.text.encoder import Encoder
 from pagedllm.text.job import Job, Setting
-from pagedllm.text.prompts import encode_prompt
 from pagedllm.text.scoring import Continuation, ScoringJob
 
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
 _PROGRESS_AFTER_SECONDS = 1.0
+_PART_BYTES = 2**30  # of images' embeddings, which wait in host memory
 
 
 class Batch:
@@ -49,7 +51,9 @@ class Batch:
         self._return_exceptions = return_exceptions
         self._jobs: list[Job | ScoringJob | PagedLLMError] = []
         self._abandoned = False
-        self.requests: list[Request] = []
+        self.requests: list[Request] = []  # of the part that is prepared
+        self.results: list[Any] = []
+        self.is_done = False
 
     def abandon(self) -> None:
         """From any thread: stop `prepare` early. The batch must not be run then."""
@@ -67,43 +71,37 @@ class Batch:
             self._try_adapter(lora, lambda lora: engine_for([lora]))
         return engine_for([lora for lora in loras if lora not in self._refused])
 
-    def prepare(self, shared: Setting, choose: Callable[[LoRARequest | None], AdapterChoice]) -> None:
-        """Encode and check every prompt, before any of them runs."""
+    def prepare(self, shared: Setting, encoder: Encoder, choose: Callable[[LoRARequest | None], AdapterChoice]) -> None:
+        """Encode and check the next part, before any of it runs. Only images make a batch more than one part."""
+        first, held = len(self.results), 0
         settings = {
             lora: self._try_adapter(lora, lambda lora: replace(shared, adapter=choose(lora)))
-            for lora in dict.fromkeys(self._loras)
+            for lora in dict.fromkeys(self._loras[first:])
             if lora not in self._refused
         }
-        for index, (prompt, params, lora) in enumerate(zip(self._prompts, self._params, self._loras, strict=True)):
-            if self._abandoned:
+        for index in range(first, len(self._prompts)):
+            if self._abandoned or held >= _PART_BYTES:
                 return
-            if lora in self._refused:
+            if (lora := self._loras[index]) in self._refused:
                 self._jobs.append(self._refused[lora])
                 continue
-            setting = settings[lora]
-            name = f"prompt {index}"
             try:
-                if isinstance(prompt, Mapping) and "cache_salt" in prompt:  # where vLLM takes it
-                    prompt = dict(prompt)
-                    params = _with_salt(name, params, prompt.pop("cache_salt"))
-                encoded = encode_prompt(setting.tokenizer, name, prompt, setting.limits.check_text)
-                job = (
-                    Job(setting, name, encoded, params, self._seed + index)
-                    if self._continuations is None
-                    else ScoringJob(setting, name, encoded, params, self._continuations[index])
-                )
-            except InvalidRequestError as error:
+                job, size = self._job(index, settings[lora], encoder)
+            except (InvalidRequestError, UnsupportedError) as error:
                 if not self._return_exceptions:
                     raise
-                self._jobs.append(error)
+                self._jobs.append(_emptied(error))
             else:
                 self._jobs.append(job)
                 self.requests += job.requests
+                held += size
 
     def progress(self, wanted: bool) -> Any:
-        hidden = not wanted or len(self.requests) < 2
+        total = sum(params.n for params in self._params)
         title = "Generating" if self._continuations is None else "Scoring"
-        return tqdm(total=len(self.requests), desc=title, unit="answer", delay=_PROGRESS_AFTER_SECONDS, disable=hidden)
+        return tqdm(
+            total=total, desc=title, unit="answer", delay=_PROGRESS_AFTER_SECONDS, disable=not wanted or total < 2
+        )
 
     def note(self, update: Update, progress: Any) -> None:
         if update.request.error is not None and not self._return_exceptions:
@@ -116,13 +114,28 @@ class Batch:
         assert isinstance(job, Job)
         return job.delta(update)
 
-    def results(self) -> list[Any]:
-        return [
-            job
-            if isinstance(job, PagedLLMError)
-            else next((r.error for r in job.requests if r.error), None) or job.output()
-            for job in self._jobs
-        ]
+    def collect(self, progress: Any) -> None:
+        """Add the results of the part that has run, and let go of its requests."""
+        for job in self._jobs:
+            if isinstance(job, PagedLLMError):
+                progress.update(self._params[len(self.results)].n)
+                self.results.append(job)
+            else:
+                self.results.append(next((r.error for r in job.requests if r.error), None) or job.output())
+        self._jobs, self.requests = [], []
+        self.is_done = len(self.results) == len(self._prompts)
+
+    def _job(self, index: int, setting: Setting, encoder: Encoder) -> tuple[Job | ScoringJob, int]:
+        """With the bytes that its images take until it has run."""
+        name, prompt, params = f"prompt {index}", self._prompts[index], self._params[index]
+        if isinstance(prompt, Mapping) and "cache_salt" in prompt:  # where vLLM takes it
+            prompt = dict(prompt)
+            params = _with_salt(name, params, prompt.pop("cache_salt"))
+        encoded = encoder.encode(name, prompt, setting.salt_of(params))
+        size = sum(column.nbytes for column in encoded.columns.inputs.values())
+        if self._continuations is None:
+            return Job(setting, name, encoded, params, self._seed + index), size
+        return ScoringJob(setting, name, encoded, params, self._continuations[index]), size
 
     def _try_adapter(self, lora: LoRARequest | None, use: Callable[[Any], Any]) -> Any:
         try:
@@ -131,6 +144,15 @@ class Batch:
             if not self._return_exceptions:
                 raise
             self._refused[lora] = error
+
+
+def _emptied(error: PagedLLMError) -> PagedLLMError:
+    """Its traceback would keep the prompt's pixels alive."""
+    link: BaseException | None = error
+    while link is not None:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__cause__
+    return error
 
 
 def _for_each(prompts: int, name: str, given: Any, allowed: Any, described: str) -> list[Any]:

@@ -41,10 +41,10 @@ class ControlTokens:
         brackets = "".join(
             forms for bracket, forms in _BRACKETS.items() if any(s[0] == bracket for s in self._spellings)
         )
-        self.starts = _starts_of([*brackets, *(s for s in self._spellings if s[0] not in _BRACKETS)])
+        self.starts = starts_of([*brackets, *(s for s in self._spellings if s[0] not in _BRACKETS)])
         in_use = [spelling for spelling in self._spellings if spelling in used]
         turns = template.turn_markers(re.compile(_any_of(in_use)).findall)
-        self.turn_starts = _starts_of(turns | ({tokenizer.bos_token, tokenizer.eos_token} - {None}))
+        self.turn_starts = starts_of(turns | ({tokenizer.bos_token, tokenizer.eos_token} - {None}))
 
     def is_current(self, tokenizer: Any) -> bool:
         """Tokens may be added at any time, and counting them all would take longer than encoding a prompt."""
@@ -102,7 +102,7 @@ def control_tokens(template: Template) -> ControlTokens:
     return known
 
 
-def _starts_of(spellings: Iterable[str]) -> re.Pattern[str]:
+def starts_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches the first character of each spelling, even where two overlap."""
     return re.compile(f"(?={_any_of(spellings)}).", re.DOTALL)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pagedllm.errors import InvalidRequestError
+from pagedllm.text.content import texts_of
 from pagedllm.text.templates import TEMPLATE_ERRORS, Messages, Template
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -31,9 +32,10 @@ def write_turns(template: Template, name: str, messages: Messages, arguments: Ma
         return write_turns(template, name, [*messages[:first_kept], *_without_system(messages[first_kept:])], arguments)
     if lost:
         message = messages[lost[0]]
+        opening = " ".join(texts_of(message["content"]))[:40]
         raise InvalidRequestError(
             f"The chat template leaves out a message of {name}, so the model would never see it: the one with role "
-            f"{message['role']!r} that begins {message['content'][:40]!r}. Give it a role that the template knows, "
+            f"{message['role']!r} that begins {opening!r}. Give it a role that the template knows, "
             'or pass chat_template_kwargs={"chat_template": ...}.'
         )
     return text
@@ -57,7 +59,7 @@ def _lost(template: Template, messages: Messages, arguments: Mapping[str, Any], 
     }
     tagged = [{**m, "content": tags[place]} if place in tags else m for place, m in enumerate(messages)]
     if not (shown := template.render(tagged, **{**arguments, "continue_final_message": False})):
-        return [place for place in tags if messages[place]["content"].strip() not in text]
+        return [place for place in tags if any(own.strip() not in text for own in texts_of(messages[place]["content"]))]
     return sorted(tags.keys() - set(map(int, _TAG.findall(shown))))
 
 

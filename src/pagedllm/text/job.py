@@ -52,8 +52,11 @@ class Setting:
     def spellings(self) -> Spellings:
         return Spellings(self.tokenizer)
 
+    def salt_of(self, params: SamplingParams) -> bytes:
+        return salted(self.salt, params.cache_salt)
+
     def source(self, prompt: Encoded, params: SamplingParams) -> Source:
-        return Source(salted(self.salt, params.cache_salt), prompt.columns, self.adapter)
+        return Source(self.salt_of(params), prompt.columns, self.adapter)
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pagedllm.text.content import texts_of
 from pagedllm.text.tools import Offer
 
 _ORDERS = (
@@ -36,7 +37,7 @@ def with_plain_results(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[st
             plain.append({"role": "user", "content": "\n".join([*results, ending])})
         else:
             plain += run
-            question = str(plain[-1].get("content")) if role == "user" else question
+            question = "\n".join(texts_of(str(plain[-1].get("content")))) if role == "user" else question
     return plain
 
 

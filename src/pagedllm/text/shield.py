@@ -5,12 +5,12 @@ out, and their places tell such a spelling from the template's own token.
 """
 
 import re
-from collections.abc import Mapping
-from itertools import accumulate, chain
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 from pagedllm.errors import InvalidRequestError
-from pagedllm.text.control_tokens import ControlTokens
+from pagedllm.text.control_tokens import ControlTokens, starts_of
 
 _MARKS = (range(0xFDD0, 0xFDF0), range(0xE000, 0xF900))  # Unicode's noncharacters, and its private ones
 _ESCAPED = re.compile(r"\\u([ef][0-9a-f]{3})")
@@ -18,9 +18,15 @@ _MODELS_OWN = ("content", "reasoning", "reasoning_content", "thinking")
 
 
 class Shield:
-    def __init__(self, controls: ControlTokens, everything: Any) -> None:
-        """`everything` is all that will be rendered, in which the mark must not occur."""
-        self._controls = controls
+    def __init__(self, controls: ControlTokens, everything: Any, placeholders: Sequence[str] = ()) -> None:
+        """`everything` is all that will be rendered, in which the mark must not occur.
+
+        `placeholders` stand for media, so not even a model's own reply may hold one.
+        """
+        self._starts, self._reply_starts = (
+            re.compile(f"{own.pattern}|{starts_of(placeholders).pattern}", re.DOTALL) if placeholders else own
+            for own in (controls.starts, controls.turn_starts)
+        )
         taken = set(_ESCAPED.findall(repr(everything)))  # `repr` escapes all of `_MARKS`
         code = next((code for code in chain(*_MARKS) if f"{code:x}" not in taken), None)
         if code is None:
@@ -31,7 +37,7 @@ class Shield:
     def cover(self, value: Any) -> Any:
         """A copy of `value` in which every string is marked."""
         if isinstance(value, str):
-            return self._controls.starts.sub(rf"\g<0>{self._mark}", value)
+            return self._starts.sub(rf"\g<0>{self._mark}", value)
         if isinstance(value, Mapping):
             return {self.cover(key): self.cover(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
@@ -40,7 +46,7 @@ class Shield:
 
     def cover_reply(self, text: str) -> str:
         """A model's own markers, such as `<think>`, stay tokens. But it may have quoted a user who spelled a turn."""
-        return self._controls.turn_starts.sub(rf"\g<0>{self._mark}", text)
+        return self._reply_starts.sub(rf"\g<0>{self._mark}", text)
 
     def cover_message(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         own = _MODELS_OWN if message["role"] == "assistant" else ()
@@ -48,6 +54,11 @@ class Shield:
             key: self.cover_reply(value) if key in own and isinstance(value, str) else self.cover(value)
             for key, value in message.items()
         }
+
+    def mark(self, text: str, places: Sequence[int]) -> str:
+        """The reverse of `uncover`."""
+        ends = [0, *(place + 1 for place in places), len(text)]
+        return self._mark.join(text[start:end] for start, end in pairwise(ends))
 
     def uncover(self, text: str) -> tuple[str, list[int]]:
         """`text` without the marks, and the places in it of the characters that had one."""

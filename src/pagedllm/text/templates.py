@@ -8,6 +8,8 @@ from weakref import WeakKeyDictionary
 
 from jinja2 import TemplateError
 
+from pagedllm.text.content import with_parts
+
 Messages = Sequence[Mapping[str, Any]]
 Fact = TypeVar("Fact")
 
@@ -65,7 +67,13 @@ class Template:
 
     def shaped(self, messages: Messages) -> Messages:
         """The messages with their contents as strings or as lists of parts, whichever the template reads."""
+        messages = list(map(with_parts, messages))
         return _in_parts(messages) if self._wants_parts() else messages
+
+    @_once
+    def reads_parts(self) -> bool:
+        text = self._apply(_in_parts([_USER]))
+        return "QUESTION" in text and repr("QUESTION") not in text
 
     @_once
     def shows_user(self) -> bool:

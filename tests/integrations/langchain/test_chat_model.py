@@ -135,7 +135,7 @@ def test_an_agent_gets_a_structured_response(chat):
 
 
 def test_what_cannot_work_is_refused(chat):
-    with pytest.raises(InvalidRequestError, match="'image' block"):
+    with pytest.raises(InvalidRequestError, match="the model reads only text"):
         chat.invoke([HumanMessage([{"type": "image", "base64": "AAAA", "mime_type": "image/png"}])])
     with pytest.raises(InvalidRequestError, match="'Sand'"):
         chat.bind_tools([Paint], tool_choice="Sand")

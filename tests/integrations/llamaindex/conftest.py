@@ -36,8 +36,8 @@ def sent(monkeypatch):
 
     prompts, prepare = [], Batch.prepare
 
-    def recording(batch, setting):
-        prepare(batch, setting)
+    def recording(batch, setting, *more):
+        prepare(batch, setting, *more)
         prompts.extend(setting.tokenizer.decode(list(request.tokens)) for request in batch.requests)
 
     monkeypatch.setattr(Batch, "prepare", recording)

@@ -143,8 +143,8 @@ def _in_turns(messages):
 def test_a_spelled_control_token_counts_only_if_trusted(make, monkeypatch, sent, arguments, ask, trust):
     ends, prepare = [], Batch.prepare
 
-    def counting(batch, setting):
-        prepare(batch, setting)
+    def counting(batch, setting, *more):
+        prepare(batch, setting, *more)
         ends.extend(list(request.tokens).count(tiny.EOS) for request in batch.requests)
 
     monkeypatch.setattr(Batch, "prepare", counting)
@@ -173,7 +173,7 @@ def test_a_model_without_a_template_is_not_a_chat_model(make, tokenizer, sent):
 def test_what_a_call_cannot_honour_is_refused_by_name(make):
     with pytest.raises(InvalidRequestError, match="temprature"):
         make().complete("Hi", temprature=1)
-    with pytest.raises(InvalidRequestError, match="ImageBlock"):
+    with pytest.raises(InvalidRequestError, match="the model reads only text"):
         make().chat([ChatMessage(blocks=[ImageBlock(path=__file__)])])
 
 

@@ -193,6 +193,8 @@ class PagedLLM(FunctionCallingLLM):
         form = self._format()
         if isinstance(prompt, ChatPromptTemplate) and form.templates_chats:
             return form.written(form.chat(self._get_messages(prompt, **prompt_args)))
+        if isinstance(prompt, ChatPromptTemplate) and any(map(converting.has_images, prompt.message_templates)):
+            form.chat(prompt.message_templates)  # which refuses them, where LlamaIndex would leave them out
         return form.filled(partial(super()._get_prompt, prompt), {**prompt.kwargs, **_as_counted(prompt_args)})
 
     def _extend_messages(self, messages: list[ChatMessage]) -> list[ChatMessage]:
@@ -264,7 +266,7 @@ class PagedLLM(FunctionCallingLLM):
         if settings.get("structured_outputs") is not None:
             raise InvalidRequestError(f"{output_cls.__name__} is the structure, so structured_outputs cannot be given.")
         messages = prompt.format_messages(llm=self, **prompt_args)
-        converting.check_text_only(messages)
+        converting.check_blocks(messages)
         decoding = {name: value for name, value in settings.items() if name not in (*CHAT_ARGUMENTS, "lora_request")}
         room = self._model.context_window - (self._params(decoding).max_tokens or 0)
         asked, settings["structured_outputs"] = structured.ask(output_cls, messages, form, room)

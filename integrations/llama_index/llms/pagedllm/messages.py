@@ -4,25 +4,36 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llama_index.core.base.llms.types import CachePoint, ChatMessage, TextBlock, ThinkingBlock, ToolCallBlock
+from llama_index.core.base.llms.types import (
+    CachePoint,
+    ChatMessage,
+    ImageBlock,
+    TextBlock,
+    ThinkingBlock,
+    ToolCallBlock,
+)
 from llama_index.core.llms.llm import ToolSelection
 from llama_index.core.tools import BaseTool
 from pydantic import BaseModel
 
 from pagedllm import InvalidRequestError
-from pagedllm.adapter import class_schema
+from pagedllm.adapter import as_content, class_schema
 
 _ROLES = {"developer": "system", "chatbot": "assistant", "model": "assistant", "function": "tool"}
 
 
-def check_text_only(messages: Sequence[ChatMessage]) -> None:
+def check_blocks(messages: Sequence[ChatMessage]) -> None:
     for index, message in enumerate(messages):
         for block in message.blocks:
             # Every prefix is cached, so a CachePoint asks for nothing.
-            if not isinstance(block, TextBlock | ToolCallBlock | ThinkingBlock | CachePoint):
+            if not isinstance(block, TextBlock | ImageBlock | ToolCallBlock | ThinkingBlock | CachePoint):
                 raise InvalidRequestError(
-                    f"Message {index} holds {type(block).__name__}, but PagedLLM reads only text."
+                    f"Message {index} holds {type(block).__name__}, but PagedLLM reads only text and images."
                 )
+
+
+def has_images(message: ChatMessage) -> bool:
+    return any(isinstance(block, ImageBlock) for block in message.blocks)
 
 
 def prefixed(text: str, message: ChatMessage) -> ChatMessage:
@@ -36,7 +47,7 @@ def to_dicts(messages: Sequence[ChatMessage]) -> list[dict[str, Any]]:
     called: dict[str | None, str] = {}
     for message in messages:
         role, extras = _ROLES.get(message.role.value, message.role.value), message.additional_kwargs
-        turn: dict[str, Any] = {"role": role, "content": message.content or ""}
+        turn: dict[str, Any] = {"role": role, "content": _content(message)}
         if thoughts := [
             block.content for block in message.blocks if isinstance(block, ThinkingBlock) and block.content
         ]:
@@ -51,6 +62,25 @@ def to_dicts(messages: Sequence[ChatMessage]) -> list[dict[str, Any]]:
             turn |= {key: value for key, value in known.items() if value is not None}
         turns.append(turn)
     return turns
+
+
+def _content(message: ChatMessage) -> str | list[dict[str, Any]]:
+    if not has_images(message):
+        return message.content or ""
+    return as_content(
+        [
+            block.text if isinstance(block, TextBlock) else {"type": "image", "image": _image(block)}
+            for block in message.blocks
+            if isinstance(block, TextBlock | ImageBlock)
+        ]
+    )
+
+
+def _image(block: ImageBlock) -> Any:
+    """`resolve_image` would open any path or URL, so those go to pagedllm, which opens only what is allowed."""
+    if block.image is None:
+        return block.path or (block.url and str(block.url))
+    return block.resolve_image().read()
 
 
 def tool_calls(message: ChatMessage) -> list[dict[str, Any]]:

@@ -9,10 +9,10 @@ from llama_index.core.llms import ChatMessage, MessageRole, TextBlock
 from llama_index.core.llms.llm import default_completion_to_prompt
 from llama_index.core.prompts import ChatPromptTemplate, PromptTemplate
 
-from llama_index.llms.pagedllm.messages import check_text_only, prefixed, to_dicts, tool_calls
-from pagedllm import UnsupportedError
+from llama_index.llms.pagedllm.messages import check_blocks, has_images, prefixed, to_dicts, tool_calls
+from pagedllm import InvalidRequestError, UnsupportedError
 from pagedllm.adapter import Chat, Text
-from pagedllm.adapter.rendering import in_own_format, is_templated, render
+from pagedllm.adapter.rendering import in_own_format, is_templated
 
 if TYPE_CHECKING:
     from llama_index.llms.pagedllm.base import PagedLLM
@@ -65,7 +65,7 @@ class PromptFormat:
 
     def chat(self, messages: Sequence[ChatMessage], **arguments: Any) -> Chat | Text:
         """`arguments` are those of `CHAT_ARGUMENTS`."""
-        check_text_only(messages)
+        check_blocks(messages)
         messages = self.with_system_prompt(messages)
         fields: dict[str, Any] = {
             "enable_thinking": self.llm.enable_thinking,
@@ -73,6 +73,11 @@ class PromptFormat:
         }
         if self.templates_chats:
             return Chat(to_dicts(messages), template_arguments=self.template_arguments, **fields | arguments)
+        if any(map(has_images, messages)):
+            raise InvalidRequestError(
+                "A message holds an ImageBlock, which needs an image-text model and its own chat template, without "
+                "messages_to_prompt or apply_chat_template=False."
+            )
         forced = arguments.get("tool_choice") not in (None, "auto", "none")
         if arguments.get("tools") or forced or (not self._has_own_chat_format and any(map(tool_calls, messages))):
             raise UnsupportedError(
@@ -108,10 +113,10 @@ class PromptFormat:
         return [prefixed(system, messages[0]), *messages[1:]]
 
     def written(self, prompt: Chat | Text) -> str:
-        return _remembering(render(self.tokenizer, prompt).text or "", prompt)
+        return _remembering(self.llm._model.written(prompt), prompt)
 
     def length(self, prompt: Chat | Text) -> int:
-        return len(render(self.tokenizer, prompt).tokens)
+        return self.llm._model.length(prompt)
 
     def uncounted_tokens(self, encode: Callable[[str], list[int]]) -> int:
         """What is added after LlamaIndex has packed a prompt: the template, the user's format, a parser's orders."""

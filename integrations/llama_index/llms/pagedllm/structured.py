@@ -16,6 +16,7 @@ from llama_index.core.prompts import BasePromptTemplate
 from pydantic import BaseModel
 from pydantic_core import from_json
 
+from llama_index.llms.pagedllm.messages import has_images
 from llama_index.llms.pagedllm.prompts import PromptFormat
 from pagedllm import PagedLLMError, StructuredOutputsParams
 from pagedllm.adapter import class_schema, describe_schema
@@ -46,6 +47,7 @@ def ask(
     """The text or messages to send, with the schema in them if that fits in `room` tokens, and the constraint."""
     schema = class_schema(output_cls)
     as_text = not form.takes_messages and [message.role for message in plain] == [MessageRole.USER]
+    as_text = as_text and not has_images(plain[0])
 
     def length(messages: list[ChatMessage]) -> int:
         return form.length(form.text(messages[0].content or "", False) if as_text else form.chat(messages))

@@ -1,0 +1,36 @@
+"""From a prompt to a request's tokens and columns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pagedllm.columns import Columns
+from pagedllm.engine.limits import Limits
+from pagedllm.errors import InvalidRequestError, PagedLLMError
+from pagedllm.text.images.vision import Vision
+from pagedllm.text.prompts import Encoded, Prompt, encode_prompt
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Any
+    limits: Limits
+    vision: Vision
+    # Runs the vision tower on a processor's output. Features are shared only under the same salt.
+    look: Callable[[Mapping[str, Any], bytes], tuple[list[int], Columns]]
+
+    def encode(self, name: str, prompt: Prompt, salt: bytes) -> Encoded:
+        encoded = encode_prompt(self.tokenizer, name, prompt, self.limits.check_text, self.vision)
+        if encoded.inputs is None:
+            return encoded
+        # Before the tower runs. Only the length, since an image's token may lie outside the vocabulary.
+        self.limits.check_prompt(f"{name} with its images", [0] * len(encoded.tokens))
+        try:
+            tokens, columns = self.look(encoded.inputs, salt)
+        except PagedLLMError:
+            raise
+        except ValueError as error:
+            raise InvalidRequestError(f"The model rejected the images of {name}: {error}") from error
+        if not columns.stamps:
+            raise self.vision.unseen(name)
+        return encoded._replace(tokens=tokens, columns=columns, inputs=None)
