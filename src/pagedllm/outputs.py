@@ -96,8 +96,9 @@ class RequestOutput:
 
 @dataclass(frozen=True)
 class Stats:
-    """A model's engine at one moment. The fields from `steps` to `accepted_tokens` are counters, and only rise.
+    """A model's engine at one moment.
 
+    The fields from `steps` to `accepted_tokens`, and the last two, are counters and only rise.
     Times are in seconds. They and the throughput are means over the last 1,000 requests or steps.
 
     Attributes:
@@ -120,6 +121,10 @@ class Stats:
         time_to_first_token: From its making to its first token.
         time_between_tokens: Within the answers that have ended.
         cache_hit_rate: `cached_tokens` over `prompt_tokens`.
+        host_pages: Pages in the host tier.
+        host_kv_bytes: Their size, which is at most `cpu_offload_kv_bytes`.
+        offloaded_pages: Pages copied to the host tier.
+        reloaded_pages: Pages copied back from it.
     """
 
     running: int = 0
@@ -141,3 +146,7 @@ class Stats:
     time_to_first_token: float = 0.0
     time_between_tokens: float = 0.0
     cache_hit_rate: float = 0.0
+    host_pages: int = 0
+    host_kv_bytes: int = 0
+    offloaded_pages: int = 0
+    reloaded_pages: int = 0

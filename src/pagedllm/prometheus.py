@@ -22,6 +22,8 @@ _GAUGES = {
     "pages_in_use": "Pages that live requests hold.",
     "pages_cached": "Pages that are kept only for their prefix.",
     "kv_bytes": "The pool's size.",
+    "host_pages": "Pages in the host tier.",
+    "host_kv_bytes": "The size of the pages in the host tier.",
 }
 _COUNTERS = {
     "steps": "Forward passes.",
@@ -31,6 +33,8 @@ _COUNTERS = {
     "preemptions": "Times that a request gave up its pages.",
     "draft_tokens": "Tokens that speculation guessed.",
     "accepted_tokens": "Guessed tokens that were right.",
+    "offloaded_pages": "Pages copied to the host tier.",
+    "reloaded_pages": "Pages copied back from the host tier.",
 }
 _HISTOGRAMS = {
     "queue_time_seconds": ("queueing", "From a request's making to its first step."),

@@ -126,19 +126,33 @@ class Transfer(NamedTuple):
     seat: int
 
 
+class Swap(NamedTuple):
+    """A copy between `pages` of the pool and `rows` of the host tier, in either direction."""
+
+    pages: array[int]
+    rows: array[int]
+
+
+class SavedState(NamedTuple):
+    """A copy between a seat's recurrent state and the pages that keep its bytes, in either direction."""
+
+    seat: int
+    pages: array[int]
+
+
 @dataclass(slots=True)
 class Changes:
     """What a runner does before a step, in this order."""
 
     pool_pages: int  # the pool grows to this
-    exports: list[Transfer] = field(default_factory=list)
+    exports: list[Transfer | Swap] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # of pages, each (from, to)
     seatings: list[Seating] = field(default_factory=list)
     marks: dict[int, Marks] = field(default_factory=dict)  # by seat, in place of those that it had
     pages: array[int] = field(default_factory=lambda: array("i"))  # seat, index in `Request.pages`, page; and so on
     state_slots: int = 0  # where layers are recurrent, so many seats have states
     states: dict[int, int] = field(default_factory=dict)  # these seats take another's state, or `BLANK`
-    imports: list[Transfer] = field(default_factory=list)
+    imports: list[Swap | Transfer | SavedState] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -146,6 +160,7 @@ class StepPlan:
     changes: Changes
     decodes: Decodes
     chunks: list[Chunk]
+    saves: Sequence[SavedState] = ()  # of the states that the step leaves
 
 
 # Token id -> (log-probability, rank), with the token in question first.

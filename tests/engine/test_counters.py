@@ -41,7 +41,8 @@ def test_stats_give_the_times_and_rates():
 @pytest.mark.usefixtures("_clock")
 def test_a_callers_own_loop_is_timed_as_one_request():
     model = tiny.model()
-    model.generate(**tiny.padded([[5] * 600]), max_new_tokens=5, streamer=tiny.Recorder(), backend="paged")
+    own = [lambda input_ids, scores: scores]
+    model.generate(**tiny.padded([[5] * 600]), max_new_tokens=5, logits_processor=own, backend="paged")
     stats = pagedllm.stats(model)
     assert (stats.time_to_first_token, stats.time_between_tokens) == (2, 1)
 

@@ -87,10 +87,11 @@ def test_the_whole_engine_runs_on_the_other_kernels(name):
     if name == "triton" and torch.cuda.is_available():
         pytest.skip("with a GPU, Triton is not interpreted")
     kernels = reference if name == "reference" else pytest.importorskip("pagedllm_kernels.gpu")
-    model = tiny.model("gemma2", hidden_activation="relu")  # which is not fused
+    model = tiny.model("gemma2")
     with (
         mock.patch.object(pagedllm_kernels, "for_device", return_value=kernels),
         mock.patch.object(kernels, "paged_attention", wraps=kernels.paged_attention) as attention,
+        mock.patch.object(kernels.decoder, "paged_attention", attention),
     ):
         llm = LLM(model, max_num_batched_tokens=24)
         attention.reset_mock()

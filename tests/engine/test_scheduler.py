@@ -7,7 +7,7 @@ import pytest
 from pagedllm.engine.progress import Status
 from pagedllm.engine.request import Extension
 from pagedllm.step import Sampling
-from simulation import PAGE, Simulation, assert_right, next_token
+from simulation import PAGE, Simulation, assert_right, next_token, source_of, text_of
 
 
 def test_a_fourth_request_starts_in_the_step_after_the_shortest_ends():
@@ -124,36 +124,55 @@ def guess(request, rng):
     """A draft that is right at first."""
     tokens = list(request.tokens)
     for _ in range(rng.randint(1, min(6, request.draft_room))):
-        tokens.append(next_token(tokens) if rng.random() < 0.7 else 0)
+        tokens.append(next_token(text_of(request, tokens)) if rng.random() < 0.7 else 0)
     return array("i", tokens[len(request.tokens) :])
 
 
-@pytest.mark.parametrize("outstanding", [1, 2, 3])
-@pytest.mark.parametrize("seed", range(25))
-def test_any_load_gives_right_answers_and_leaks_nothing(seed, outstanding):
-    rng = random.Random(seed)
-    sim = Simulation(
-        rng.randint(16, 30) + 30 * (seed % 2), rng.randint(2, 8), rng.choice([3, 16, 64]), caching=seed % 5 > 0
-    )
+def under_load(sim, rng, outstanding):
+    """Requests come and are cancelled at random. Some go on from an earlier answer."""
     stems = [rng.choices(range(50), k=30) for _ in range(3)]
     requests, results, ended = [], deque(), []
     for _ in range(20_000):
         if len(requests) < 40 and rng.random() < 0.3:
             prompt = [*rng.choice(stems)[: rng.randint(0, 30)], rng.randrange(50)]
+            past = rng.random() < 0.2
+            kinds = [rng.randint(1, most) * (rng.random() < 0.3) for most in (5, 2, 20)]
+            source = source_of(prompt, *kinds[:2], kinds[2] * past)
+            if ended and rng.random() < 0.3 and len((last := rng.choice(ended[-3:])).tokens) < 40:
+                prompt, source, past = [*last.tokens, 1], last.spec.source, last.spec.wants.past
             sampling = Sampling(repetition_penalty=2.0 if rng.random() < 0.1 else 1.0)
             more = {"sampling": sampling, "stop_tokens": frozenset([7]), "streams": rng.random() < 0.2}
-            requests.append(sim.add(prompt, rng.randint(1, 30), **more))
+            requests.append(
+                sim.add(prompt, rng.randint(1, 61 - max(31, len(prompt))), source=source, past=past, **more)
+            )
         if requests and rng.random() < 0.02:
             sim.scheduler.cancel(rng.choice(requests))
-        guessed = [r for r in sim.scheduler.running if not results and r.draft_room and rng.random() < 0.3]
+        if rng.random() < 0.005:
+            sim.forget()
+        guessable = () if results or sim.capacity.state_pages else sim.scheduler.running
+        guessed = [request for request in guessable if request.draft_room and rng.random() < 0.3]
         plan = sim.scheduler.plan({r: guess(r, rng) for r in guessed}) if sim.scheduler.can_plan_ahead else None
         if plan is not None:
             results.append(sim.run(plan))
         if results and (plan is None or len(results) == outstanding):
-            ended += [request for request in sim.scheduler.record(results.popleft()) if request.ended]
+            ended += [request for request in sim.record(results.popleft()) if request.ended]
         if len(requests) == 40 and not sim.scheduler.has_work:
             break
+    return requests, ended
 
+
+@pytest.mark.parametrize("outstanding", [1, 2, 3])
+@pytest.mark.parametrize("seed", range(36))
+def test_any_load_gives_right_answers_and_leaks_nothing(seed, outstanding):
+    rng, caching = random.Random(seed), seed % 5 > 0
+    windows, states, host_rows = rng.choice([(None,), (None, 6)]), [0, 0, 3, 9][seed // 2 % 4], [0, 5, 200][seed % 3]
+    pages = (rng.randint(16, 30) + 30 * (seed % 2)) * len(windows)
+    sim = Simulation(pages, rng.randint(2, 8), rng.choice([3, 16, 64]), caching, windows, states, host_rows)
+
+    requests, ended = under_load(sim, rng, outstanding)
+
+    assert sim.counters.reloaded_pages or not (caching and host_rows == 200)
+    assert sim.restored or not (caching and states and seed % 2)
     assert sorted(map(id, ended)) == sorted(id(r) for r in requests if r.status is not Status.CANCELLED)
     assert sim.counters.generated_tokens == sum(request.generated for request in requests)
     assert not sim.scheduler.has_work

@@ -26,6 +26,7 @@ _SHARED_OPTIONS = (
     "max_num_batched_tokens",
     "block_size",
     "enable_prefix_caching",
+    "cpu_offload_kv_bytes",
     "kv_cache_dtype",
     "enforce_eager",
     "max_model_len",

@@ -47,6 +47,10 @@ class _RemoteRunner:
     def open(self, pages: int, slots: int, preallocate: bool) -> None:
         self.kv_bytes = self._workers.ask("open", pages, slots, preallocate)[0] * self._page_bytes
 
+    def open_host_tier(self) -> tuple[int, int]:
+        size: tuple[int, int] = self._workers.ask("open_host_tier")[0]
+        return size
+
     def fence(self) -> Callable[[], None]:
         return lambda: None
 

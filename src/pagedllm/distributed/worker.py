@@ -65,6 +65,10 @@ class Worker:
         self._runner.open(pages, slots, preallocate)
         return self._runner.pool.pages
 
+    def open_host_tier(self) -> tuple[int, int]:
+        assert self._runner is not None
+        return self._runner.open_host_tier()
+
     def run(self, plan: StepPlan) -> None:
         assert self._runner is not None
         start, waited = time.perf_counter(), self._links.waited_seconds

@@ -28,6 +28,11 @@ class Capacity:
         )
 
     @property
+    def state_pages(self) -> int:
+        """How many pages hold as much as a recurrent state."""
+        return -(-self.paging.state_tokens // self.page_size)
+
+    @property
     def longest(self) -> int:
         """The most tokens of a request that has the pool to itself."""
         return bisect.bisect(range(1, UNBOUNDED + 1), self.pages, key=self.pages_for)

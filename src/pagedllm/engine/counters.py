@@ -12,7 +12,7 @@ BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.
 _RECENT = 1000
 _IN_STATS = (
     *("steps", "peak_running", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions"),
-    *("draft_tokens", "accepted_tokens"),
+    *("draft_tokens", "accepted_tokens", "offloaded_pages", "reloaded_pages"),
 )
 
 
@@ -48,6 +48,8 @@ class Counters:
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    offloaded_pages: int = 0
+    reloaded_pages: int = 0
     chunks: int = 0  # over steps, it is the mean batch size
     recomputed_tokens: int = 0  # after their pages were taken for want of room
     checking_seconds: float = 0.0  # spent reading the weights, to see whether they were edited

@@ -4,21 +4,42 @@ The scheduler speaks only of tokens. A request has a page in each of its tables 
 `Request.pages` holds those place by place, with `HOLE` where a window has passed.
 """
 
+import itertools
 import operator
 from array import array
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from pagedllm.engine.allocator import PageAllocator
 from pagedllm.engine.capacity import UNBOUNDED, Capacity
-from pagedllm.engine.prefix_cache import extend_keys
+from pagedllm.engine.host_tier import HostTier
+from pagedllm.engine.junctions import Junctions
+from pagedllm.engine.page_keys import PageKeys
 from pagedllm.engine.request import Request
-from pagedllm.step import BLANK, Changes, Parcel, Seating, Transfer
+from pagedllm.engine.saved_states import SavedStates
+from pagedllm.step import BLANK, Changes, Parcel, SavedState, Seating, Transfer
 
 HOLE = -1
+_AWAY = -2  # a page that only the host tier has
+# Beside running requests, a step brings back the pages of so many steps' tokens at most. A copy is far quicker than
+# computing them, so it then takes no longer than a step with a prompt in it.
+_FETCHED_STEPS = 4
+
+
+class Prefix(NamedTuple):
+    """The cached pages that a request can start from."""
+
+    tokens: int
+    pages: list[int]  # as in `Request.pages`, and then those of the recurrent state, if there is one
+    away: dict[int, bytes]  # by place in `pages`, the keys of those that only the host tier has
+    known: int  # the tokens that have pages, with a state or without
 
 
 class PageTables:
-    def __init__(self, capacity: Capacity, prefix_caching: bool, initial_pages: int = 0) -> None:
-        self.allocator = PageAllocator(capacity.pages, initial_pages)
+    def __init__(
+        self, capacity: Capacity, prefix_caching: bool, initial_pages: int = 0, tier: HostTier | None = None
+    ) -> None:
+        self.allocator = PageAllocator(capacity.pages, initial_pages, tier)
         self.page_size = capacity.page_size
         self._capacity = capacity
         self._windows = capacity.paging.windows
@@ -26,8 +47,11 @@ class PageTables:
         self.is_stateful = capacity.paging.state_tokens > 0
         self.width = len(self._windows)  # the pages of one place
         self._suffixes = [bytes([table]) if table else b"" for table in range(self.width)]
-        # Pages are of no use without the state that went with them, and no state is kept for the middle of a text.
-        self._prefix_caching = prefix_caching and not self.is_stateful
+        keys = PageKeys(capacity, prefix_caching)
+        self._keys, self._stretch = keys.of, keys.stretch
+        self.states = SavedStates(self.allocator, capacity, keys.of)
+        self._junctions = Junctions(self.page_size, keys.of)
+        self._most_fetched = -(-_FETCHED_STEPS * capacity.step_tokens // self.page_size) * self.width
         self._changes = Changes(0)
         self.has_unchecked_pages = False  # cached, though the weights may have been edited while they were computed
         self._seats = 0
@@ -41,25 +65,42 @@ class PageTables:
                 request.page_keys.clear()
             request.restart_at = UNBOUNDED if rope.stretch(request.first_pass) else rope.threshold
 
-    def find_prefix(self, request: Request) -> tuple[list[int], bytes | None]:
-        """The cached pages that `request` can start from, and the key of the next that it could use."""
+    def find_prefix(self, request: Request) -> tuple[Prefix, bytes | None]:
+        """What `request` can start from, and the key of the next page that it could use."""
         keys = self._keys(request)[: request.reusable_tokens // self.page_size]
-        pages: list[int] = []
-        gaps = [-1] * self.width  # each table's last place that is not cached
-        usable, windows = 0, self._windows_of(request)
-        for place, key in enumerate(keys):
-            for table, suffix in enumerate(self._suffixes):
-                page = self.allocator.cache.find(key + suffix)
-                pages.append(HOLE if page is None else page)
-                if page is None:
-                    gaps[table] = place
-            if max(gaps) < 0:
-                usable = place + 1
-            elif any(gap >= 0 and window is None for gap, window in zip(gaps, windows, strict=True)):
-                break
-            elif all(map(operator.lt, gaps, self._firsts(request, (place + 1) * self.page_size))):
-                usable = place + 1
-        return self._needed(request, pages, usable * self.page_size), keys[usable] if usable < len(keys) else None
+        pages, ends = self._find_pages(request, keys)
+        known, state = ends[-1], []
+        if self.is_stateful:
+            has_room = self._pages_for(request) + self._capacity.state_pages <= self.allocator.limit
+            ends = [next((end for end in reversed(ends) if end and has_room and self._has_state(keys[end - 1])), 0)]
+            state = [keys[ends[-1] - 1] + suffix for suffix in self.states.suffixes if ends[-1]]
+        pages = self._needed(request, pages, tokens := ends[-1] * self.page_size)
+        away = {n: keys[n // self.width] + self._suffixes[n % self.width] for n, at in enumerate(pages) if at == _AWAY}
+        for key in state:
+            if (page := self._find(key)) == _AWAY:
+                away[len(pages)] = key
+            pages.append(page)
+        next_key = keys[known] if known < len(keys) and not self.is_stateful else None
+        return Prefix(tokens, pages, away, known * self.page_size), next_key
+
+    def defers(self, request: Request, prefix: Prefix) -> bool:
+        """Whether `request` should let others run for a step first.
+
+        One of them may be about to save a state for it. Or its pages are too many to bring back from the host tier
+        in one step, and then some of them come now.
+        """
+        if self._junctions.awaits(request, prefix.tokens):
+            return True
+        if (tier := self.allocator.tier) is None or len(prefix.away) <= (room := self._most_fetched - tier.arriving):
+            return False
+        if room <= 0:
+            return bool(prefix.away)
+        # Where the others evict them as fast as they come, they have to come at once.
+        if len(prefix.away) >= request.awaited_pages or not self._claim(request, prefix):
+            return False
+        request.awaited_pages = len(prefix.away)
+        self._release(self._fetch(prefix, room))
+        return True
 
     def key_in_progress(self, request: Request) -> bytes | None:
         """The key of the next full page that `request` will publish, if its tokens are known."""
@@ -68,14 +109,16 @@ class PageTables:
             request.page_keys[index] if index < min(len(request.page_keys), request.keeps // self.page_size) else None
         )
 
-    def open(self, request: Request, prefix: list[int]) -> bool:
-        """Start `request` on `prefix`, if all the tokens that it has so far would fit."""
-        held = [page for page in prefix if page != HOLE]
-        revived = sum(1 for page in held if not self.allocator.holders(page))
-        if not (self._has_seat() and self._fits(request, len(held) - revived)):
+    def open(self, request: Request, prefix: Prefix, waiting: Iterable[Request] = ()) -> bool:
+        """Start `request` on `prefix`, if all the tokens that it has so far would fit. `waiting` may follow it."""
+        if not (self._has_seat() and self._claim(request, prefix)):
             return False
-        self.allocator.share(held)
-        self._seat(request, prefix, len(prefix) // self.width * self.page_size, BLANK)
+        pages, own = self._fetch(prefix, UNBOUNDED), prefix.tokens // self.page_size * self.width
+        self._seat(request, pages[:own], prefix.tokens, BLANK)
+        if state := pages[own:]:
+            self._changes.imports.append(self.states.resume(request, state))
+        if self.is_stateful:
+            self._junctions.choose(request, prefix.known, waiting)
         if (carried := request.spec.source.carried) is not None:
             self.reserve(request, carried.end)
             request.computed = request.planned = carried.end
@@ -118,10 +161,16 @@ class PageTables:
     def has_exports(self) -> bool:
         return bool(self._changes.exports)
 
+    def plan_saves(self, *requests: Iterable[Request]) -> Sequence[SavedState]:
+        """The last part of planning a step that holds `requests`."""
+        return self.states.plan(itertools.chain(*requests)) if self.is_stateful else ()
+
     def take_changes(self) -> Changes:
         """What the runner has yet to hear."""
         changes, self._changes = self._changes, Changes(0)
         changes.pool_pages = self.allocator.total
+        if self.allocator.tier is not None:
+            self.allocator.tier.add_to(changes)
         if self.is_stateful:
             changes.state_slots = min(1 << max(self._seats - 1, 0).bit_length(), self._capacity.seats)
         return changes
@@ -134,7 +183,7 @@ class PageTables:
         """Give `request` room for its first `tokens`, if the pool has it."""
         missing = -(-tokens // self.page_size) - len(request.pages) // self.width
         if missing > 0:
-            if missing * self.width > self.allocator.available:
+            if not self._make_room(missing * self.width):
                 return False
             for _ in range(missing):
                 self.add_place(request)
@@ -154,7 +203,11 @@ class PageTables:
             self.has_unchecked_pages |= request.keeps < UNBOUNDED
             for place, key in enumerate(self._keys(request)[first:end], first):
                 for index, suffix in enumerate(self._suffixes, place * self.width):
-                    self.allocator.cache.add(key + suffix, request.pages[index])
+                    self.allocator.publish(key + suffix, request.pages[index])
+        if self.is_stateful:
+            self.states.publish(request)
+            if request.computed >= request.prompt_length:
+                self._junctions.discard(request)
         if self._windows[-1] is not None:
             for table, needed in enumerate(self._firsts(request, request.computed - request.kept_behind)):
                 passed = []
@@ -166,12 +219,14 @@ class PageTables:
                 self.allocator.release(reversed(passed))
 
     def close(self, request: Request) -> None:
-        # Last page first, so that it is evicted first: a page is of no use without those before it.
-        self.allocator.release(page for page in reversed(request.pages) if page != HOLE)
+        if self.is_stateful:
+            self.states.release(request)
+            self._junctions.discard(request)
+        self._release(request.pages)
         del request.pages[:]
         if request.seat >= 0:
             self._free_seats.append(request.seat)
-        request.seat = -1
+        request.seat, request.saves_at, request.awaited_pages = -1, (), UNBOUNDED
         request.computed = request.planned = request.coasts_until = 0
 
     def _seat(self, request: Request, pages: list[int], tokens: int, state: int) -> None:
@@ -204,9 +259,60 @@ class PageTables:
     def _has_seat(self) -> bool:
         return bool(self._free_seats) or self._seats < self._capacity.seats
 
+    def _find(self, key: bytes) -> int:
+        if (page := self.allocator.cache.find(key)) is not None:
+            return page
+        return _AWAY if self.allocator.tier is not None and key in self.allocator.tier else HOLE
+
+    def _find_pages(self, request: Request, keys: list[bytes]) -> tuple[list[int], list[int]]:
+        """Those of `keys`, and each count of places after which every table has the pages that it needs."""
+        pages, ends = [], [0]
+        gaps = [-1] * self.width  # each table's last place that is not cached
+        windows = self._windows_of(request)
+        for place, key in enumerate(keys):
+            for table, suffix in enumerate(self._suffixes):
+                pages.append(page := self._find(key + suffix))
+                if page == HOLE:
+                    gaps[table] = place
+            if max(gaps) < 0:
+                ends.append(place + 1)
+            elif any(gap >= 0 and window is None for gap, window in zip(gaps, windows, strict=True)):
+                break
+            elif all(map(operator.lt, gaps, self._firsts(request, (place + 1) * self.page_size))):
+                ends.append(place + 1)
+        return pages, ends
+
+    def _has_state(self, key: bytes) -> bool:
+        return all(self._find(key + suffix) != HOLE for suffix in self.states.suffixes)
+
+    def _claim(self, request: Request, prefix: Prefix) -> bool:
+        """Take a share of those of its pages that the pool has, if the others and the rest of `request` fit."""
+        self.allocator.share(held := [page for page in prefix.pages if page >= 0])
+        if not (fits := self._fits(request, len(held) - self._capacity.state_pages * (prefix.tokens > 0))):
+            self._release(held)
+        return fits
+
+    def _fetch(self, prefix: Prefix, most: int) -> list[int]:
+        """Its pages, with so many of them brought back from the host tier."""
+        pages = prefix.pages[:]
+        if places := list(prefix.away)[:most]:
+            for place, page in zip(places, self.allocator.fetch([prefix.away[n] for n in places]), strict=True):
+                pages[place] = page
+        return pages
+
+    def _release(self, pages: Sequence[int]) -> None:
+        # Last page first, so that it is evicted first: a page is of no use without those before it.
+        self.allocator.release(page for page in reversed(pages) if page >= 0)
+
+    def _make_room(self, pages: int) -> bool:
+        return pages <= self.allocator.available or self.states.give_way(pages)
+
     def _fits(self, request: Request, held: int) -> bool:
+        return self._make_room(self._pages_for(request) - held)
+
+    def _pages_for(self, request: Request) -> int:
         beyond = UNBOUNDED if request.spec.wants.past else request.spec.source.columns.widest
-        return self._capacity.pages_for(len(request.tokens), beyond) - held <= self.allocator.available
+        return self._capacity.pages_for(len(request.tokens), beyond)
 
     def _can_inherit(self, request: Request, parent: Request, tokens: int) -> bool:
         if self.is_stateful and tokens != parent.computed:
@@ -227,15 +333,3 @@ class PageTables:
         for table, first in enumerate(self._firsts(request, tokens)):
             needed[table : first * self.width : self.width] = [HOLE] * first
         return needed
-
-    def _stretch(self, request: Request) -> int:
-        return 0 if self._rope is None else int(self._rope.stretch(request.first_pass))
-
-    def _keys(self, request: Request) -> list[bytes]:
-        source = request.spec.source
-        if self._prefix_caching and source.carried is None:
-            salt = (
-                b"" if request.page_keys else repr((self._stretch(request), source.adapter.key, source.salt)).encode()
-            )
-            extend_keys(request.page_keys, request.tokens, source.columns, salt, self.page_size)
-        return request.page_keys

@@ -1,6 +1,7 @@
 """Giving an `LLM` a model that is split over ranks: its own workers, or those that torchrun started."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from pagedllm.distributed.workers import Workers
 from pagedllm.engine import registry
 from pagedllm.engine.engine import Engine
 from pagedllm.errors import InvalidRequestError, UnsupportedError
+from pagedllm.lora_request import LoRARequest
 from pagedllm.models.attach import attach
 from pagedllm.models.links import Links
 from pagedllm.options import Options
@@ -50,7 +52,7 @@ class WorkerAttachment(registry.Attachment):
         super().forget()
         self.workers: Workers | None = None
 
-    def engine(self, model: Any, asked: int | None = None) -> Engine:
+    def engine(self, model: Any, asked: int | None = None, loras: Sequence[LoRARequest] = ()) -> Engine:
         with self._lock:
             if self._engine is None or self.workers is None or not self.workers.alive:
                 self.release("The workers have ended.")

@@ -31,11 +31,18 @@ class PrefixCache:
     def find(self, key: bytes) -> int | None:
         return self._pages.get(key)
 
-    def add(self, key: bytes, page: int) -> None:
-        if self._pages.setdefault(key, page) == page:
+    def add(self, key: bytes, page: int) -> int | None:
+        """Returns the idle page that it replaces, if any. That would have been evicted sooner."""
+        old = self._pages.setdefault(key, page)
+        if old == page:
             self._keys[page] = key
+        elif old in self.idle:
+            del self.idle[old], self._keys[old]
+            self._pages[key], self._keys[page] = page, key
+            return old
+        return None
 
-    def evict(self) -> int:
+    def evict(self) -> tuple[bytes, int]:
         page, _ = self.idle.popitem(last=False)
-        del self._pages[self._keys.pop(page)]
-        return page
+        del self._pages[key := self._keys.pop(page)]
+        return key, page

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from pagedllm.engine.capacity import UNBOUNDED
 
+_NO_PAGES = array("i")  # a request gets an array of its own with its seat
+
 
 class Status(enum.Enum):
     LIVE = enum.auto()  # waiting or running
@@ -27,11 +29,13 @@ class Progress:
     computed: int = 0
     planned: int = 0
     seat: int = -1
-    pages: array[int] = field(default_factory=lambda: array("i"))
+    pages: array[int] = field(default_factory=lambda: _NO_PAGES)
     page_keys: list[bytes] = field(default_factory=list)
     keeps: int = UNBOUNDED  # only the pages of so many first tokens may be cached. See `weight_guard.py`.
     first_pass: int = 0  # as in `Source`, until it starts again
     restart_at: int = UNBOUNDED  # before it computes this position, it starts again
+    saves_at: tuple[int, ...] = ()  # its recurrent state is saved after so many tokens, in rising order
+    awaited_pages: int = UNBOUNDED  # those that were left in the host tier when it last tried to start
     # While `planned` and `computed` are below these, a step is planned and recorded with no further checks.
     coasts_until: int = 0
     quiet_until: int = 0

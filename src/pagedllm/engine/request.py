@@ -52,15 +52,21 @@ class Request(Progress):
     status: Status = field(default=Status.LIVE, init=False)
     error: BaseException | None = field(default=None, init=False)
     prompt_length: int = field(init=False)
-    found: Findings = field(init=False)
+    _found: Findings | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        self.found = Findings(self.spec.wants, self.prompt_length)
         self.created_at = time.perf_counter()
         self.first_pass = self.spec.source.first_pass or self.prompt_length
         if self.spec.source.carried is not None:
             self.keeps = 0
+
+    @property
+    def found(self) -> Findings:
+        """Made on first use, since millions of requests may be waiting."""
+        if self._found is None:
+            self._found = Findings(self.spec.wants, self.prompt_length)
+        return self._found
 
     @property
     def ended(self) -> bool:
@@ -115,6 +121,7 @@ class Request(Progress):
         """Of its next chunk, in a step with so much `room`. It is more only where a span cannot be cut."""
         if (end := min(self.planned + room, len(self.tokens))) <= self.planned:
             return 0
+        end = next((stop for stop in self.saves_at if self.planned < stop < end), end)
         return self.spec.source.columns.chunk_end(self.planned, end) - self.planned
 
     def plan_chunk(self, count: int, draft: array[int] = _NONE) -> Chunk:

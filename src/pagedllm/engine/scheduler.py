@@ -103,7 +103,8 @@ class Scheduler:
         decodes = Decodes(array("i", [request.seat for request in coasting]), positions, array("i", tokens))
         self._counters.peak_running = max(self._counters.peak_running, len(self.running))
         self._outstanding.append(step)
-        return StepPlan(self.tables.take_changes(), decodes, step.chunks)
+        saves = self.tables.plan_saves(coasting, step.requests)
+        return StepPlan(self.tables.take_changes(), decodes, step.chunks, saves)
 
     def record(self, result: StepResult) -> list[Request]:
         """Take in the oldest outstanding plan's result. Returns the requests that have news."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.counters import Counters
+from pagedllm.engine.host_tier import HostTier
 from pagedllm.engine.notices import PreemptionWatch
 from pagedllm.engine.page_tables import PageTables
 from pagedllm.engine.request import Request
@@ -48,6 +49,8 @@ class Stepper:
         self._in_flight: deque[tuple[StepPlan, Pending]] = deque()
         self._plan_at_work: StepPlan | None = None  # the one to blame if memory runs out
         self.failed = False
+        has_tier = options.cpu_offload_kv_bytes and options.enable_prefix_caching
+        self._host_rows, self._host_row_bytes = runner.open_host_tier() if has_tier else (0, 0)
         self.scheduler = self._new_scheduler(capacity.pages if preallocate else 0)
         self.runner = runner
 
@@ -109,6 +112,7 @@ class Stepper:
     def stats(self) -> Stats:
         scheduler, proposer = self.scheduler, self._proposer  # the engine's thread may replace either
         allocator = scheduler.tables.allocator
+        host_pages = len(allocator.tier or ())
         return Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
@@ -116,6 +120,8 @@ class Stepper:
             pages_in_use=allocator.in_use,
             pages_cached=len(allocator.cache.idle),
             kv_bytes=self.runner.kv_bytes + (0 if proposer is None else proposer.kv_bytes),
+            host_pages=host_pages,
+            host_kv_bytes=host_pages * self._host_row_bytes,
             **self._counters.for_stats(),
         )
 
@@ -189,7 +195,8 @@ class Stepper:
 
     def _new_scheduler(self, pages: int, requests: Iterable[Request] = ()) -> Scheduler:
         options, capacity = self._options, self._shortage.capacity
-        tables = PageTables(capacity, options.enable_prefix_caching, pages)
+        tier = HostTier(self._host_rows, self._counters) if self._host_rows else None
+        tables = PageTables(capacity, options.enable_prefix_caching, pages, tier)
         stages = self._host.model.stages
         scheduler = Scheduler(tables, options.max_num_seqs, capacity.step_tokens, self._counters, stages)
         for request in requests:

@@ -25,6 +25,9 @@ class Steps(Protocol):
 
     def open(self, pages: int, slots: int, preallocate: bool) -> None: ...
 
+    def open_host_tier(self) -> tuple[int, int]:
+        """How many pages it holds, and the size of one over all ranks."""
+
     def fence(self) -> Callable[[], None]: ...
 
     def run(self, plan: StepPlan) -> Pending: ...

@@ -53,8 +53,10 @@ def page_limit(footprints: Sequence[Footprint], options: Options, owned: bool) -
         elif is_gpu(device):
             budget, setting = _gpu_budget(footprints, device, options, owned), "gpu_memory_utilization"
         else:
-            # The other half holds activations, and the old copy of the column that is being doubled.
-            budget = available_bytes(models) // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            # The other half holds activations, and the old copy of the shelf that is being doubled.
+            room = available_bytes(models) - options.cpu_offload_kv_bytes * options.enable_prefix_caching
+            setting = "kv_cache_memory_bytes, or lower cpu_offload_kv_bytes" if room <= 0 else setting
+            budget = room // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         # The draft model has one table, and so needs fewer pages.
         drafted = sum(page_bytes(draft, options.block_size, device) for draft in drafts)
         size = page_bytes(model, options.block_size, device) - (-drafted // len(model.paging.windows))

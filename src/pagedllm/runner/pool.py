@@ -13,7 +13,7 @@ from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.placement import token_bytes
 from pagedllm.runner.capture_lock import without_recording
 from pagedllm.runner.transfer import to_device
-from pagedllm.step import BLANK, Changes
+from pagedllm.step import BLANK, Changes, SavedState
 from pagedllm_kernels.addresses import cell_of, take_over
 
 
@@ -29,9 +29,9 @@ def release_cached_memory() -> None:
 
 
 def page_bytes(model: PagedModel, page_size: int, device: torch.device | None = None) -> int:
-    """The size of one page over all columns, or those on `device`."""
-    columns = [column for column in model.placement.columns if device in (None, column.device)]
-    return page_size * sum(sum(token_bytes(column, model.kernels)) for column in columns)
+    """The size of one page over all shelves, or those on `device`."""
+    shelves = [shelf for shelf in model.placement.columns if device in (None, shelf.device)]
+    return page_size * sum(sum(token_bytes(shelf, model.kernels)) for shelf in shelves)
 
 
 class Pool:
@@ -41,13 +41,13 @@ class Pool:
         self.limit = self.pages = self.slots = 0
         self._left_behind = 0  # pages of earlier sizes, which torch's allocator still holds
         self._cells: list[Tensor] = []  # through which graphs find the caches, wherever those now lie
-        self._columns: list[list[Tensor]] = []  # keys and values, each `[pages, bytes]`
+        self._shelves: list[list[Tensor]] = []  # keys and values, each `[pages, bytes]`
         self._states: dict[str, list[Tensor]] = {}
         self.past = Past([], self._states)
 
     @property
     def bytes(self) -> int:
-        return sum(tensor.nbytes for held in (*self._columns, *self._states.values()) for tensor in held)
+        return sum(tensor.nbytes for held in (*self._shelves, *self._states.values()) for tensor in held)
 
     def apply(self, changes: Changes, slots: int) -> None:
         try:
@@ -57,7 +57,7 @@ class Pool:
             if is_out_of_memory(error):
                 raise PoolGrowthError(f"The KV pool could not grow to {changes.pool_pages:,} pages: {error}") from error
             raise
-        self._copy(changes.copies, list(itertools.chain(*self._columns)) if changes.copies else [])
+        self._copy(changes.copies, list(itertools.chain(*self._shelves)) if changes.copies else [])
         if changes.states:
             states = list(itertools.chain(*self._states.values()))
             self._copy([(source, seat) for seat, source in changes.states.items() if source != BLANK], states)
@@ -67,18 +67,18 @@ class Pool:
                     state.index_fill_(0, seats.to(state.device), 0)
 
     def grow(self, pages: int) -> None:
-        """Make room for `pages`, a column at a time, so that the old and the new pool never both exist."""
+        """Make room for `pages`, a shelf at a time, so that the old and the new pool never both exist."""
         if pages <= self.pages:
             return
         model = self._model
         self.past.caches.clear()
-        for index, column in enumerate(model.placement.columns):
-            widths = [self._page_size * size for size in token_bytes(column, model.kernels)]
-            grown = [torch.empty(pages, width, dtype=torch.uint8, device=column.device) for width in widths]
+        for index, shelf in enumerate(model.placement.columns):
+            widths = [self._page_size * size for size in token_bytes(shelf, model.kernels)]
+            grown = [torch.empty(pages, width, dtype=torch.uint8, device=shelf.device) for width in widths]
             if self.pages:
                 for part, new in enumerate(grown):
-                    new[: self.pages] = self._columns[index][part]
-            self._columns[index : index + 1] = [grown]
+                    new[: self.pages] = self._shelves[index][part]
+            self._shelves[index : index + 1] = [grown]
         self._left_behind += self.pages
         # Giving them back waits for the device, so they stay for as long as the limit has room for them.
         if is_gpu(model.device) and self._left_behind and self._left_behind + pages > self.limit:
@@ -90,7 +90,7 @@ class Pool:
             likes = layer.new_cache(model.kernels, rows, self._page_size, torch.device("meta"))
             keys, values = (
                 raw.view(like.dtype).as_strided(like.shape, like.stride())[part:]
-                for raw, like in zip(self._columns[index], likes, strict=True)
+                for raw, like in zip(self._shelves[index], likes, strict=True)
             )
             self.past.caches.append((keys, values))
         caches = list(itertools.chain(*self.past.caches)) if is_gpu(model.device) else []
@@ -100,7 +100,7 @@ class Pool:
 
     def free(self) -> None:
         self.past.caches.clear()
-        self._columns.clear()
+        self._shelves.clear()
         self._states.clear()
         self._left_behind += self.pages
         self.pages = self.slots = 0
@@ -114,6 +114,44 @@ class Pool:
                 new[: self.slots] = old[:-1]
             self._states[mixer.name] = grown
         self.slots = slots
+
+    def new_rows(self, pages: int) -> Tensor:
+        """`[pages, bytes]`: room for pages, each with its keys and values on all shelves end to end."""
+        width = sum(part.shape[1] for part in itertools.chain(*self._shelves))
+        return torch.empty(pages, width, dtype=torch.uint8, device=self._model.device)
+
+    def read(self, pages: np.ndarray) -> Tensor:
+        """A copy, as in `new_rows`."""
+        index, device = self._index(pages), self._model.device
+        parts = [part.index_select(0, index.to(part.device)).to(device) for part in self._in_words()]
+        return torch.cat(parts, 1).view(torch.uint8)
+
+    def write(self, pages: np.ndarray, rows: Tensor) -> None:
+        index, parts = self._index(pages), self._in_words()
+        for part, new in zip(parts, rows.view(torch.int64).split([part.shape[1] for part in parts], 1), strict=True):
+            part.index_copy_(0, index.to(part.device), new.to(part.device))
+
+    def save_state(self, saved: SavedState) -> None:
+        rows, state = self.new_rows(len(saved.pages)), self._bytes_of(saved.seat)
+        torch.cat([part.to(rows.device) for part in state], out=rows.view(-1)[: sum(map(len, state))])
+        self.write(np.array(saved.pages), rows)
+
+    def restore_state(self, saved: SavedState) -> None:
+        held, state = self.read(np.array(saved.pages)).view(-1), self._bytes_of(saved.seat)
+        for part, old in zip(state, held[: sum(map(len, state))].split(list(map(len, state))), strict=True):
+            part.copy_(old)
+
+    def _bytes_of(self, seat: int) -> list[Tensor]:
+        """Views of its states. The widest dtype comes first, so that no number lies across two pages."""
+        states = sorted(itertools.chain(*self._states.values()), key=lambda state: -state.itemsize)
+        return [state[seat].view(-1).view(torch.uint8) for state in states]
+
+    def _in_words(self) -> list[Tensor]:
+        """Indexing takes as long for a byte as for eight."""
+        return [part.view(torch.int64) for part in itertools.chain(*self._shelves)]
+
+    def _index(self, pages: np.ndarray) -> Tensor:
+        return to_device(pages.astype(np.int64), self._model.device)
 
     def _copy(self, pairs: list[tuple[int, int]], tensors: list[Tensor]) -> None:
         """Copy rows, each (from, to). All are read before any is written."""

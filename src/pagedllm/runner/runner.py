@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pagedllm.devices import is_gpu
+from pagedllm.errors import LimitError
 from pagedllm.interrupts import Result
 from pagedllm.models.attention import Extras
 from pagedllm.models.modes import in_inference_mode
@@ -20,13 +21,26 @@ from pagedllm.runner import memory, parcels, passes
 from pagedllm.runner.batch import Packed, Shape, draws_in, pack, unpack
 from pagedllm.runner.buckets import Buckets
 from pagedllm.runner.graphs import Compare, Graphs
-from pagedllm.runner.pool import Pool, is_out_of_memory, release_cached_memory
+from pagedllm.runner.host_pages import HostPages, rows_in
+from pagedllm.runner.pool import Pool, is_out_of_memory, page_bytes, release_cached_memory
 from pagedllm.runner.results import start_result
 from pagedllm.runner.sampler import SamplerTables
 from pagedllm.runner.seats import Seats
 from pagedllm.runner.sharing import GroupFinder
 from pagedllm.runner.transfer import to_device
-from pagedllm.step import MOST_SCORED_TOKENS, Changes, Chunk, Decodes, Sampling, Scoring, Seating, StepPlan, StepResult
+from pagedllm.step import (
+    MOST_SCORED_TOKENS,
+    Changes,
+    Chunk,
+    Decodes,
+    Sampling,
+    Scoring,
+    Seating,
+    StepPlan,
+    StepResult,
+    Swap,
+    Transfer,
+)
 from pagedllm_kernels.draws import PLACES
 from pagedllm_kernels.openmp import make_way
 
@@ -54,6 +68,7 @@ class Runner:
         self._most_slots = 0
         self.depth = steps_ahead(model)
         self.pool = Pool(model, options.block_size)
+        self._host_pages = HostPages(0, 0, pinned=False)
         # Only a GPU's attention has to give up shared prefixes to be invariant.
         shares = not (model.invariant and self._gpus) and not model.paging.windows[0]
         self._finder = GroupFinder(options.block_size) if shares else None
@@ -102,6 +117,16 @@ class Runner:
             self._on_callers_thread(lambda: self._grow(Changes(pages if preallocate else 1), first))
             self._on_callers_thread(self._graphs.record)
 
+    def open_host_tier(self) -> tuple[int, int]:
+        """Each rank keeps its own part of a page, and the limit is for all of them together."""
+        of_ranks, budget = self._compare or (lambda own: [own]), self._options.cpu_offload_kv_bytes
+        whole = sum(of_ranks(own := page_bytes(self.model, self._options.block_size)))
+        self._host_pages = HostPages(rows := rows_in(budget, whole), own, is_gpu(self.model.device))
+        if not all(of_ranks(self._on_callers_thread(self._host_pages.allocate))):
+            self._host_pages.free()
+            raise LimitError(f"The host cannot spare the {budget:,} bytes of cpu_offload_kv_bytes. Lower it.")
+        return rows, whole
+
     def fence(self) -> Callable[[], None]:
         """Call this on a caller's thread, and its result on the engine's: steps then follow the caller's work."""
         if self.model.device.type == "cpu":
@@ -125,6 +150,8 @@ class Runner:
                 extras = passes.extras_of(list(chunks.values()), self.model.device)
                 readers.append(self._start(Decodes.none(), chunks, extras, replay=False))
                 hidden |= passes.hidden_states(chunks, extras)
+            for saved in plan.saves:
+                self.pool.save_state(saved)
 
         def finish() -> StepResult:
             result = StepResult(hidden=hidden)
@@ -138,6 +165,7 @@ class Runner:
     def free(self) -> None:
         """It can still run plans, which grow the pool and record the graphs again."""
         self.pool.free()
+        self._host_pages.free()
         self._most_slots = 0
         self._graphs.drop()
         self._on_callers_thread(self._tables.empty)
@@ -190,13 +218,21 @@ class Runner:
 
     def _apply(self, changes: Changes) -> None:
         had_graphs, pool = self._graphs.recorded, (self.model, self.pool.past, self._options.block_size)
-        for transfer in changes.exports:
-            parcels.export(*pool, transfer)
+        for leaving in changes.exports:
+            if isinstance(leaving, Swap):
+                self._host_pages.store(self.pool, leaving)
+            else:
+                parcels.export(*pool, leaving)
         # States grow in one go, since that costs the graphs.
         slots = changes.state_slots
         self._grow(changes, max(slots, self._most_slots) if slots > self.pool.slots else 0)
-        for transfer in changes.imports:
-            parcels.take_in(*pool, transfer)
+        for arriving in changes.imports:
+            if isinstance(arriving, Swap):
+                self._host_pages.load(self.pool, arriving)
+            elif isinstance(arriving, Transfer):
+                parcels.take_in(*pool, arriving)
+            else:
+                self.pool.restore_state(arriving)
         self._seats.apply(changes, self._graphs.drop)
         if changes.marks and self.model.has_head:
             self._tables.mark(changes.marks)
