@@ -1,5 +1,6 @@
 """Every field of GenerationConfig and every parameter of generate either works or is refused by name."""
 
+import contextlib
 import inspect
 import re
 import warnings
@@ -65,6 +66,7 @@ CHANGES_THE_RESULT = {
     "no_repeat_ngram_size": (1, {"repetition_penalty": 0.3}),
     "num_beams": (3, {}),
     "num_return_sequences": (2, BEAMS),
+    "output_hidden_states": (True, {"return_dict_in_generate": True}),
     "output_logits": (True, {"return_dict_in_generate": True}),
     "output_scores": (True, {"return_dict_in_generate": True}),
     "pad_token_id": (ROW[0], {}),
@@ -91,12 +93,17 @@ KEEPS_THE_RESULT = {
     "assistant_ensemble_weight": (0.5, DRAFTED),
     "assistant_lookbehind": (3, TRANSLATED),
     "assistant_model": (DRAFTED["assistant_model"], {}),
+    "cache_config": ({"nbits": 4}, {}),
+    "cache_implementation": ("static", {}),
+    "compile_config": (transformers.CompileConfig(), {}),
     "decoder_start_token_id": (9, {}),
     "disable_compile": (True, {}),
     "diversity_penalty": (1.0, BEAMS),
+    "max_cache_len": (99, {"cache_implementation": "static"}),
     "max_matching_ngram_size": (1, {"prompt_lookup_num_tokens": 3, "repetition_penalty": 0.3}),
     "num_assistant_tokens": (3, DRAFTED),
     "num_assistant_tokens_schedule": ("heuristic_transient", DRAFTED),
+    "prefill_chunk_size": (4, {}),
     "prompt_lookup_num_tokens": (4, {"repetition_penalty": 0.3}),
     "streamer": (tiny.Recorder(), {}),
     "target_lookbehind": (3, TRANSLATED),
@@ -104,25 +111,18 @@ KEEPS_THE_RESULT = {
 }
 REFUSED = {
     "assistant_early_exit": 1,
-    "cache_config": {"nbits": 4},
-    "cache_implementation": "static",
-    "compile_config": transformers.CompileConfig(),
     "constraints": [object()],
     "continuous_batching_config": transformers.ContinuousBatchingConfig(),
     "custom_generate": lambda model, input_ids, **_: input_ids,
     "dola_layers": "high",
     "force_words_ids": [[5]],
     "low_memory": True,
-    "max_cache_len": 99,
     "num_beam_groups": 2,
     "output_attentions": True,
-    "output_hidden_states": True,
     "penalty_alpha": 0.6,
-    "prefill_chunk_size": 4,
     "speculation_type": "dflash",
     "synced_gpus": True,
     "use_mtp": True,
-    tiny.CACHE: DynamicCache(),
     "token_type_ids": torch.zeros_like(IDS),
 }
 # Set by transformers, not by callers. Drafting on an enabled model is in test_lockstep.py.
@@ -156,7 +156,8 @@ def test_works(model, name):
     output = tiny.assert_paged_is_stock(model, **base | {name: value})
     if name in CHANGES_THE_RESULT:
         torch.manual_seed(0)
-        without = model.generate(**base)
+        with tiny.drawing(output) if base.get("do_sample") else contextlib.nullcontext():
+            without = model.generate(**base)
         with pytest.raises(AssertionError):
             tiny.assert_same_output(output, without)
 
@@ -174,15 +175,19 @@ def test_refused(name):
     assert pagedllm.stats(model).steps == 0
 
 
-@pytest.mark.parametrize("name", ["output_attentions", "output_hidden_states", "cache_implementation", tiny.CACHE])
+@pytest.mark.parametrize("name", ["output_attentions", tiny.CACHE])
 def test_under_auto_a_refused_argument_runs_on_stock_with_one_warning(name):
     model = tiny.model(attn_implementation="eager")
 
     def call(backend):
-        value = DynamicCache() if name == tiny.CACHE else REFUSED[name]
+        value = type("Own", (DynamicCache,), {})() if name == tiny.CACHE else REFUSED[name]
         return model.generate(IDS, max_new_tokens=3, return_dict_in_generate=True, **{name: value}, backend=backend)
 
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
             tiny.assert_same_output(call("auto"), call("transformers"))
-    assert [name in str(warning.message) for warning in caught if "paged" in str(warning.message)] == [True]
+    assert [
+        name.replace(tiny.CACHE, "past_key_values") in str(warning.message)
+        for warning in caught
+        if "paged" in str(warning.message)
+    ] == [True]

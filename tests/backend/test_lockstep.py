@@ -274,8 +274,12 @@ def test_a_model_class_with_its_own_steps_runs_them_and_one_with_its_own_loop_is
         model.generate(**INPUTS, max_new_tokens=5, backend="paged")
 
 
-def test_a_returned_cache_is_not_computed_with_other_weights(model):
-    output = model.generate(**ONE, max_new_tokens=2, return_dict_in_generate=True, backend="paged")
+def test_a_cache_that_is_too_large_to_copy_is_computed_later_but_not_with_other_weights(model):
+    pagedllm.enable(model, kv_cache_memory_bytes=4 * tiny.PAGE_BYTES)
+    call = {**ONE, "max_new_tokens": 20, "return_dict_in_generate": True}
+    ours, theirs = (model.generate(**call, backend=backend)[tiny.CACHE] for backend in ("paged", "transformers"))
+    torch.testing.assert_close(ours.layers[1].keys, theirs.layers[1].keys, atol=1e-4, rtol=0)
+    output = model.generate(**call, backend="paged")
     model.model.layers[0].self_attn.k_proj.weight.data.neg_()
     with pytest.raises(UnsupportedError, match="changed since the call"):
         output[tiny.CACHE].get_seq_length()

@@ -1,4 +1,3 @@
-
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, DynamicCache
@@ -47,7 +46,7 @@ def test_pictures_survive_preemption_and_beams(name):
     model = pictures.build(name)
     tiny.assert_paged_is_stock(model, **call(model, ROWS, num_beams=2))
     page = pagedllm.stats(model).kv_bytes // pagedllm.stats(model).pages_total
-    pagedllm.enable(model, kv_cache_memory_bytes=(26 if name == "gemma3" else 9) * page, max_num_batched_tokens=7)
+    pagedllm.enable(model, kv_cache_memory_bytes=(14 if name == "gemma3" else 9) * page, max_num_batched_tokens=7)
     tiny.assert_paged_is_stock(model, **call(model, ROWS, max_new_tokens=50))
     assert pagedllm.stats(model).preemptions
 

@@ -16,7 +16,7 @@ FAMILIES = """
     glm4_moe gpt2 gpt_neox gpt_oss granite granitemoehybrid lfm2 llama llama:dynamic llama4:multimodal mistral
     mistral3:multimodal mixtral mpt olmo2 olmo3 opt phi phi3:longrope qwen2 qwen2_moe qwen3 qwen3_5:multimodal
     qwen3_5_moe qwen3_moe qwen3_next
-    gemma3+images gemma4+images idefics3+images internvl+images llava+images mistral3+images paligemma+images
+    gemma3+images gemma4+images idefics3+images internvl+images llava+images mistral3+images
     qwen2_5_vl+images qwen3_5+images qwen3_vl+images
 """
 

@@ -23,19 +23,19 @@ _SETTINGS = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "output_logits":
 def prepare(name):
     """The model, and stock's logits for each row alone."""
     model = pictures.build(name)
-    banned = {"suppress_tokens": pictures.MARKS}  # stock would take one for a place of an image
-    outputs = [model.generate(**pictures.batch(model, [row]), **_SETTINGS, **banned) for row in _ROWS]
-    expected = [torch.cat(output.logits).log_softmax(-1) for output in outputs]
+    expected = [logits(model, [row], "transformers")[0] for row in range(len(_ROWS))]
     if not (expected[0][0] - expected[2][0]).clamp(-1e4, 1e4).nan_to_num().abs().max() > 0.005:
         raise ValueError("its logits hardly depend on the picture")
-    return model, expected
+    return pagedllm.enable(model, **_OPTIONS), expected
 
 
-def answers(model):
-    """Yields what ran, the row's number and its logits: all rows in one batch, and then each on the cached pages."""
-    pagedllm.enable(model, **_OPTIONS)
-    for stage, numbers in [("a batch", range(len(_ROWS))), *(("a repeat", [n]) for n in range(len(_ROWS)))]:
-        inputs = pictures.batch(model, [_ROWS[n] for n in numbers])
-        output = model.generate(**inputs, **_SETTINGS, suppress_tokens=pictures.MARKS, backend="paged")
-        for number, logits in zip(numbers, torch.stack(output.logits, 1), strict=True):
-            yield stage, number, logits.log_softmax(-1)
+def calls():
+    """The numbers of each call's rows: all in one batch, and then each on the cached pages."""
+    return [list(range(len(_ROWS))), *([row] for row in range(len(_ROWS)))]
+
+
+def logits(model, rows, backend):
+    inputs = pictures.batch(model, [_ROWS[row] for row in rows])
+    # Stock would take a mark in an answer for the place of an image.
+    output = model.generate(**inputs, **_SETTINGS, suppress_tokens=pictures.MARKS, backend=backend)
+    return torch.stack(output.logits, 1).log_softmax(-1)

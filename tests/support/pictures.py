@@ -45,14 +45,38 @@ _WHOLE = {
     "alignment_intermediate_size": 64,
 }
 _BLOCKS = {"use_bidirectional_attention": "vision"}
+_CODES = {"<image>": 258, **{f"IMGIMG{letter}Z": _FIRST_SPECIAL + n for n, letter in enumerate("ABCDEFGH")}}
+_CODER = {"base_channels": 32, "channel_multiplier": [1, 1, 1], "num_embeddings": 8, "resolution": SIDE}
+_MINICPM = {"insert_layer_id": 1, "vision_config": {"insert_layer_id": 1}}
+
+
+def _planes(*sections):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": list(sections)}}
+
+
 _EXCEPTIONS = {
     "aria": {"projector_patch_to_query_dict": {16: 4}},
+    "chameleon": {"vocabulary_map": _CODES, "vq_config": _CODER},
+    "cosmos3_edge": {"text_config": _planes(2, 3, 3)},
+    "ernie4_5_vl_moe": {"text_config": {**_planes(3, 3, 2), "moe_intermediate_size": [32, 32]}},
+    "fuyu": {"patch_size": PATCH},
     "gemma4": {"text_config": _BLOCKS, "vision_config": {}},
     "gemma4_unified": {"text_config": _BLOCKS, "vision_config": {}},
     "got_ocr2": {"vision_config": {"image_size": 2 * SIDE, "window_size": 4}},
+    "granite4_vision": {
+        "downsample_rate": "1/2",
+        "deepstack_layer_map": [[-1, 0], [-2, 1]],
+        "qformer_config": {"encoder_hidden_size": 64},
+    },
+    "hunyuan_vl": {"text_config": {**_planes(2, 2, 2, 2), "head_dim": 16}, "vision_config": {"max_image_size": 32}},
+    "idefics2": {"perceiver_config": {"resampler_n_latents": 4, "resampler_depth": 1, "resampler_n_heads": 4}},
     "janus": {"vq_config": {"base_channels": 32, "channel_multiplier": [1], "num_embeddings": 16}},
     "llama4": {"vision_config": {"intermediate_size": 256}},
+    "minicpmv4_6": _MINICPM,
+    "minicpmv4_7": _MINICPM,
+    "muse_glimmer": {"out_hidden_size": 256},
     "ovis2": {"visual_indicator_token_ids": [254, 255, 256, 257, 258]},
+    "paddleocr_vl": {"text_config": _planes(2, 3, 3)},
     "pp_chart2table": {"vision_config": {"image_size": 2 * SIDE, "window_size": 4}},
     "vipllava": {"vision_feature_layer": [-1, -2]},
 }
@@ -76,7 +100,7 @@ def words(count, seed=0):
 def build(name, seed=0, **changes):
     """An fp32 model in eval mode. `changes` go to the config of its text decoder."""
     exceptions = _EXCEPTIONS.get(name, {})
-    default = AutoConfig.for_model(name, **{key: {} for key in exceptions if key.endswith("_config")})
+    default = AutoConfig.for_model(name, **{key: {} for key in exceptions if key == "vision_config"})
     settings = architectures.small_settings(default, changes) | _those_of(default, _WHOLE)
     marks = [field.name for field in dataclasses.fields(default) if field.name.endswith(("_id", "_token_index"))]
     settings |= {mark: _FIRST_SPECIAL + n for n, mark in enumerate(marks) if mark not in settings}
@@ -91,13 +115,10 @@ def build(name, seed=0, **changes):
 
 def batch(model, rows):
     """Each row is a list of tokens and `Picture`s. The rows are padded on the left."""
-    config, takes = model.config, inspect.signature(model.forward).parameters
+    takes = inspect.signature(model.forward).parameters
     tokens = [[token for item in row for token in _tokens(model, item)] for row in rows]
     inputs = tiny.padded(tokens) | _pixels(model, [[x for x in row if isinstance(x, Picture)] for row in rows])
-    if config.model_type == "paligemma":
-        inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])  # all of it is the prefix
-        return inputs
-    marks = (inputs["input_ids"] == config.image_token_id).long()
+    marks = (inputs["input_ids"] == _placeholder(model)).long()
     return inputs | {name: marks for name in takes if name.endswith("token_type_ids")}
 
 
@@ -109,9 +130,14 @@ def _those_of(config, values):
 def _fit_planes(text):
     """The three planes of positions share out the frequencies."""
     rope = getattr(text, "rope_parameters", None)
-    if rope and "rope_type" in rope and "mrope_section" in getattr(text, "ignore_keys_at_rope_validation", ()):
+    has_planes = "mrope_section" in getattr(text, "ignore_keys_at_rope_validation", ())
+    if has_planes and "rope_type" in (rope or {}) and sum(rope.get("mrope_section", ())) != 8:
         pairs = int(8 * rope.get("partial_rotary_factor", 1))
         rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
+
+
+def _placeholder(model):
+    return getattr(model.config, "image_token_id", None) or _CODES["<image>"]
 
 
 def _tokens(model, item):
@@ -121,13 +147,13 @@ def _tokens(model, item):
     if item.wide not in counts:
         counts[item.wide] = _count(model, item)
     opener = getattr(model.config, "vision_start_token_id", None) or 3
-    return [opener, *[model.config.image_token_id] * counts[item.wide], 4]
+    return [opener, *[_placeholder(model)] * counts[item.wide], 4]
 
 
 @torch.no_grad()
 def _count(model, picture):
     """The one number of placeholders that the model accepts."""
-    for count in (4, 8, 16, 32, 17, 33, 36, 52, *range(1, 4)):
+    for count in (4, 8, 16, 32, *range(1, 65)):
         _counts[model][picture.wide] = count
         try:
             model(**batch(model, [[5, picture, 6]]), use_cache=False)
@@ -139,7 +165,7 @@ def _count(model, picture):
 
 
 def _pixels(model, rows):
-    takes, vision = inspect.signature(model.forward).parameters, model.config.vision_config
+    takes, vision = inspect.signature(model.forward).parameters, getattr(model.config, "vision_config", None)
     pictures = [picture for row in rows for picture in row]
     if not pictures:
         return {}
@@ -151,10 +177,18 @@ def _pixels(model, rows):
         return torch.stack([random_like(picture, *shape) for picture in pictures])
 
     count, side = len(pictures), max(torch.tensor(getattr(vision, "image_size", SIDE)).flatten().tolist())
+    if "image_patches" in takes:
+        return {"image_patches": stacked(4, 3 * PATCH**2).flatten(0, 1)[None]}
+    if "target_sizes" in takes:
+        return {
+            "pixel_values": torch.cat([*stacked(1, 3, PATCH, 64 * PATCH)], 3),
+            "target_sizes": torch.full((count, 2), 8),
+        }
     if "image_grid_thw" in takes:
         grids = torch.tensor([[1, 4, 8 if picture.wide else 4] for picture in pictures])
-        flat = hasattr(vision, "temporal_patch_size") or model.config.model_type in ("ernie4_5_vl_moe", "video_llama_3")
-        patch = [3 * getattr(vision, "temporal_patch_size", 1) * PATCH**2] if flat else [3, PATCH, PATCH]
+        frames = getattr(vision, "temporal_patch_size", getattr(vision, "patch_temporal", None))
+        flat = frames or model.config.model_type in ("cosmos3_edge", "ernie4_5_vl_moe", "video_llama_3")
+        patch = [3 * (frames or 1) * PATCH**2] if flat else [3, PATCH, PATCH]
         pixels = torch.cat([random_like(x, grid.prod(), *patch) for x, grid in zip(pictures, grids, strict=True)])
         merges = {"image_merge_sizes": torch.full((count,), 2)} if "image_merge_sizes" in takes else {}
         return {"pixel_values": pixels, "image_grid_thw": grids, **merges}
@@ -175,4 +209,4 @@ def _pixels(model, rows):
     if hasattr(model.config, "image_grid_pinpoints"):
         return {"pixel_values": stacked(2, 3, side, side), **sizes}
     name = "pixel_values_images" if "pixel_values_images" in takes else "pixel_values"
-    return {name: stacked(3, side, side), **(sizes if vision.model_type == "pixtral" else {})}
+    return {name: stacked(3, side, side), **(sizes if getattr(vision, "model_type", "") == "pixtral" else {})}

@@ -179,9 +179,13 @@ def _compare(model, stock):
 
 
 def _compare_images(model, expected):
-    for stage, row, actual in image_sweep.answers(model):
-        if not (distance := _distance(actual, expected[row])) <= _TOLERANCE:
-            raise MismatchError(f"row {row} of {stage} is {distance:.2g} off")
+    for rows in image_sweep.calls():
+        for place, actual in enumerate(image_sweep.logits(model, rows, "paged")):
+            if (distance := _distance(actual, expected[rows[place]])) <= _TOLERANCE:
+                continue
+            # HunYuan numbers the images of a whole batch, and then stock's own answer to the same call is as good.
+            if not _distance(actual, image_sweep.logits(model, rows, "transformers")[place]) <= _TOLERANCE:
+                raise MismatchError(f"row {rows[place]} in a batch of {len(rows)} is {distance:.2g} off")
     if (stats := pagedllm.stats(model)).peak_running < 2 or stats.pages_in_use:
         raise MismatchError(f"the engine did not batch the prompts and let go of their pages: {stats}")
     return ()

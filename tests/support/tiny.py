@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import pagedllm
 from pagedllm import SamplingParams
+from pagedllm.engine import call
 from pagedllm.models.private_names import CACHE_ARGUMENT as CACHE
 from pagedllm.runner.pool import Pool
 
@@ -134,11 +135,29 @@ def assert_paged_is_stock(model, **arguments):
     expected = model.generate(**arguments, backend="transformers")
     before = pagedllm.stats(model).steps
     torch.manual_seed(0)
-    actual = model.generate(**arguments, backend="paged")
+    with mock.patch.object(call, "draw_seed", wraps=call.draw_seed) as seeds:
+        actual = model.generate(**arguments, backend="paged")
     assert pagedllm.stats(model).steps > before
     assert pagedllm.stats(model).pages_in_use == 0
+    if seeds.called and arguments.get("output_scores"):  # the engine drew for itself, and the scores must fit its draws
+        with drawing(actual, arguments.get("eos_token_id") or []):
+            expected = model.generate(**arguments, backend="transformers")
     assert_same_output(actual, expected)
     return actual
+
+
+def drawing(output, ends=()):
+    """Makes stock draw the answers of `output`, each token of which it must find possible."""
+    answers = output.sequences[:, -len(output.scores) :]
+    ending = torch.isin(answers, torch.tensor(ends, device=answers.device)).int()
+    steps = zip(answers.T, (ending.cumsum(1) > ending).T, strict=True)
+
+    def draw(probabilities, num_samples):
+        tokens, ended = next(steps)
+        assert ((probabilities.gather(1, tokens[:, None])[:, 0] > 0) | ended | (tokens == PAD)).all()
+        return tokens[:, None]
+
+    return mock.patch.object(torch, "multinomial", draw)
 
 
 def assert_same_output(actual, expected):
@@ -147,7 +166,7 @@ def assert_same_output(actual, expected):
         actual, expected = {"sequences": actual}, {"sequences": expected}
     assert list(actual.keys()) == list(expected.keys())
     for name in expected.keys() - {CACHE}:
-        close = name in ("scores", "logits", "sequences_scores")
+        close = name in ("scores", "logits", "sequences_scores", "hidden_states")
         torch.testing.assert_close(actual[name], expected[name], atol=5e-4 * close, rtol=1e-4 * close)
 
 

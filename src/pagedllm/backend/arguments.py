@@ -61,4 +61,4 @@ def other_inputs(inputs: dict[str, Any]) -> list[str]:
 def check_model_inputs(inputs: dict[str, Any], multimodal: bool = False) -> None:
     for name in other_inputs(inputs):
         if not multimodal or name.startswith("output_"):
-            raise refuse(name, "the engine gives the model only tokens, embeddings, positions, images and a cache")
+            raise refuse(name, "the engine gives this model only tokens, embeddings, positions and a cache")

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from pagedllm.bench import (
+    adapters,
     calls,
     contest,
     cpu,
@@ -73,6 +74,8 @@ class Suite:
             layers.on_a_cpu(layer_kinds.Size(dtype=self._dtype), settings, self._report)
         if settings.runs("grpo"):
             grpo.compare(load_model(name, self._dtype), settings, self._report)
+        if settings.runs("adapters"):
+            adapters.compare(load_model(name, self._dtype), settings, self._report)
         if settings.runs("image"):
             everyday.compare("image", everyday.image(self._dtype), settings.repeats, self._report)
         if settings.runs("moe"):

@@ -33,7 +33,7 @@ def learn(model: Any, paged: PagedModel) -> list[Link] | None:
     inputs = {"input_ids": row.tokens[None], "position_ids": row.positions[None], CACHE_ARGUMENT: cache}
     try:
         with attention.running(step), paged.precision():
-            plain_shadow(model)(**inputs, use_cache=True)
+            plain_shadow(model, paged.roster)(**inputs, use_cache=True)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # it takes another path with a cache

@@ -45,8 +45,9 @@ class Passes:
                 self._add(name, given, text.get(name))
         if positions is not None and positions.ndim == 3:
             planes = positions.cpu().expand(-1, *self._shape)
-            if not (flat := flat_positions(planes)[1]).all():
-                self._columns[PLANES], self._differs = planes.permute(1, 2, 0), self._differs | ~flat
+            if (planes != planes[0]).any():
+                self._columns[PLANES] = planes.permute(1, 2, 0)
+                self._differs |= ~flat_positions(planes)[1]
 
     def columns(self, row: int, mask: Tensor) -> Columns:
         """`mask` also covers the tokens that a cache holds."""
