@@ -67,6 +67,7 @@ class Adapter(NamedTuple):
     # DoRA's, fp32 `[columns]`. Those rows' sum so far is multiplied by these: the weight's product, the earlier
     # adapters and this one, but not the linear's own bias.
     gains: Tensor | None = None
+    pinned: bool = False  # its tensors are not the user's, so their memory is never replaced
 
 
 class ScaleCodes(NamedTuple):

@@ -14,7 +14,7 @@ from pagedllm.models.adapters.slots import Room, Slots
 
 
 def test_a_call_that_waits_for_a_slot_is_passed_only_by_itself_and_by_plain_requests():
-    slots = Slots({"linear": Place(16, 16, torch.device("cpu"), False)}, Room(1, {"linear": 1}), 1)
+    slots = Slots({"linear": Place(16, 16, torch.device("cpu"), False)}, Room(1, {"linear": 1}), 1, torch.float32)
 
     def request(key, call):
         choice = AdapterChoice(key, take=partial(slots.take, Checkpoint(key, {})) if key else None)

@@ -19,7 +19,7 @@ def slot_bytes(model):
 @pytest.mark.parametrize("name", ["lfm2", "qwen3_next", "granitemoehybrid"])
 def test_states_are_right_when_requests_are_chunked_and_preempted_and_seats_change_hands(name, device):
     model = architectures.build(name).to(device)
-    llm = LLM(model, max_num_batched_tokens=13, max_num_seqs=3)
+    llm = LLM(model, max_num_batched_tokens=13, max_num_seqs=3, enable_prefix_caching=False)
     tables = registry.attachment(model).engine(model)._stepper.scheduler.tables
     tables.allocator.limit = 5
 

@@ -71,7 +71,7 @@ class Sites:
 class _Table:
     def __init__(self, adapters: dict[int, Adapter], sites: int) -> None:
         lines, places, tensors = np.zeros(sites * LINE, np.int64), [], []
-        for site, (down, up, scale, bias, _, gains) in adapters.items():
+        for site, (down, up, scale, bias, _, gains, _) in adapters.items():
             settings = len(down), float_bits(scale), 0 if bias is None else DTYPES.index(bias.dtype)
             lines[site * LINE + RANK : (site + 1) * LINE] = settings
             for field, tensor in ((DOWN, down), (UP, up), (BIAS, bias), (GAINS, gains)):
@@ -80,8 +80,13 @@ class _Table:
                     tensors.append(tensor)
         self._weights, self._places = Weights(tensors), places
         self._last: tuple[list[int], np.ndarray] = [], lines
+        self._pinned = self._look_up() if all(adapter.pinned for adapter in adapters.values()) else None
 
     def hold(self) -> tuple[object, np.ndarray]:
+        """What keeps the tensors' memory alive, and the lines."""
+        return self._pinned or self._look_up()
+
+    def _look_up(self) -> tuple[object, np.ndarray]:
         held, addresses = self._weights.hold()
         known, lines = self._last
         if addresses != known:

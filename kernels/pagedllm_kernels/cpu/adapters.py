@@ -31,6 +31,7 @@ from pagedllm_kernels.cpu.simd import (
     INT64,
     LANES,
     advance,
+    compiled,
     fma,
     load,
     parts,
@@ -41,11 +42,12 @@ from pagedllm_kernels.cpu.simd import (
     store,
 )
 from pagedllm_kernels.cpu.threads import as_float, call_kernel, claim, compile_kernel
-from pagedllm_kernels.cpu.tiles import transpose_tile
+from pagedllm_kernels.cpu.tiles import OUTER_ROWS, OUTER_VECTORS, outer_tile, prefetch, transpose_tile
 
-_BLOCK, _RANKS = 4 * LANES, 64  # so many columns and ranks of `up` are transposed at a time
-_TURNED = _RANKS * _BLOCK
-_SPAN = 256
+_BLOCK, _RANKS = OUTER_VECTORS * LANES, 64  # so many columns and ranks of `up` are transposed at a time
+_TURNED, _UPDATE = _RANKS * _BLOCK, OUTER_ROWS * _BLOCK
+_SPAN = 12 * 64
+_AHEAD_BYTES = 4096  # an adapter's matrices are too short for the processor to find the stream in time
 _CALL = 24  # room for the arguments of `dot_op`
 # Both kernels' first arguments. Each row has `_MOST_RANK` floats of `_LOW`, in which a group packs `[rows, rank]`.
 _GROUPS, _LENGTH, _ORDER, _SITE, _LOW, _MOST_RANK = range(1, 7)
@@ -97,31 +99,36 @@ def _down_kernel() -> Any:
 
 @functools.cache
 def _up_kernel(dtype: torch.dtype) -> Any:
-    element = ELEMENTS[dtype]
+    element, item_size = ELEMENTS[dtype], dtype.itemsize
 
     def adapt(args: Any) -> None:
-        out, columns = pointer(args[_OUT], FP32), args[_COLUMNS]
-        turned, starts, update = scratch(_TURNED, FP32), scratch(LANES, INT64), scratch(_BLOCK, FP32)
-        own_bias, base_bias, gain = scratch(_BLOCK, FP32), scratch(_BLOCK, FP32), scratch(_BLOCK, FP32)
-        spans = parts(columns, _SPAN)
-
         task = claim(args) if args[_LENGTH] else 0
+        out, columns = pointer(args[_OUT], FP32), args[_COLUMNS]
+        turned, update = scratch(_TURNED, FP32), scratch(_UPDATE, FP32)
+        starts, lines, vectors = scratch(LANES, INT64), scratch(_RANKS, INT64), scratch(OUTER_VECTORS, INT64)
+        for index in range(_RANKS):
+            lines[index] = index * _BLOCK
+        for index in range(OUTER_VECTORS):
+            vectors[index] = index * LANES
+        spans = max(parts(columns, _SPAN), 2 if args[_LENGTH] == 1 else 1)
+        span = parts(columns, spans * _BLOCK) * _BLOCK
+
         while task < args[_LENGTH] * spans:
-            group, first = advance(pointer(args[_GROUPS], INT64), task // spans * GROUP), task % spans * _SPAN
-            about = advance(pointer(group[TABLE], INT64), args[_SITE] * LINE)
-            rows, count = advance(pointer(args[_ORDER], INT64), group[FIRST]), group[COUNT]
+            group, first = advance(pointer(args[_GROUPS], INT64), task // spans * GROUP), task % spans * span
+            line, count = advance(pointer(group[TABLE], INT64), args[_SITE] * LINE), group[COUNT]
+            rows = advance(pointer(args[_ORDER], INT64), group[FIRST])
             low = advance(pointer(args[_LOW], FP32), group[FIRST] * args[_MOST_RANK])
-            up, rank, scale = pointer(about[UP], element), about[RANK], splat(as_float(about[SCALE]))
-            has_bias, has_gains, gains = about[BIAS] != 0, about[GAINS] != 0, pointer(about[GAINS], FP32)
+            up, rank, scale = pointer(line[UP], element), line[RANK], splat(as_float(line[SCALE]))
+            last, pitch = min(first + span, columns), rank * item_size
+            fetched, end = line[UP] + first * pitch, line[UP] + last * pitch
             for index in range(LANES):
                 starts[index] = index * rank
-            for left in range(first, min(first + _SPAN, columns) if rank else 0, _BLOCK):
+            for left in range(first, last if rank else 0, _BLOCK):
                 width = min(_BLOCK, columns - left)
-                for index in range(width if has_gains else 0):
-                    gain[index], base = gains[left + index], args[_BASE_BIAS]
-                    base_bias[index] = read_any(base, args[_BASE_BIAS_DTYPE], left + index) if base else FP32
-                for index in range(width if has_bias else 0):
-                    own_bias[index] = read_any(about[BIAS], about[BIAS_DTYPE], left + index)
+                plain = width == _BLOCK and not (line[BIAS] or line[GAINS])
+                while fetched < min(line[UP] + (left + _BLOCK) * pitch + _AHEAD_BYTES, end):
+                    prefetch(fetched)
+                    fetched += 64
                 for start in range(0, rank, _RANKS):
                     length = min(_RANKS, rank - start)
                     for column in range(0, _BLOCK, LANES):
@@ -135,29 +142,53 @@ def _up_kernel(dtype: torch.dtype) -> Any:
                                 down, across = place // LANES, place % LANES
                                 value = read(up, source + across * rank + down) if column + across < width else FP32
                                 turned[target + down * _BLOCK + across] = value
-                    for row in range(count):
-                        a = b = c = d = splat(0)
-                        for index in range(length):
-                            factor, line = splat(low[row * rank + start + index]), advance(turned, index * _BLOCK)
-                            a, b = fma(factor, load(line, 0), a), fma(factor, load(line, LANES), b)
-                            c, d = fma(factor, load(line, 2 * LANES), c), fma(factor, load(line, 3 * LANES), d)
-                        store(update, 0, a)
-                        store(update, LANES, b)
-                        store(update, 2 * LANES, c)
-                        store(update, 3 * LANES, d)
-                        results = advance(out, rows[row] * columns + left)
-                        for column in range(0, width, LANES):
-                            whole, total = column + LANES <= width, load(update, column)
-                            for index in range(0 if whole else width - column):
-                                update[column + index] = results[column + index]
-                            total = total + load(own_bias, column) if has_bias and not start else total
-                            total = fma(scale, total, load(results if whole else update, column))
-                            if has_gains and start + length == rank:
-                                kept = load(base_bias, column)
-                                total = fma(total - kept, load(gain, column), kept)
-                            store(results if whole else update, column, total)
-                            for index in range(0 if whole else width - column):
-                                results[column + index] = update[column + index]
+                    for top in range(0, count, OUTER_ROWS):
+                        height, inputs = min(OUTER_ROWS, count - top), advance(low, top * rank + start)
+                        outer_tile(
+                            height,
+                            length,
+                            inputs,
+                            rank,
+                            turned,
+                            lines,
+                            vectors,
+                            update,
+                            _BLOCK,
+                            0,
+                            turned,
+                            lines,
+                            False,
+                        )
+                        for row in range(height):
+                            sums, results = (
+                                advance(update, row * _BLOCK),
+                                advance(out, rows[top + row] * columns + left),
+                            )
+                            for column in range(0, _BLOCK if plain else 0, LANES):
+                                store(results, column, fma(scale, load(sums, column), load(results, column)))
+                            if not plain:
+                                _add(args, line, sums, results, left, width, start == 0, start + length == rank)
             task = claim(args)
 
     return compile_kernel(adapt, dtype)
+
+
+@compiled
+def _add(args: Any, line: Any, sums: Any, results: Any, left: int, width: int, first: bool, last: bool) -> None:
+    """Where there is a bias, a gain or an edge. The `sums` are of the `first` ranks, the `last`, both or neither."""
+    totals, others, scale = scratch(_BLOCK, FP32), scratch(_BLOCK, FP32), splat(as_float(line[SCALE]))
+    for index in range(width):
+        totals[index] = results[index]
+    for index in range(width if first and line[BIAS] else 0):
+        sums[index] += read_any(line[BIAS], line[BIAS_DTYPE], left + index)
+    for column in range(0, width, LANES):
+        store(totals, column, fma(scale, load(sums, column), load(totals, column)))
+    if last and line[GAINS]:
+        for index in range(width):
+            others[index] = (
+                read_any(args[_BASE_BIAS], args[_BASE_BIAS_DTYPE], left + index) if args[_BASE_BIAS] else FP32
+            )
+        for index in range(width):
+            totals[index] = (totals[index] - others[index]) * pointer(line[GAINS], FP32)[left + index] + others[index]
+    for index in range(width):
+        results[index] = totals[index]

@@ -84,6 +84,14 @@ def emit_prefetch(builder: Any, address: Any) -> None:
 
 
 @intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        emit_prefetch(builder, builder.inttoptr(args[0], ir.IntType(8).as_pointer()))
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
 def transpose_tile(_: Any, source: Any, rows: Any, out: Any, out_stride: Any) -> Any:
     """`out[:LANES, :LANES]` becomes the transpose of the vectors at `source[rows[:LANES]]`."""
 

@@ -45,6 +45,7 @@ def compare(model: Any, settings: Settings, report: Report) -> None:
         loras = [_new_adapter(adapted, number, folder) for number in range(ADAPTERS)]
         _batch(model, adapted, loras, job, settings, report)
     if settings.compares(PeerName.STOCK):
+        adapted.set_adapter(loras[0].lora_name)
         for lora in loras[2:]:
             adapted.delete_adapter(lora.lora_name)
         _switching(adapted, [lora.lora_name for lora in loras[:2]], job, settings, report)
@@ -57,7 +58,7 @@ def _new_adapter(adapted: Any, number: int, folder: str) -> LoRARequest:
         adapted.add_adapter(name, copy.deepcopy(adapted.active_peft_config))
     for key, weight in adapted.named_parameters():
         if f"lora_B.{name}." in key:
-            weight.data.normal_(std=0.02)
+            weight.data.normal_(std=0.05)
     adapted.eval().save_pretrained(
         os.path.join(folder, str(number)), selected_adapters=[name], save_embedding_layers=False
     )

@@ -32,7 +32,7 @@ class Adapted:
         # Asking a GPU would make the host wait.
         used = set(numbers.tolist()) if numbers.is_cpu else {adapter.number for adapter in self.adapters}
         total, numbers = result, numbers.view(*x.shape[:-1], 1)
-        for down, up, scale, bias, number, gains in self.adapters:
+        for down, up, scale, bias, number, gains, _ in self.adapters:
             if number in used:
                 adapted = total + scale * functional.linear(functional.linear(x.to(down.dtype), down), up, bias)
                 if gains is not None:

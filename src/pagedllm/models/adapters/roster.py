@@ -82,7 +82,7 @@ def make(model: Any, room: Room) -> Roster:
             for key in entry.names.get(name, ())
             if (adapter := read.get(key))
         ]
-    slots = Slots(found, room, len(entries)) if room.is_wanted else None
+    slots = Slots(found, room, len(entries), model.dtype) if room.is_wanted else None
     for name, own in () if slots is None else slots.adapters.items():
         adapters.setdefault(name, []).extend(own)
     return Roster("", numbers, entries, slots, {name: (found[name], tuple(own)) for name, own in adapters.items()})

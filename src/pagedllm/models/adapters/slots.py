@@ -25,11 +25,14 @@ class Room(NamedTuple):
 class Slots:
     """They serve one engine, on its thread."""
 
-    def __init__(self, places: Mapping[str, Place], room: Room, first_number: int) -> None:
+    def __init__(self, places: Mapping[str, Place], room: Room, first_number: int, dtype: torch.dtype) -> None:
+        """`dtype` is the model's."""
+        # Reading adapters bounds a step, so they take the model's bf16, as in vLLM. A young one is too small for fp16.
+        dtype = dtype if dtype == torch.bfloat16 else torch.float32
         self._held = dict.fromkeys(range(first_number, first_number + room.count), b"")  # least recently used first
         self._first = first_number
         self.adapters = {
-            name: [_empty(place, rank, number) for number in self._held]
+            name: [_empty(place, rank, number, dtype) for number in self._held]
             for name, place in places.items()
             if (rank := max(room.ranks.get(name, 0), room.least_rank if _is_usual(name, place) else 0))
         }
@@ -59,17 +62,17 @@ class Slots:
             if name in checkpoint.factors:
                 down, up, scale = checkpoint.factors[name]
                 slot.down[: (rank := len(down))].copy_(down)
-                slot.up[:, :rank].copy_(up).mul_(scale)
+                slot.up[:, :rank].copy_(up.to(slot.up.device, torch.float32) * scale)
             if rank < len(slot.down):
                 slot.down[rank:].zero_()
                 slot.up[:, rank:].zero_()
 
 
-def _empty(place: Place, rank: int, number: int) -> Adapter:
-    """In fp32, as PEFT runs adapters. On a CPU it takes no memory until it is filled."""
+def _empty(place: Place, rank: int, number: int, dtype: torch.dtype) -> Adapter:
+    """On a CPU it takes no memory until it is filled."""
     shapes = (rank, place.depth), (place.columns, rank)
-    down, up = (torch.empty(shape, dtype=torch.float32, device=place.device) for shape in shapes)
-    return Adapter(down, up, 1.0, number=number)
+    down, up = (torch.empty(shape, dtype=dtype, device=place.device) for shape in shapes)
+    return Adapter(down, up, 1.0, number=number, pinned=True)
 
 
 def _is_usual(name: str, place: Place) -> bool:
