@@ -125,6 +125,15 @@ def test_a_returned_cache_needs_no_forward_pass_and_outlives_a_change():
     assert_same_cache(actual[CACHE], expected[CACHE], expected.sequences != tiny.PAD)
 
 
+def test_speculation_guesses_from_the_tokens_in_a_cache():
+    model, (row,) = tiny.model(initializer_range=0.02), tiny.prompts(9)  # it soon repeats itself
+    text = row + tiny.solo(model, row, 60)
+    inputs = {**tiny.padded([text]), "max_new_tokens": 3}
+    actual = model.generate(**inputs, past_key_values=filled(model, text[:-1]), backend="paged")
+    assert torch.equal(actual, model.generate(**inputs))
+    assert pagedllm.stats(model).accepted_tokens
+
+
 @pytest.mark.parametrize("given", ["new tokens", "embeddings"])
 def test_the_input_may_take_stocks_other_forms(given):
     model, (text,) = tiny.model(), tiny.prompts(40)

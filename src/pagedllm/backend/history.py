@@ -13,7 +13,7 @@ from pagedllm.engine.spec import Source
 class History:
     """The arrays are `[batch, width]`."""
 
-    ids: np.ndarray  # zero where there are embeddings, and where only a cache knows the tokens
+    ids: np.ndarray  # zero where there are embeddings, and where the call does not say what a cache holds
     mask: np.ndarray
     positions: np.ndarray
     sources: list[Source]  # one for each row that the call began with

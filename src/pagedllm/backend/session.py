@@ -87,16 +87,17 @@ class Session:
 
     def prompt(self, input_ids: Tensor, inputs: dict[str, Any], max_tokens: int) -> History:
         """What stock's first pass would be given, where the model has no say in that."""
-        new, embeddings, positions = (
-            self._new_tokens(input_ids, inputs),
-            *map(inputs.get, ("inputs_embeds", "position_ids")),
-        )
+        ids, new = rows.host_ids(input_ids), self._new_tokens(input_ids, inputs)
+        embeddings, positions, mask = map(inputs.get, ("inputs_embeds", "position_ids", "attention_mask"))
         embeddings, positions = None if embeddings is None else embeddings[:, -new:], _last(positions, new)
-        rows.host_ids(input_ids)
-        mask = inputs.get("attention_mask")
         if positions is None and mask is not None:
             positions = _last(mask.bool().cumsum(-1) - 1, new)
-        return self._begin(input_ids[:, -new:], embeddings, mask, positions, max_tokens)
+        history = self._begin(input_ids[:, -new:], embeddings, mask, positions, max_tokens)
+        if self._carried and ids.shape == history.ids.shape:
+            # The tokens that a cache is said to hold are never computed, but speculation guesses from them.
+            said = ids[:, : self._carried]
+            history.ids[:, : self._carried] = said * ((said >= 0) & (said < self.engine.limits.vocab_size))
+        return history
 
     def wants(self, prompt: History, max_tokens: int) -> Wants:
         config, limits, rope = self.config, self.engine.limits, self.engine.model.paging.rope
