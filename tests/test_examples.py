@@ -10,6 +10,7 @@ EXPECTED = {
     "pipeline": r"Paris.*Tokyo.*Rome.*one step: [23]",
     "transformers_generate": r"Paris.*Same as stock: True.*steps=[1-9]",
     "from_vllm": r"什么是分页注意力？ .*Name three rivers\. ",
+    "images": r"[Rr]ed.*\([1-9]\d prompt tokens were cached.*Paris",
     "chat_and_stream": r"Paris.*Tokyo.*\([1-9]\d prompt tokens were cached",
 }
 

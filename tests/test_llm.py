@@ -10,7 +10,7 @@ import pagedllm
 import tiny
 from gate import gate
 from pagedllm import LLM, EngineError, InvalidRequestError, SamplingParams
-from pagedllm.text import batch
+from pagedllm.text import batch, encoder
 
 TOKENIZER = tiny.tokenizer()
 PROMPTS = ["Name three rivers.", "什么是分页注意力？", "{braces} and %s stay text"]
@@ -275,14 +275,14 @@ def test_close_ends_its_own_calls_and_nobody_elses(llm, model):
 
 
 def test_close_ends_a_call_that_has_not_reached_the_engine(llm, monkeypatch):
-    stream, encode, encoded = llm.stream("Hi"), batch.encode_prompt, []
+    stream, encode, encoded = llm.stream("Hi"), encoder.encode_prompt, []
 
     def closing(*arguments):
         encoded.append(encode(*arguments))
         llm.close()
         return encoded[-1]
 
-    monkeypatch.setattr(batch, "encode_prompt", closing)
+    monkeypatch.setattr(encoder, "encode_prompt", closing)
     for call in (lambda: llm.generate(PROMPTS), lambda: next(stream)):
         with pytest.raises(EngineError, match="closed"):
             call()
@@ -291,7 +291,7 @@ def test_close_ends_a_call_that_has_not_reached_the_engine(llm, monkeypatch):
 
 
 def test_a_cancelled_task_encodes_no_more_prompts(llm, monkeypatch):
-    encode, encoded = batch.encode_prompt, []
+    encode, encoded = encoder.encode_prompt, []
 
     async def main():
         loop, task = asyncio.get_running_loop(), asyncio.create_task(llm.agenerate(PROMPTS))
@@ -302,7 +302,7 @@ def test_a_cancelled_task_encodes_no_more_prompts(llm, monkeypatch):
             tiny.eventually(task.done)
             return encoded[-1]
 
-        monkeypatch.setattr(batch, "encode_prompt", cancelling)
+        monkeypatch.setattr(encoder, "encode_prompt", cancelling)
         await asyncio.wait([task])
 
     asyncio.run(main())

@@ -100,7 +100,7 @@ def test_check_says_why_a_model_is_not_supported(tmp_path):
 
 def test_check_names_a_default_that_generate_would_refuse(tmp_path):
     model = tiny.model()
-    model.generation_config.update(do_sample=True, num_return_sequences=2, cache_implementation="static")
+    model.generation_config.update(do_sample=True, num_return_sequences=2, cache_implementation="quantized")
     model.save_pretrained(tmp_path)
     result = run("check", str(tmp_path))
     assert result.exit_code == 0

@@ -36,9 +36,9 @@ def pin(name: str, source: Any, settings: ImageSettings) -> Pinned:
         source = sources.read(name, source, settings)
     if isinstance(source, bytes | bytearray):
         return Pinned(hashlib.sha256(source).hexdigest(), source)
-    image = picture(name, source, settings)
+    image = data = picture(name, source, settings)
     if isinstance(image, Image.Image):
-        form, data = repr((image.mode, image.size, image.getpalette(None), image.info)), image
+        form = repr((image.mode, image.size, image.getpalette(None), image.info))
     else:
         form, data = repr((image.dtype, image.shape)), image.cpu().numpy() if torch.is_tensor(image) else image
     return Pinned(hashlib.sha256(form.encode() + data.tobytes()).hexdigest(), image)

@@ -44,9 +44,9 @@ class RememberingImageProcessor(_StandIn):
         super().__init__(real)
         self._recent, self._images, self._image_bytes = recent, images, image_bytes
 
-    def __call__(self, images: Any, **named: Any) -> Any:
-        if (ids := self._ids(images)) is None:
-            return self._real(images, **named)
+    def __call__(self, images: Any, *more: Any, **named: Any) -> Any:
+        if more or (ids := self._ids(images)) is None:
+            return self._real(images, *more, **named)
 
         def size(output: Any) -> int:
             return self._image_bytes + _bytes(list(output.values()))
@@ -69,15 +69,15 @@ class ShieldingTokenizer(_StandIn):
         """`encode` is given a marked text, and whether to add special tokens."""
         super().__init__(real)
         self._encode = encode
-        self.was_called = False
+        self.texts: list[str] = []  # all that it has been given
 
     def __len__(self) -> int:
         return len(self._real)
 
     def __call__(self, text: str | list[str], **named: Any) -> Any:
-        self.was_called = True
         output = self._real(text, **named)
         texts = [text] if isinstance(text, str) else text
+        self.texts += texts
         rows = [self._encode(each, named.get("add_special_tokens", True)) for each in texts]
         data: dict[str, Any] = {"input_ids": rows}
         for name, value in (("attention_mask", 1), ("token_type_ids", 0)):

@@ -55,10 +55,10 @@ class Vision:
             processor.image_processor = RememberingImageProcessor(
                 processor.image_processor, self._outputs, images, size
             )
-        shielding = None
-        if written.shield is not None and self._spells_control_token(name, written):
+        shield, shielding = written.shield, None
+        if shield is not None and self._spells_control_token(name, written):
             shielding = ShieldingTokenizer(processor.tokenizer, partial(self._tokenize_marked, name, written))
-            processor.tokenizer, text = shielding, written.shield.mark(text, written.plain)
+            processor.tokenizer, text = shielding, shield.mark(text, written.plain)
         # As `apply_chat_template` has it.
         if written.form is not None and (bos := processor.tokenizer.bos_token) and text.startswith(bos):
             arguments["add_special_tokens"] = False
@@ -70,7 +70,7 @@ class Vision:
             if images and not self._placeholders(written) and self._placeholder:
                 raise self._mismatch(name, written) from error
             raise InvalidRequestError(f"The model's processor rejected {name}: {error}") from error
-        if shielding is not None and not shielding.was_called:
+        if shield and shielding is not None and len(shield.uncover("".join(shielding.texts))[1]) < len(written.plain):
             raise UnsupportedError(
                 f"{name} spells a control token, which a {type(processor).__name__} cannot keep as text. Take it out."
             )
