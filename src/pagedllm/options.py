@@ -95,8 +95,8 @@ class Options:
         return self.per_token_hooks, self.batch_invariant, self.kv_cache_dtype, self.block_size, slots
 
     def lora_slots(self, on_gpu: bool) -> int:
-        """On a CPU an empty one costs nothing."""
-        return self.max_loras or (4 if on_gpu else 16)
+        """On a CPU an empty one costs nothing. On a GPU each takes memory, and is among a launch's arguments."""
+        return min(self.max_loras or 4, 16) if on_gpu else self.max_loras or 16
 
     def step_tokens(self, on_gpu: bool) -> int:
         """By default, enough to keep the device busy; more would only stall the requests that are decoding."""

@@ -9,6 +9,7 @@ import torch
 import architectures
 import loras
 import pagedllm
+import pictures
 import tiny
 from loras import engine_of, peft, with_adapters
 from pagedllm import LLM, InvalidRequestError, UnsupportedError
@@ -185,6 +186,23 @@ def test_a_cache_that_is_computed_later_has_the_adapters_of_its_call():
         assert type(actual).__name__ == "ReturnedCache"
         model.set_adapter("b")
         torch.testing.assert_close(actual.layers[1].values, expected.layers[1].values)
+
+
+@pytest.mark.parametrize("tower", [False, True])
+def test_with_pictures(tower):
+    base = pictures.build("qwen2_vl")
+    rows = pictures.batch(base, [[5, pictures.Picture(1), *pictures.words(20)]] * 2)
+    call = {**rows, **LOGITS, "max_new_tokens": 2, "suppress_tokens": pictures.MARKS}
+    targets = {"target_modules": ["v_proj", "qkv"] if tower else ["v_proj"]}
+    model = with_adapters(base, a=targets, b=targets)
+    for name in "ab":
+        model.set_adapter(name)
+        tiny.assert_paged_is_stock(model, **call)
+    if tower:
+        with pytest.raises(UnsupportedError, match=r"adapter_names.*visual"):
+            model.generate(**call, adapter_names=["a", "b"], backend="paged")
+    else:
+        tiny.assert_paged_is_stock(model, **call, adapter_names=["a", "b"])
 
 
 NO_COLUMNS = {

@@ -11,12 +11,15 @@ import pytest
 import torch
 
 import architectures
+import stand_in
 import tiny
+from kernel_cases import load_implementation
 from loras import engine_of, saved, with_adapters
 from pagedllm import LLM, InvalidRequestError, LoRARequest, UnsupportedError
-from pagedllm.engine import lora_library
+from pagedllm.engine import adapters, lora_library
 from pagedllm.models import changes
 from pagedllm.models.adapters import checkpoint
+from pagedllm.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 
@@ -141,6 +144,29 @@ KINDS = {
 def test_other_kinds_of_layer(tmp_path, kind):
     build, settings = KINDS[kind]
     assert_are_pefts(LLM(build()), [saved(tmp_path, 1, build, **settings), (None, build())])
+
+
+@pytest.mark.slow
+def test_graphs_of_triton_launches_serve_each_adapter_that_comes_into_a_slot(tmp_path):
+    def build():
+        return tiny.model(num_hidden_layers=1)
+
+    own = [saved(tmp_path / str(n), n, build, target_modules=["v_proj", "up_proj", "lm_head"]) for n in range(3)]
+    kernels, row = load_implementation("triton-interpreted")[0], ROW[:3]
+    with stand_in.installed(kernels=kernels) as card:
+        llm = LLM(build(), max_loras=2, max_num_seqs=2, max_num_batched_tokens=16, speculative_config=None)
+        engine = llm._engine(None, [own[0][0]])
+        replayed = card.steps
+        outputs = llm.generate(tiny.as_prompts([row] * 3), tiny.greedy(2), lora_request=[lora for lora, _ in own])
+        assert (llm._engine(), engine.model.kernels, engine.model.fused) == (engine, kernels, True)
+        assert card.steps - replayed == llm.stats().steps
+    assert [output.outputs[0].token_ids for output in outputs] == [tiny.solo(model, row, 2) for _, model in own]
+
+
+def test_it_is_refused_where_workers_hold_the_weights(pairs):
+    engine = mock.Mock(model=engine_of(pairs[0][1]).model.facts(), options=Options())
+    with pytest.raises(UnsupportedError, match=r"lora_request.*split over processes"):
+        adapters.choose(tiny.model(), engine, pairs[0][0])
 
 
 def test_a_hub_id(llm, pairs, tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ COMPILER = Path(__file__).parents[1] / "support" / "products_compile.py"
 SHARED_KB = {"sm_75": 64, "sm_80": 99, "sm_89": 99, "sm_90": 227, "gfx942": 64}
 LORA = [{"rank": 16}]
 SEVERAL = [{"rank": 8, "dora": True, "half": True}, {"rank": 128, "number": 1, "bias": True}]
+SLOTS = [{"rank": 16, "half": True, "number": number} for number in range(1, 9)]
 # Compiling is slow, so each kind, size of tile and chip comes up a few times, and not in every combination.
 BUILDS = {
     "sm_75-qlora": ("sm_75", "qkv", "nf4-nested", LORA, 1),
@@ -25,6 +26,7 @@ BUILDS = {
     "sm_89-transposed": ("sm_89", "qkv", "transposed", [], 1),
     "sm_90-qlora-prefill": ("sm_90", "qkv", "nf4-nested", LORA, 2048),
     "sm_90-several": ("sm_90", "down", "dense", SEVERAL, 1),
+    "sm_90-slots-prefill": ("sm_90", "qkv", "dense", SLOTS, 2048, False, 0),
     "gfx942-qlora": ("gfx942", "qkv", "nf4", LORA, 1),
     "gfx942-int4-prefill": ("gfx942", "gated", "int4", [], 2048),
 }

@@ -114,31 +114,51 @@ def adapt(
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """`total`, the product over the depth from `first` to `last`, with each row's adapters."""
-    RANKS: tl.constexpr = carried.shape[-1]
+    tile = x, rows, live_rows, columns, live_columns, first, last, depth
     for place in tl.static_range(len(slots)):
         users, rank = _users(slots[place], part, numbers, live_rows)
-        down, up = choose(part, slots[place].downs), choose(part, slots[place].ups)
-        update = tl.zeros_like(total)
-        if place == 0:
-            update = _raised(update, carried, up, columns, live_columns, 0, rank, PRECISION)
-        if place > 0 or slots[place].MOST_RANK > RANKS:
-            for lowest in range(RANKS if place == 0 else 0, rank, RANKS):
-                low, ranks = tl.zeros_like(carried), lowest + tl.arange(0, RANKS)
-                for start in range(first, last, DEPTH):
-                    inputs = load_tile(x, rows, live_rows, start, depth, DEPTH)
-                    low = _lowered(low, inputs, load_tile(down, ranks, ranks < rank, start, depth, DEPTH))
-                update = _raised(update, low, up, columns, live_columns, lowest, rank, PRECISION)
-        if len(slots[place].biases) > 0:
-            biased = tl.where(live_columns, tl.where(first == 0, rank, 0), 0) > 0
-            update = add_bias(update, choose(part, slots[place].biases), columns, biased)
-        update = total + choose(part, slots[place].scales) * update
-        if len(slots[place].gains) > 0:
-            # A part without this adapter has another's, whose columns may be fewer.
-            used = tl.where(live_columns, rank, 0) > 0
-            update *= tl.load(choose(part, slots[place].gains) + columns, mask=used, other=0.0)[None, :]
-        # Not a product with zero, which would give other rows the NaN of an adapter that has diverged.
-        total = tl.where(tl.where(users, rank, 0)[:, None] > 0, update, total)
+        if place == 0 or rank > 0:  # without the branch, many adapters would spill registers
+            total = _with(total, carried, slots[place], part, users, rank, tile, place == 0, DEPTH, PRECISION)
     return total
+
+
+@triton.jit
+def _with(
+    total: tl.tensor,
+    carried: tl.tensor,
+    slot: tl.tuple,
+    part: tl.tensor,
+    users: tl.tensor,
+    rank: tl.tensor,
+    tile: tl.tuple,
+    CARRIED: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """`total` with one slot's adapter, in the rows of its `users`."""
+    RANKS: tl.constexpr = carried.shape[-1]
+    x, rows, live_rows, columns, live_columns, first, last, depth = tile
+    down, up = choose(part, slot.downs), choose(part, slot.ups)
+    update = tl.zeros_like(total)
+    if CARRIED:
+        update = _raised(update, carried, up, columns, live_columns, 0, rank, PRECISION)
+    if not CARRIED or slot.MOST_RANK > RANKS:
+        for lowest in range(RANKS if CARRIED else 0, rank, RANKS):
+            low, ranks = tl.zeros_like(carried), lowest + tl.arange(0, RANKS)
+            for start in range(first, last, DEPTH):
+                inputs = load_tile(x, rows, live_rows, start, depth, DEPTH)
+                low = _lowered(low, inputs, load_tile(down, ranks, ranks < rank, start, depth, DEPTH))
+            update = _raised(update, low, up, columns, live_columns, lowest, rank, PRECISION)
+    if len(slot.biases) > 0:
+        biased = tl.where(live_columns, tl.where(first == 0, rank, 0), 0) > 0
+        update = add_bias(update, choose(part, slot.biases), columns, biased)
+    update = total + choose(part, slot.scales) * update
+    if len(slot.gains) > 0:
+        # A part without this adapter has another's, whose columns may be fewer.
+        used = tl.where(live_columns, rank, 0) > 0
+        update *= tl.load(choose(part, slot.gains) + columns, mask=used, other=0.0)[None, :]
+    # Not a product with zero, which would give other rows the NaN of an adapter that has diverged.
+    return tl.where(tl.where(users, rank, 0)[:, None] > 0, update, total)
 
 
 @triton.jit

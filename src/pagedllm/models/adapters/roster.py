@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from pagedllm.devices import is_gpu
 from pagedllm.models import linears
 from pagedllm.models.adapters import places, selection
 from pagedllm.models.adapters.places import Place
@@ -16,6 +17,8 @@ from pagedllm.models.readers import peft
 from pagedllm.models.shadow import make_shadow
 from pagedllm.models.user_code import is_plain_or_placed
 from pagedllm_kernels import Adapter
+
+_MOST_ON_A_GPU = 16  # each is among a launch's arguments, which have 4 KB
 
 
 class Entry(NamedTuple):
@@ -61,13 +64,15 @@ def make(model: Any, room: Room) -> Roster:
         return Roster(other)
     found = places.find(model) if layers or room.is_wanted else {}
     alone = dict.fromkeys(name for layer in layers.values() for name in layer.lora_A)
+    if is_gpu(model.device) and len(alone) > _MOST_ON_A_GPU:
+        return Roster(f"it has {len(alone)} of PEFT's adapters, and a GPU's kernels take {_MOST_ON_A_GPU}")
     # The active one comes first, since a GPU's kernels are fastest on a linear's first adapter.
     choices = [BASE, selection.settled(layers), *(_everywhere(layers, name) for name in alone)]
     numbers = {choice: number for number, choice in enumerate(dict.fromkeys(choices))}
     entries = [_entry(layers, dict(choice)) for choice in numbers]
 
     adapters: dict[str, list[Adapter]] = {}
-    shadow = make_shadow(model) if layers else model  # in eval mode
+    shadow: Any = make_shadow(model) if layers else model  # in eval mode
     for name in layers:
         if name not in found:
             return Roster(f"PEFT adapts {name}, which is not a linear of the language model with a row for each token")

@@ -13,7 +13,7 @@ from pagedllm_kernels import Adapter
 class Room(NamedTuple):
     """What a shadow's slots are to hold."""
 
-    count: int
+    slots: int
     ranks: Mapping[str, int]  # by the linear's name
     least_rank: int = 0  # on the linears of every layer, too
 
@@ -29,7 +29,7 @@ class Slots:
         """`dtype` is the model's."""
         # Reading adapters bounds a step, so they take the model's bf16, as in vLLM. A young one is too small for fp16.
         dtype = dtype if dtype == torch.bfloat16 else torch.float32
-        self._held = dict.fromkeys(range(first_number, first_number + room.count), b"")  # least recently used first
+        self._held = dict.fromkeys(range(first_number, first_number + room.slots), b"")  # least recently used first
         self._first = first_number
         self.adapters = {
             name: [_empty(place, rank, number, dtype) for number in self._held]
