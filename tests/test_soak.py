@@ -2,19 +2,16 @@
 
 import pytest
 
-import architectures
-import tiny
-
 pytest.importorskip("langchain_core")
 pytest.importorskip("llama_index.core")
 
-from soak import Soak
+from soak import Soak, build
+
+# Both take images. One has windows and spans, and the other recurrent layers and planes of positions.
+WITH_IMAGES = [pytest.param(name, marks=pytest.mark.slow) for name in ("gemma3", "qwen3_5")]
 
 
-@pytest.mark.parametrize(
-    "name", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma3_text", "lfm2"))]
-)
-def test_the_engine_holds(name):
-    requests = 120 if name == "lfm2" else 240  # its states leave room for only a few at once
-    soak = Soak(architectures.build(name) if name else tiny.model(), requests, seed=0).run()
+@pytest.mark.parametrize("name", [None, *WITH_IMAGES])
+def test_the_engine_holds(name, tmp_path):
+    soak = Soak(build(name), 160 if name else 240, seed=0, folder=tmp_path).run()
     assert not soak.problems, soak.report()

@@ -64,6 +64,20 @@ def test_prometheus_reads_each_models_stats():
     assert [value("time_between_tokens_seconds_bucket", le=edge) for edge in ("0.5", "1.0", "+Inf")] == [0, 6, 6]
 
 
+def test_prometheus_shows_the_host_tier():
+    client = pytest.importorskip("prometheus_client")
+    from pagedllm.prometheus import Collector
+
+    llm = LLM(tiny.model(), kv_cache_memory_bytes=3 * tiny.PAGE_BYTES, cpu_offload_kv_bytes=2**20)
+    (registry := client.CollectorRegistry()).register(Collector({"one": llm}))
+    for token in (5, 6, 5):
+        llm.generate({"prompt_token_ids": [token] * 40}, tiny.greedy(1))
+
+    names = ("host_pages", "host_kv_bytes", "offloaded_pages_total", "reloaded_pages_total")
+    values = [registry.get_sample_value(f"pagedllm_{name}", {"model": "one"}) for name in names]
+    assert values == [4, 4 * tiny.PAGE_BYTES, 4, 2]
+
+
 def test_the_log_has_one_line_at_the_start_and_never_a_prompt(caplog):
     with caplog.at_level(logging.DEBUG):
         llm = LLM(tiny.model(), tiny.tokenizer(), kv_cache_memory_bytes=100 * tiny.PAGE_BYTES)

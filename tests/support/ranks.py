@@ -14,7 +14,7 @@ KINDS = {
     "phi3": ("phi3", {}),
     "masked": ("doge", {}),  # its first layer is refused
 }
-SMALL_POOL = {"max_num_batched_tokens": 48, "max_model_len": 160}
+SMALL_POOL = {"max_num_batched_tokens": 48, "max_model_len": 160, "cpu_offload_kv_bytes": 2**20}
 
 
 def model(kind):
@@ -54,4 +54,9 @@ def assert_answers_as_one_process(llm, kind):
         for each in (llm, LLM(stock, tiny.tokenizer()))
     )
     assert split == whole
+
+    tiny.assert_logits_are_stocks(llm, stock, tiny.prompts(90, 90, seed=1), 1)  # which evicts the others
+    reloaded = llm.stats().reloaded_pages
+    assert tiny.assert_logits_are_stocks(llm, stock, rows[1:2], 2)[0].num_cached_tokens == 48
+    assert llm.stats().reloaded_pages > reloaded
     assert llm.stats().cached_tokens > 0 == llm.stats().pages_in_use

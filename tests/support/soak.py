@@ -6,6 +6,7 @@ It goes in rounds. After each, the engine must be idle and hold nothing.
 import argparse
 import asyncio
 import contextlib
+import copy
 import ctypes
 import faulthandler
 import gc
@@ -13,10 +14,12 @@ import inspect
 import logging
 import random
 import sys
+import tempfile
 import threading
 import time
 import traceback
 from collections import Counter, deque
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -24,6 +27,8 @@ import torch
 import transformers
 
 import architectures
+import loras
+import pictures
 import tiny
 from pagedllm import LLM, EngineError
 from pagedllm.engine import registry
@@ -32,11 +37,14 @@ from pagedllm.engine.request import Request
 from pagedllm.errors import PoolGrowthError
 from pagedllm.runner.pool import page_bytes
 from pagedllm.runner.runner import Runner
-from soak_calls import MOST_TOKENS, Calls, questions
+from soak_calls import MOST_TOKENS, Calls, questions, takes_pictures
 
 THREADS = COROUTINES = 32
 _ROUND = 500
 _POOL_TOKENS = 480
+_POOL_STATES = 12
+_ADAPTERS = 3  # for two slots
+_TARGETS = r"(?!.*vis).*\.(q_proj|v_proj|down_proj|w2)"
 _PATIENCE_SECONDS = 120
 _GROWTH_BYTES = 16 * 2**20
 
@@ -49,17 +57,22 @@ _FAULTS = (InjectedError, torch.OutOfMemoryError, PoolGrowthError)
 
 
 class Soak:
-    def __init__(self, model, requests, seed):
+    def __init__(self, model, requests, seed, folder):
+        """Its adapters are saved in `folder`."""
         self._rng, self._requests = random.Random(seed), requests
-        self._llm = LLM(model, tiny.tokenizer())
+        settings = {"build": lambda: copy.deepcopy(model), "target_modules": _TARGETS}
+        adapters = [loras.saved(folder / str(number), number, **settings) for number in range(_ADAPTERS)]
+        self._questions = questions(model, tiny.tokenizer(), adapters, min(300, max(4, requests // 30)), seed)
+        self._llm = LLM(model, tiny.tokenizer(), enable_lora=True, max_lora_rank=4, max_loras=_ADAPTERS - 1)
         self._engine = lambda: registry.find(model).engine(model)
         paged = self._engine().model
-        self._stateful = paged.paging.state_tokens > 0
-        pages = _POOL_TOKENS // 16 * len(paged.paging.windows)
-        registry.find(model).configure({"kv_cache_memory_bytes": pages * page_bytes(paged, 16, paged.device)})
-        self._questions = questions(model, self._llm.get_tokenizer(), min(300, max(4, requests // 30)), seed)
+        pages = _POOL_TOKENS // 16 * len(paged.paging.windows) + _POOL_STATES * -(-paged.paging.state_tokens // 16)
+        size = pages * page_bytes(paged, 16, paged.device)
+        registry.find(model).configure({"kv_cache_memory_bytes": size, "cpu_offload_kv_bytes": 2 * size})
         self._calls = Calls(model, self._llm)
         self._names = [name for name in vars(Calls) if not name.startswith("_")]
+        if not takes_pictures(model):
+            self._names.remove("generate_pictures")
         self._due = deque()  # faults for the next steps
         self._fault, self._fault_at = deque(), 0  # this round's, and after how many calls it is due
         self._ends = {}  # for each request of this round, whether each piece of its news was the end
@@ -86,7 +99,8 @@ class Soak:
                 f"engine requests: {dict(self._endings)}",
                 f"injected: {dict(self._injected)}",
                 f"{stats.steps:,} steps, {stats.peak_running} at once, {stats.preemptions:,} preemptions, "
-                f"{stats.cached_tokens:,} of {stats.prompt_tokens:,} prompt tokens cached",
+                f"{stats.cached_tokens:,} of {stats.prompt_tokens:,} prompt tokens cached, "
+                f"{stats.offloaded_pages:,} pages offloaded and {stats.reloaded_pages:,} reloaded",
                 f"resident MiB after each round: {[size >> 20 for size, _ in self._memory]}",
                 f"live requests after each round: {[live for _, live in self._memory]}",
                 *self.problems[:10],
@@ -207,7 +221,8 @@ class Soak:
             "Nothing was cancelled.": self._endings["cancelled"],
             "A kind of fault was never injected.": len(self._injected) == len(_FAULTS),
             "Nothing was preempted.": stats.preemptions,
-            "No prefix was reused.": stats.cached_tokens or self._stateful,
+            "No prefix was reused.": stats.cached_tokens,
+            "No page came back from the host tier.": stats.reloaded_pages,
             f"Memory grew by {(late - early) >> 20} MiB.": late - early < _GROWTH_BYTES,
             f"{live} requests stayed alive.": not live,
         }
@@ -228,16 +243,23 @@ def _drain(queue):
             yield queue.popleft()
 
 
+def build(name):
+    if name is None:
+        return tiny.model()
+    return pictures.build(name) if name in pictures.names() else architectures.build(name)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--model", help="a model type, such as gemma3_text or lfm2")
+    parser.add_argument("--model", help="a model type, such as lfm2, or gemma3 for images too")
     given = parser.parse_args()
     torch.set_num_threads(1)  # each caller's thread would start a team of its own
     transformers.logging.set_verbosity_error()
     logging.getLogger("pagedllm").setLevel(logging.ERROR)
-    soak = Soak(architectures.build(given.model) if given.model else tiny.model(), given.requests, given.seed).run()
+    with tempfile.TemporaryDirectory() as folder:
+        soak = Soak(build(given.model), given.requests, given.seed, Path(folder)).run()
     print(soak.report())
     sys.exit(bool(soak.problems))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import random
 import string
 from dataclasses import dataclass
@@ -10,11 +11,13 @@ import pytest
 import torch
 from transformers import pipeline
 
+import pictures
 import tiny
-from pagedllm import InvalidRequestError
+from pagedllm import InvalidRequestError, LoRARequest
 
 MOST_TOKENS = 24
 _UNWANTED_TOKENS = 150  # asked for by a caller that will give up
+_OTHER_TOKENS = 6  # of an answer with an adapter, a carried cache or a picture
 _BEAMS = {"num_beams": 3, "max_new_tokens": 6}
 
 
@@ -24,6 +27,10 @@ class Question:
     ids: list[int]
     answer: list[int]  # stock's
     beams: list[int]
+    # Each of these has the same first tokens as `ids`, but other keys and values, and comes with stock's answer.
+    adapted: list[tuple[LoRARequest, list[int]]]
+    carried: tuple[object, list[int]]
+    pictured: list[tuple[dict, list[int]]]
 
     @property
     def chat(self):
@@ -34,21 +41,45 @@ class Question:
         return {"prompt_token_ids": self.ids}
 
 
-def questions(model, tokenizer, count, seed):
-    """Many begin alike. None has a near tie in its answer, which rounding could break either way."""
+def takes_pictures(model):
+    return hasattr(model.config, "vision_config")
+
+
+def questions(model, tokenizer, adapters, count, seed):
+    """Many begin alike. None has a near tie in its answer, which rounding could break either way.
+
+    `adapters` has PEFT's own model for each `LoRARequest`.
+    """
     rng = random.Random(seed)
 
     def words(length):
         return "".join(rng.choices(string.ascii_letters, k=length))
 
+    def answer(model, inputs, tokens=_OTHER_TOKENS):
+        output = model.generate(**inputs, max_new_tokens=tokens, output_logits=True, return_dict_in_generate=True)
+        best = torch.cat(output.logits).topk(2).values
+        gaps.append((best[:, 0] - best[:, 1]).min())
+        return output.sequences[0, -tokens:].tolist()
+
     openings, found = ["", *(words(rng.randint(10, 45)) for _ in range(5))], []
     while len(found) < count:
         text = rng.choice(openings) + words(rng.randint(1, 30))
         ids = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True).input_ids
-        answer = tiny.solo(model, ids, MOST_TOKENS)
-        best = tiny.stock_logprobs(model, ids + answer)[len(ids) - 1 : -1].topk(2).values
-        if (best[:, 0] - best[:, 1]).min() > 1e-3:
-            found.append(Question(text, ids, answer, tiny.solo(model, ids, **_BEAMS)))
+        gaps, inputs = [], tiny.padded([ids])
+        with torch.no_grad():
+            cache = model(torch.tensor([ids[:0:-1]])[:, :-2], use_cache=True)[tiny.CACHE]
+        shown = [[*ids[:17], pictures.Picture(n), *ids] for n in (1, 2) if takes_pictures(model)]
+        question = Question(
+            text,
+            ids,
+            answer(model, inputs, MOST_TOKENS),
+            tiny.solo(model, ids, **_BEAMS),
+            [(request, answer(adapted, inputs)) for request, adapted in adapters],
+            (cache, answer(model, {**inputs, tiny.CACHE: copy.deepcopy(cache)})),
+            [(each := pictures.batch(model, [row]), answer(model, each)) for row in shown],
+        )
+        if min(gaps) > 1e-3:
+            found.append(question)
     return found
 
 
@@ -77,6 +108,16 @@ class Calls:
         self._generate(question.ids, max_new_tokens=length, streamer=(streamer := tiny.Recorder()))
         assert streamer.calls == [[question.ids], *([token] for token in question.answer[:length]), "end"]
 
+    def generate_carried(self, question, length):
+        cache, answer = copy.deepcopy(question.carried)
+        assert self._generate(question.ids, max_new_tokens=len(answer), **{tiny.CACHE: cache}) == answer
+        assert cache.get_seq_length() == len(question.ids) + len(answer) - 1
+
+    def generate_pictures(self, question, length):
+        for inputs, answer in question.pictured:
+            output = self._model.generate(**inputs, max_new_tokens=len(answer), backend="paged")
+            assert output[0, -len(answer) :].tolist() == answer
+
     def pipeline(self, question, length):
         settings = {"max_new_tokens": length, "do_sample": False, "return_tensors": True, "backend": "paged"}
         for (output,) in self._pipeline([question.chat] * 2, eos_token_id=[tiny.VOCAB], **settings):
@@ -84,6 +125,18 @@ class Calls:
 
     def llm_generate(self, question, length):
         self._same(question, length, self._llm.generate(question.prompt, tiny.greedy(length)))
+
+    def llm_next_turn(self, question, length):
+        self.llm_generate(question, length)
+        prompt = {"prompt_token_ids": question.ids + question.answer[: length - 1]}
+        (output,) = self._llm.generate(prompt, tiny.greedy(MOST_TOKENS - length + 1))
+        assert output.outputs[0].token_ids == question.answer[length - 1 :]
+
+    def llm_adapters(self, question, length):
+        requests, answers = zip(*question.adapted, strict=True)
+        prompts, params = [question.prompt] * len(requests), tiny.greedy(_OTHER_TOKENS)
+        outputs = self._llm.generate(prompts, params, lora_request=list(requests), use_tqdm=False)
+        assert tuple(output.outputs[0].token_ids for output in outputs) == answers
 
     def llm_chat(self, question, length):
         self._same(question, length, self._llm.chat(question.chat, tiny.greedy(length)))

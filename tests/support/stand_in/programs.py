@@ -36,9 +36,9 @@ class Decoder:
                 values |= {out: result.to(out.dtype) for out, result in zip(piece.outs, results, strict=True)}
                 continue
             taken = slice(taken.stop, taken.stop + sum(isinstance(step, Attend) for step in piece.steps))
-            # Between its kernels, a GPU keeps the values in torch's memory.
+            # Between its kernels, a GPU keeps values in torch's memory: at least one kernel's input and its result.
             widest = max(value.width * value.dtype.itemsize for step in piece.steps for value in writes(step))
-            _between = torch.empty(len(given[0]) * widest, dtype=torch.uint8)
+            _between = torch.empty(2 * len(given[0]) * widest, dtype=torch.uint8)
             results = run(given, context._replace(layouts=context.layouts[taken], caches=context.caches[taken]))
             values |= zip(piece.outputs, results, strict=True)
         return [values[value] for value in self._program.outputs]
