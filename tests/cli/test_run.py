@@ -19,7 +19,7 @@ import huggingface_hub.constants, neighbour
 
 if __name__ == "__main__":
     model = AutoModelForCausalLM.from_pretrained("model", attn_implementation="eager")
-    for extra in ({}, {}, {"output_hidden_states": True}):
+    for extra in ({}, {}, {"output_attentions": True}):
         print(model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=9, **extra).tolist())
     print(sys.argv[1:], neighbour.WORD, __file__, huggingface_hub.constants.HF_HUB_OFFLINE)
     sys.exit(3)
@@ -48,7 +48,7 @@ def test_a_script_runs_unchanged_and_a_report_follows(python, tmp_path):
     plain, paged = python(*words), python("-m", "pagedllm", "run", *words)
 
     assert (paged.returncode, paged.stdout) == (3, plain.stdout)
-    report = r"2 paged, 1 on stock.*\n.*1 on stock: .*hidden_states.*\n.*size was 1\.0.*\n.*not batched.*\n$"
+    report = r"2 paged, 1 on stock.*\n.*1 on stock: .*output_attentions.*\n.*size was 1\.0.*\n.*not batched.*\n$"
     assert re.search(report, paged.stderr)
 
 
