@@ -5,10 +5,11 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from pagedllm.stacks import with_stack
+
 Result = TypeVar("Result")
 
 STACK_BYTES = 255 << 20  # the most that Windows allows; only what is touched takes memory
-_starting = _thread.allocate_lock()
 
 
 def on_deep_stack(work: Callable[[], Result]) -> Result:
@@ -20,12 +21,8 @@ def on_deep_stack(work: Callable[[], Result]) -> Result:
         except BaseException as error:
             outcome.put((None, error))
 
-    with _starting:  # the size is a setting of the whole process
-        usual = _thread.stack_size(STACK_BYTES)
-        try:
-            _thread.start_new_thread(run, ())  # Ctrl-C inside `Thread.start` can leave a lock held
-        finally:
-            _thread.stack_size(usual)
+    # Not `Thread.start`, inside which Ctrl-C can leave a lock held.
+    with_stack(lambda: _thread.start_new_thread(run, ()), STACK_BYTES)
     result, error = outcome.get()
     if error is not None:
         raise error
