@@ -52,13 +52,13 @@ def compare(model: Any, settings: Settings, report: Report) -> None:
 
 
 def _new_adapter(adapted: Any, number: int, folder: str) -> LoRARequest:
-    """Its B is random, and small enough to leave the model its wits."""
+    """Its B is random, and large enough to change most answers."""
     name = f"adapter{number}" if number else adapted.active_adapter
     if number:
         adapted.add_adapter(name, copy.deepcopy(adapted.active_peft_config))
     for key, weight in adapted.named_parameters():
         if f"lora_B.{name}." in key:
-            weight.data.normal_(std=0.05)
+            weight.data.normal_(std=0.3)
     adapted.eval().save_pretrained(
         os.path.join(folder, str(number)), selected_adapters=[name], save_embedding_layers=False
     )
