@@ -1,12 +1,18 @@
+import ctypes
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import pytest
+import torch
 
 import pagedllm_kernels
+from pagedllm_kernels.cpu import launches
+from pagedllm_kernels.cpu.simd import INT64, pointer
+from pagedllm_kernels.cpu.threads import claim
 
 PRODUCT = """
 import resource, signal, sys, torch
@@ -35,3 +41,15 @@ def test_kernels_compile_where_no_cache_can_be_written(tmp_path, obstacle):
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert not list(tmp_path.rglob("*.nbc"))
+
+
+def test_a_thread_that_comes_late_enters_no_stage_that_is_over():
+    @numba.cfunc(numba.void(numba.types.CPointer(numba.int64)))
+    def count(args):  # like the experts' kernel, it does not take its tasks from its own counter
+        claim(pointer(args[1], INT64))
+
+    entries = torch.zeros((), dtype=torch.int64)
+    table = launches.Launches([[launches.Op(count, (entries.data_ptr(),))]] * 3)._table
+    for _ in range(2):
+        launches._kernel().ctypes(table.ctypes.data_as(ctypes.POINTER(ctypes.c_int64)))
+    assert entries == 3

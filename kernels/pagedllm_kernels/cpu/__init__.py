@@ -1,4 +1,4 @@
-"""The kernels for the CPU, in Numba. Arithmetic is fp32 whatever the tensors hold."""
+"""The kernels for the CPU, in Numba. Sums are fp32 whatever the tensors hold."""
 
 from pagedllm_kernels.cpu import threads, units
 from pagedllm_kernels.cpu.attention import paged_attention

@@ -24,9 +24,9 @@ from pagedllm_kernels.cpu.threads import (
 )
 
 # A row of a program: the kernel's task counter and arguments, then its address. A stage's first row also has the
-# number of its ops, and of the threads that are in it.
-_ROW = 40
-_KERNEL, _OPS, _INSIDE = range(_ROW - 3, _ROW)
+# number of its ops, of the threads that are in it, and of those that have left it.
+_ROW = 48
+_KERNEL, _OPS, _INSIDE, _LEFT = range(_ROW - 4, _ROW)
 _SPINS_BEFORE_YIELDING = 2000
 
 
@@ -85,11 +85,15 @@ def _kernel() -> Any:
         while number <= table[0]:
             # A thread leaves a stage when no task is left to take, so the stage is done once all who entered have
             # left. Unlike at a barrier, no one waits for a thread that lost its core between two stages.
-            inside = advance(table, number * _ROW + _INSIDE)
+            inside, left = advance(table, number * _ROW + _INSIDE), advance(table, number * _ROW + _LEFT)
+            end = number + table[number * _ROW + _OPS]
             claim(inside)
-            for _ in range(table[number * _ROW + _OPS]):
-                call_kernel(table[number * _ROW + _KERNEL], advance(table, number * _ROW))
-                number += 1
+            # A late thread must not look for tasks: the stage's work space may belong to a later one by now.
+            if not observe(left):
+                for row in range(number, end):
+                    call_kernel(table[row * _ROW + _KERNEL], advance(table, row * _ROW))
+                claim(left)
+            number = end
             release(inside)
             spins = 0
             while observe(inside):
