@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 
-@ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))  # type: ignore[untyped-decorator]
+@ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
 def _rank(arguments: Any) -> None:
     """Called as a kernel is, with the addresses of the numbers and of their places, and how many each are."""
     numbers, places = ctypes.cast(arguments[0], _FLOATS), ctypes.cast(arguments[1], _FLOATS)

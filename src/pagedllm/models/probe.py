@@ -23,6 +23,7 @@ from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.recorder import RecordingStep
 from pagedllm.models.shadow import make_shadow
 from pagedllm.models.support import check_layers, is_recurrent, refuse
+from pagedllm.stacks import with_stack
 from pagedllm_kernels import AttentionBatch, Kernels, Layout
 from pagedllm_kernels.causes import cause_of
 from pagedllm_kernels.selfcheck.needs import AttentionShape, Logits
@@ -264,7 +265,7 @@ def elsewhere(work: Callable[[], Result], paged: PagedModel) -> Result:
 
     # An executor takes no work once the main thread has ended, though the caller's thread may go on.
     thread = threading.Thread(target=run, name="pagedllm-trial")
-    thread.start()
+    with_stack(thread.start)
     thread.join()
     if errors:
         raise errors.pop()
