@@ -21,8 +21,8 @@ CONFIGS = {
     "int8": lambda: BitsAndBytesConfig(load_in_8bit=True),
     "torchao": lambda: TorchAoConfig(ao.Int8WeightOnlyConfig()),
 }
-# Of logits' spread. bitsandbytes rounds activations, so a difference in the last bit can grow to one of its steps.
-TOLERANCE = {"nf4": 0.01, "int8": 0.03, "torchao": 1e-4}
+# Of logits' spread. Where bitsandbytes rounds activations, a difference in the last bit can grow to a whole step.
+TOLERANCE = {"nf4": 1e-4, "nf4, rounding": 0.01, "int8": 0.03, "torchao": 1e-4}
 ROWS = tiny.prompts(37, 7, 20)
 
 
@@ -44,6 +44,14 @@ def load(folder, kind):
     return AutoModelForCausalLM.from_pretrained(folder, **settings(kind))
 
 
+def exact(model):
+    """On a CPU with AVX-512 bf16, bitsandbytes would repack its weights for a kernel that rounds their inputs."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
 def with_lora(model):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)
@@ -62,23 +70,30 @@ def assert_llm_is_stock(llm, stock, kind):
 
 @pytest.mark.parametrize(("kind", "lora"), [("nf4", False), ("nf4", True), ("int8", False), ("torchao", False)])
 def test_generate_gives_stocks_logits_and_leaves_the_model_as_stock_would(folders, kind, lora):
-    model, untouched = (load(folders[0], kind) for _ in range(2))
+    model, untouched, oracle = (load(folders[0], kind) for _ in range(3))
     if lora:
-        model, untouched = with_lora(model).eval(), with_lora(untouched).eval()
+        model, untouched, oracle = (with_lora(each).eval() for each in (model, untouched, oracle))
 
     scored = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     output = model.generate(**tiny.padded(ROWS), **scored, backend="paged")
 
     assert pagedllm.stats(model).steps > 0
     for row, tokens, logits in zip(ROWS, output.sequences, torch.stack(output.logits, 1), strict=True):
-        assert_close_to_stock(logits.log_softmax(-1), row, tokens[-4:].tolist(), untouched, kind)
+        assert_close_to_stock(logits.log_softmax(-1), row, tokens[-4:].tolist(), exact(oracle), kind)
     assert torch.equal(tiny.stock_logprobs(model, ROWS[0]), tiny.stock_logprobs(untouched, ROWS[0]))
     assert checksums(model) == checksums(untouched)
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_llm_quantises_as_it_loads(folders, kind):
-    assert_llm_is_stock(LLM(str(folders[0]), model_kwargs=settings(kind)), load(folders[0], kind), kind)
+    assert_llm_is_stock(LLM(str(folders[0]), model_kwargs=settings(kind)), exact(load(folders[0], kind)), kind)
+
+
+def test_nf4_still_runs_once_stock_may_have_repacked_it(folders):
+    model = load(folders[0], "nf4")
+    llm = LLM(model)
+    tiny.stock_logprobs(model, ROWS[0])
+    assert_llm_is_stock(llm, model, "nf4, rounding")
 
 
 def checksums(model):
@@ -94,7 +109,7 @@ def scales(layer, kind):
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_cached_pages_serve_until_a_weight_or_a_scale_changes(folders, kind):
-    model, other = (load(folder, kind) for folder in folders)
+    model, other = (exact(load(folder, kind)) for folder in folders)
     llm, layer = LLM(model), model.model.layers[0].self_attn.v_proj
 
     def hits():
