@@ -2,6 +2,10 @@
 
 import pytest
 
+from pagedllm.engine.allocator import PageAllocator
+from pagedllm.engine.counters import Counters
+from pagedllm.engine.host_tier import HostTier
+from pagedllm.step import Changes
 from simulation import PAGE, Simulation, assert_right
 
 
@@ -60,6 +64,18 @@ def test_a_long_prefix_comes_back_a_part_each_step_while_others_decode(states):
 
     assert long.cached_tokens == 100 * PAGE
     assert_right(long)
+
+
+def test_nothing_is_loaded_into_a_page_that_was_evicted_again_before_its_step():
+    allocator = PageAllocator(1, tier=HostTier(1, Counters()))
+    allocator.publish(b"key", page := allocator.take())
+    allocator.release([page])
+    allocator.release([allocator.take()])
+    allocator.release(allocator.fetch([b"key"]))
+
+    assert allocator.take() == page
+    allocator.tier.add_to(changes := Changes(1))
+    assert (changes.imports, b"key" in allocator.tier) == ([], True)
 
 
 def test_forgetting_the_cache_empties_the_tier():

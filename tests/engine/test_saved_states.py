@@ -87,6 +87,16 @@ def test_states_give_way_and_preempt_nobody():
         assert_right(request)
 
 
+def test_the_states_of_a_large_batch_take_a_tenth_of_the_limit_at_most():
+    sim, most = Simulation(pages=4000, seats=100, budget=1000, states=100), 0
+    requests = [sim.add([index] * 5, 12) for index in range(100)]
+    while sim.scheduler.has_work:
+        sim.step()
+        most = max(most, sum(len(sim.scheduler.tables.states.pages_of(request)) for request in requests))
+    assert most == 400
+    assert sim.allocator.total <= 1024
+
+
 def test_a_request_that_fills_the_pool_does_without_a_state():
     sim = Simulation(pages=10, states=9)
     sim.answer(CONTEXT[:9])

@@ -16,7 +16,7 @@ def faults_of(scheduler):
         "the pages with keys are the cached ones": cache._keys.keys() == cache.idle.keys(),
         "each key leads to its page": {key: page for page, key in cache._keys.items()} == cache._pages,
         "each seat is free, once": sorted(tables._free_seats) == list(range(tables._seats)),
-        "no state is held or awaited": not (tables.states._held or tables._junctions._leaders),
+        "no state is held or awaited": not (tables.states._held or tables.states._count or tables._junctions._leaders),
         "each row of the host tier has one key": sorted(rows) == list(range(len(rows))),
         "no step is outstanding": not (scheduler._outstanding or scheduler._ending),
     }

@@ -60,6 +60,7 @@ for more in ({}, {"num_beams": 2}):
     assert torch.equal(
         tiny.assert_paged_is_stock(model, **inputs, **more), ranks.model("dense").generate(**inputs, **more)
     )
+tiny.assert_paged_is_stock(model, **inputs, output_logits=True, return_dict_in_generate=True)
 assert pagedllm.stats(model).kv_bytes == pagedllm.stats(model).pages_total * tiny.PAGE_BYTES
 if rank:
     model.model.layers[0].self_attn.v_proj.weight.data.to_local().neg_()

@@ -111,8 +111,8 @@ class PeerHost(LocalHost):
 
         def report() -> tuple[int, StepResult | None]:
             own.append(result := pending())
-            # Every rank that can return logits has its own.
-            shared = replace(result, logits={})
+            # Every rank that can return tensors has its own, on its own device.
+            shared = replace(result, logits={}, drawn_logits={}, hidden={})
             return self._sent, shared if self._peers.leads else None
 
         wait = self._peers.exchange(report)
@@ -121,8 +121,7 @@ class PeerHost(LocalHost):
             reports = wait()
             self._agreed = min(sent for sent, _ in reports)
             result: StepResult = reports[-1][1]
-            result.logits = own[0].logits
-            return result
+            return replace(result, logits=own[0].logits, drawn_logits=own[0].drawn_logits, hidden=own[0].hidden)
 
         return finish
 

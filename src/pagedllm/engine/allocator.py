@@ -15,6 +15,7 @@ class PageAllocator:
     def __init__(self, limit: int, initial: int = 0, tier: HostTier | None = None) -> None:
         self.limit = limit
         self.tier = tier
+        self._initial = initial
         self.cache = PrefixCache()
         self._holders: list[int] = []
         self._blank: list[int] = []
@@ -32,6 +33,11 @@ class PageAllocator:
     def available(self) -> int:
         return self.limit - self.in_use
 
+    @property
+    def cache_room(self) -> int:
+        """How many pages may be taken just for what later requests might reuse."""
+        return max(self._initial, self.limit // _CACHE_SHARE)
+
     def holders(self, page: int) -> int:
         return self._holders[page]
 
@@ -41,7 +47,7 @@ class PageAllocator:
     def take(self) -> int:
         """A page to write to. `available` must be above zero."""
         if not self._blank:
-            ceiling = self.limit // _CACHE_SHARE if self.cache.idle else self.limit
+            ceiling = self.cache_room if self.cache.idle else self.limit
             self._grow(min(max(1, 2 * self.total), ceiling))
         page = self._blank.pop() if self._blank else self._evict()
         self._holders[page] = 1

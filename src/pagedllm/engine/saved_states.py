@@ -18,6 +18,7 @@ from pagedllm.step import SavedState
 # An answer may end at any token, so its state is saved again and again, over the one before. That takes a copy, so
 # a long answer waits for up to so many tokens.
 _LONGEST_GAP = 64
+_LEAST_STATES = 8  # that requests may hold, however small the pool's room for cached pages
 
 
 @dataclass(eq=False, slots=True)
@@ -33,23 +34,27 @@ class SavedStates:
         self._allocator, self._page_size, self._keys = allocator, capacity.page_size, keys
         self.suffixes = [part.to_bytes(4) for part in range(capacity.state_pages)]
         self._held: dict[Request, list[_State]] = {}
-        self._reading: set[Request] = set()  # the next step starts these from a state
+        self._count = 0  # of the states that are held
+        self._in_step: set[Request] = set()  # the step that is being planned reads or writes a state of these
 
     def pages_of(self, request: Request) -> list[int]:
         return [page for state in self._held.get(request, ()) for page in state.pages]
 
     def resume(self, request: Request, pages: list[int]) -> SavedState:
         """`request` has been given a share of `pages`, and goes on from the state in them."""
-        self._held[request] = [state := _State(request.computed, array("i", pages), is_published=True)]
-        self._reading.add(request)
+        state = self._hold(request, _State(request.computed, array("i", pages), is_published=True))
+        self._in_step.add(request)
         return SavedState(request.seat, state.pages)
 
     def plan(self, requests: Iterable[Request]) -> list[SavedState]:
         """The saves of a step that holds `requests`. They get only the pages that it has left over."""
-        self._reading.clear()
-        at_boundary = [request for request in requests if not request.planned % self._page_size]
-        saved = [(request.seat, self._next_state(request)) for request in at_boundary if self._keys(request)]
-        return [SavedState(seat, state.pages) for seat, state in saved if state is not None]
+        saves = []
+        for request in [request for request in requests if not request.planned % self._page_size]:
+            if self._keys(request) and (state := self._next_state(request)) is not None:
+                saves.append(SavedState(request.seat, state.pages))
+                self._in_step.add(request)
+        self._in_step.clear()
+        return saves
 
     def publish(self, request: Request, last: bool = False) -> None:
         """Offer the states whose steps are back. That of its answer waits until the `last` time."""
@@ -63,17 +68,26 @@ class SavedStates:
     def release(self, request: Request) -> None:
         self.publish(request, last=True)
         self._allocator.release(reversed(self.pages_of(request)))
-        self._held.pop(request, None)
-        self._reading.discard(request)
+        self._count -= len(self._held.pop(request, ()))
+        self._in_step.discard(request)
 
     def give_way(self, pages: int) -> bool:
         """Let go of states until so many `pages` are available, if that can help. Returns whether they are."""
-        holders = [request for request in self._held if request not in self._reading]
-        spare = sum(len(self._held[request]) for request in holders) * len(self.suffixes)
-        for request in holders if pages <= self._allocator.available + spare else ():
-            if pages > self._allocator.available:
-                self.release(request)
+        if pages > self._allocator.available + self._count * len(self.suffixes):
+            return False
+        while pages > self._allocator.available and self._release_oldest():
+            pass
         return pages <= self._allocator.available
+
+    def _release_oldest(self) -> bool:
+        if (oldest := next((request for request in self._held if request not in self._in_step), None)) is not None:
+            self.release(oldest)
+        return oldest is not None
+
+    def _hold(self, request: Request, state: _State) -> _State:
+        self._held.setdefault(request, []).append(state)
+        self._count += 1
+        return state
 
     def _next_state(self, request: Request) -> _State | None:
         tokens, held = request.planned, self._held.get(request, [])
@@ -85,9 +99,12 @@ class SavedStates:
             return held[-1]
         if self._allocator.available < len(self.suffixes):
             return None
-        state = _State(tokens, array("i", [self._allocator.take() for _ in self.suffixes]), of_answer=of_answer)
-        self._held.setdefault(request, []).append(state)
-        return state
+        # A large batch must not grow the pool by states alone. Those of prompts serve more requests than an answer's.
+        is_full = self._count >= max(_LEAST_STATES, self._allocator.cache_room // len(self.suffixes))
+        if is_full and (of_answer or not self._release_oldest()):
+            return None
+        pages = array("i", [self._allocator.take() for _ in self.suffixes])
+        return self._hold(request, _State(tokens, pages, of_answer=of_answer))
 
     def _is_due(self, request: Request, saved: int) -> bool:
         answered = request.planned - request.prompt_length
