@@ -1,6 +1,6 @@
 """What a split model sends between its ranks, and how busy its stages are."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pagedllm.bench import workloads
 from pagedllm.bench.report import Report
@@ -43,7 +43,7 @@ def compare(name: str, dtype: str, report: Report) -> None:
 
 def measure(name: str, dtype: str, job: Workload, shards: int, stages: int) -> Split:
     # A graph's collectives would be counted only once.
-    options = {"enforce_eager": True, "speculative_config": None}
+    options: dict[str, Any] = {"enforce_eager": True, "speculative_config": None}
     with LLM(
         name, None, dtype, False, None, tensor_parallel_size=shards, pipeline_parallel_size=stages, **options
     ) as llm:
