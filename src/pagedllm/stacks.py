@@ -1,6 +1,7 @@
 """Starting a thread with a stack of a known size, whatever the process has set with `threading.stack_size`."""
 
 import _thread
+import os
 import threading
 from collections.abc import Callable
 
@@ -16,3 +17,13 @@ def with_stack(start: Callable[[], object], size: int = _KERNEL_BYTES) -> None:
             start()
         finally:
             _thread.stack_size(usual)
+
+
+def _renew_lock() -> None:
+    """The thread that held it at a fork does not exist in the child."""
+    global _starting
+    _starting = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
