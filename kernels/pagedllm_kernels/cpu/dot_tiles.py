@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from pagedllm_kernels.cpu.simd import I64, LANES, VECTOR, emit_load, emit_pick, emit_store
 from pagedllm_kernels.cpu.tiles import emit_accumulate, emit_cases, emit_opaque, emit_pin, emit_prefetch
-from pagedllm_kernels.cpu.units import UNIT
+from pagedllm_kernels.cpu.units import IS_AMD, UNIT
 from pagedllm_kernels.cpu.unpacking import FORMATS, QUAD, SLOTS, Format, emit_join, emit_table, emit_within
 
 # Slot `s` of vector `v` holds column `s * VECTORS + v`, so that the totals come out in the columns' order.
@@ -45,8 +45,10 @@ class _Strided:
 class _Tile:
     """The loop that both tiles share, for so many `rows`."""
 
-    def __init__(self, builder: Any, work: Any, rows: int, kind: Format) -> None:
+    def __init__(self, builder: Any, work: Any, rows: int, kind: Format, only_pass: bool = False) -> None:
         self._builder, self._rows, self._kind = builder, rows, kind
+        # Weights that pass by once then leave the interpreter in the caches. On Intel, the hint would also skip L2.
+        self._once = only_pass and IS_AMD
         fields = [builder.extract_value(work, index) for index in range(1, len(_Work))]
         self._length, x, x_stride, self.copy, *self._ends, self._ahead, self.stride, self._pace = fields
         self._x = _Strided(builder, x, x_stride, rows)
@@ -78,7 +80,7 @@ class _Tile:
         across = builder.mul(builder.urem(done, I64(LANES)), self.stride)
         place = builder.gep(self._ahead, [builder.add(across, builder.mul(builder.udiv(done, I64(LANES)), self._pace))])
         for _ in range(lines):
-            emit_prefetch(builder, place)
+            emit_prefetch(builder, place, self._once)
             place = emit_opaque(builder, builder.gep(place, [self.stride]))
 
     def inputs(self, quad: int) -> list[Any]:
@@ -136,7 +138,7 @@ def unpacking_tile(_: Any, form: Any, scaling: Any, keeps: Any, work: Any, sourc
                     yield numbers if scale is None else builder.fmul(numbers, scale)
 
         def tile_of(rows: int, stores: bool) -> None:
-            tile = _Tile(builder, args[3], rows, kind)
+            tile = _Tile(builder, args[3], rows, kind, only_pass=not stores)
             columns = _Strided(builder, start, tile.stride, LANES)
             # So many vectors take turns, which hides the sums' latency, as far as the registers allow.
             together = VECTORS // (1 + (rows > 1 and kind.bits < 16)) // (1 + (kind.bits == 4))

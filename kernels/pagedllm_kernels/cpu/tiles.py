@@ -75,12 +75,12 @@ def emit_opaque(builder: Any, value: Any) -> Any:
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    """Into L2."""
+def emit_prefetch(builder: Any, address: Any, once: bool = False) -> None:
+    """Into L2. What is read only `once` is marked as the first to leave the caches."""
     address = builder.bitcast(address, ir.IntType(8).as_pointer())
     signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(function, [address, I32(0), I32(2), I32(1)])  # for reading, as data
+    builder.call(function, [address, I32(0), I32(0 if once else 2), I32(1)])  # for reading, as data
 
 
 @intrinsic
