@@ -12,6 +12,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+from pagedllm.stacks import with_stack
+
 THREAD_NAME = "pagedllm-engine"
 
 
@@ -57,7 +59,7 @@ class Mailbox:
         if self._claim.acquire(blocking=False):
             self.thread = threading.Thread(target=self._run, args=(held,), name=THREAD_NAME, daemon=True)
             try:
-                self.thread.start()
+                with_stack(self.thread.start)
             except RuntimeError:
                 self._run(held)
 

@@ -198,12 +198,15 @@ class PageTables:
 
     def publish(self, request: Request, start: int) -> None:
         """Offer the pages that the tokens computed from `start` on have filled, and let go of those passed."""
-        first, end = start // self.page_size, min(request.computed, request.keeps) // self.page_size
+        kept = request.computed if request.computed < request.keeps else request.keeps
+        first, end = start // self.page_size, kept // self.page_size
         if first < end:
             self.has_unchecked_pages |= request.keeps < UNBOUNDED
-            for place, key in enumerate(self._keys(request)[first:end], first):
-                for index, suffix in enumerate(self._suffixes, place * self.width):
+            index = first * self.width
+            for key in self._keys(request)[first:end]:
+                for suffix in self._suffixes:
                     self.allocator.publish(key + suffix, request.pages[index])
+                    index += 1
         if self.is_stateful:
             self.states.publish(request)
             if request.computed >= request.prompt_length:

@@ -113,10 +113,12 @@ class Scheduler:
         counters.chunks += len(step.chunks) + len(step.coasting)
         counters.generated_tokens += len(step.coasting)
         news: list[Request] = []
-        sound = NO_TOKEN not in result.decoded
+        if NO_TOKEN in result.decoded:
+            for request, token in zip(step.coasting, result.decoded, strict=True):
+                request.quiet_until = 0 if token == NO_TOKEN else request.quiet_until
         for request, token in zip(step.coasting, result.decoded, strict=True):
             request.computed = computed = request.computed + 1
-            if computed < request.quiet_until and sound and token not in request.spec.stop_tokens:
+            if computed < request.quiet_until and token not in request.spec.stop_tokens:
                 request.tokens.append(token)
                 if not computed % page_size:
                     self.tables.publish(request, computed - 1)
