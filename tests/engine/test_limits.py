@@ -8,6 +8,7 @@ import pagedllm
 import tiny
 from pagedllm import LLM, InvalidRequestError, SamplingParams, UnsupportedError
 from pagedllm.engine import limits
+from pagedllm.text import given
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def test_a_huge_text_is_refused_before_it_is_tokenised(llm):
 
 
 def test_the_queue_has_a_limit_that_an_endless_generator_meets(llm, monkeypatch):
-    for module in (limits, pagedllm.llm):
+    for module in (limits, given):
         monkeypatch.setattr(module, "MOST_WAITING", 5)
     with pytest.raises(InvalidRequestError, match="At most 5 requests"):
         llm.generate(itertools.repeat("Hi"))

@@ -110,7 +110,9 @@ class Calls:
 
     def generate_carried(self, question, length):
         cache, answer = copy.deepcopy(question.carried)
-        assert self._generate(question.ids, max_new_tokens=len(answer), **{tiny.CACHE: cache}) == answer
+        # Without positions, stock's Qwen-VL shifts them as for the last image that any thread has shown the model.
+        given = {tiny.CACHE: cache, "position_ids": torch.arange(len(question.ids))[None]}
+        assert self._generate(question.ids, max_new_tokens=len(answer), **given) == answer
         assert cache.get_seq_length() == len(question.ids) + len(answer) - 1
 
     def generate_pictures(self, question, length):
