@@ -11,15 +11,15 @@ import transformers
 
 import pagedllm
 import tiny
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 
 OURS = str(Path(pagedllm.__file__).parent)
 # These only compute, and are most of a call's events. An interrupt in them is one at the line that called them.
 PURE = (
-    "models/changes.py",
-    "models/patches.py",
+    "models/watching/changes.py",
+    "models/watching/patches.py",
     "models/quantised.py",
-    "models/user_code.py",
+    "models/watching/user_code.py",
     "models/private_names.py",
 )
 (ROW,) = tiny.prompts(17)

@@ -12,14 +12,15 @@ import torch
 
 from pagedllm.backend import media
 from pagedllm.columns import Columns
-from pagedllm.engine import adapters, call, registry
+from pagedllm.engine import adapters, call
 from pagedllm.engine.engine import Engine
+from pagedllm.engine.lifecycle import registry
 from pagedllm.engine.off_loop import off_loop
 from pagedllm.errors import EngineError
 from pagedllm.lora_request import LoRARequest
 from pagedllm.models import loading
-from pagedllm.models.changes import autocast_dtype
 from pagedllm.models.processors import find_preprocessors
+from pagedllm.models.watching.changes import autocast_dtype
 from pagedllm.options import Options
 from pagedllm.outputs import Likelihood, RequestOutput, Stats
 from pagedllm.sampling_params import SamplingParams
@@ -80,7 +81,7 @@ class LLM:
         if isinstance(model, str | os.PathLike) and "device_map" not in (model_kwargs or {}):
             _note_idle_gpus(settings.ranks)
         if isinstance(model, str | os.PathLike) and settings.ranks > 1:
-            from pagedllm.engine import parallel  # DTensor takes a second to import
+            from pagedllm.engine.lifecycle import parallel  # DTensor takes a second to import
 
             named = (os.fspath(model), loading.parse_dtype(dtype), trust_remote_code, dict(model_kwargs or {}))
             self._model = parallel.open_model(parallel.Checkpoint(*named), settings)

@@ -8,8 +8,8 @@ from prometheus_client import registry as prometheus_registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from pagedllm.checks import require
-from pagedllm.engine import registry
 from pagedllm.engine.counters import BUCKETS
+from pagedllm.engine.lifecycle import registry
 from pagedllm.llm import LLM, loaded_model
 from pagedllm.models.loading import unwrap
 

@@ -9,7 +9,7 @@ from transformers import GenerationConfig, GenerationMixin, T5Config, T5ForCondi
 import pagedllm
 import tiny
 from pagedllm import InvalidRequestError, Stats, UnsupportedError
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 
 CALL = {**tiny.padded(tiny.prompts(5, 9)), "max_new_tokens": 4}
 

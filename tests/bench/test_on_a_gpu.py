@@ -17,7 +17,7 @@ from pagedllm.bench import floor, shapes, workloads
 from pagedllm.bench.contenders import ours
 from pagedllm.bench.settings import Settings
 from pagedllm.bench.suite import Suite
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from watched_graphs import watched
 
 GB = 2**30

@@ -15,7 +15,7 @@ import tiny
 from isolation import isolation
 from pagedllm import LLM, EngineError, UnsupportedError
 from pagedllm.distributed import peers
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.step import StepResult
 
 INPUTS = tiny.padded(tiny.prompts(5, 40)) | {"max_new_tokens": 12}

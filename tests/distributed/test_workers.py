@@ -14,7 +14,7 @@ import torch
 import ranks
 import tiny
 from pagedllm import LLM, EngineError, InvalidRequestError, UnsupportedError
-from pagedllm.engine import parallel
+from pagedllm.engine.lifecycle import parallel
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="workers inherit a socket")
 

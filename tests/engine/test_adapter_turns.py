@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from pagedllm.engine.adapter_turns import AdapterTurns
-from pagedllm.engine.request import Request
-from pagedllm.engine.spec import AdapterChoice, Source, Spec
+from pagedllm.engine.requests.request import Request
+from pagedllm.engine.requests.spec import AdapterChoice, Source, Spec
+from pagedllm.engine.scheduling.adapter_turns import AdapterTurns
 from pagedllm.models.adapters.checkpoint import Checkpoint
 from pagedllm.models.adapters.places import Place
 from pagedllm.models.adapters.slots import Room, Slots

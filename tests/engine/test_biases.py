@@ -9,7 +9,7 @@ import pytest
 import pagedllm
 import tiny
 from pagedllm import LLM, InvalidRequestError, SamplingParams
-from pagedllm.engine.biases import Biases
+from pagedllm.engine.requests.biases import Biases
 
 ROWS = [[5, 6, 7] * 4, [8, 9], [11, 12, 13, 14, 15]]
 LENGTH = 40

@@ -8,7 +8,9 @@ import pytest
 import pagedllm
 import tiny
 from pagedllm import LLM, Stats
-from pagedllm.engine import admission, counters, request, stepper
+from pagedllm.engine import counters, stepper
+from pagedllm.engine.requests import request
+from pagedllm.engine.scheduling import admission
 from pagedllm.runner.runner import Runner
 
 

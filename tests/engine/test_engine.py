@@ -22,7 +22,7 @@ from pagedllm_kernels import reference
 
 
 def room_for(model, pages):
-    paged = pagedllm.engine.registry.attachment(model).engine(model).model
+    paged = pagedllm.engine.lifecycle.registry.attachment(model).engine(model).model
     return pages * len(paged.paging.windows) * page_bytes(paged, 16)
 
 
@@ -189,7 +189,9 @@ def test_a_kept_error_does_not_keep_a_replaced_pool():
     model = tiny.model()
     llm = LLM(model, tiny.tokenizer())
     kept = llm.generate(["", "abc"], return_exceptions=True)
-    page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._stepper.runner.pool.past.caches[0][0])
+    page = weakref.ref(
+        pagedllm.engine.lifecycle.registry.find(model).engine(model)._stepper.runner.pool.past.caches[0][0]
+    )
     model.lm_head.weight.data = -model.lm_head.weight.data
     llm.generate("abc")
     assert page() is None
@@ -230,7 +232,9 @@ def test_memory_and_thread_are_given_back(way):
     model = tiny.model()
     llm = LLM(model)
     llm.generate(tiny.as_prompts(tiny.prompts(20)), tiny.greedy(3))
-    page = weakref.ref(pagedllm.engine.registry.find(model).engine(model)._stepper.runner.pool.past.caches[0][0])
+    page = weakref.ref(
+        pagedllm.engine.lifecycle.registry.find(model).engine(model)._stepper.runner.pool.past.caches[0][0]
+    )
     weight = weakref.ref(model.lm_head.weight)
 
     if way == "delete":

@@ -5,8 +5,8 @@ import torch
 
 import pagedllm
 import tiny
-from pagedllm.engine import registry
-from pagedllm.engine.gain_guard import GainGuard
+from pagedllm.engine.lifecycle import registry
+from pagedllm.engine.lifecycle.gain_guard import GainGuard
 from pagedllm.models.readers import dora
 
 peft = pytest.importorskip("peft")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from pagedllm.engine.allocator import PageAllocator
 from pagedllm.engine.counters import Counters
-from pagedllm.engine.host_tier import HostTier
+from pagedllm.engine.pages.allocator import PageAllocator
+from pagedllm.engine.pages.host_tier import HostTier
 from pagedllm.step import Changes
 from simulation import PAGE, Simulation, assert_right
 

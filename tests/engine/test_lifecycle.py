@@ -81,7 +81,7 @@ def test_a_caller_that_leaves_costs_two_steps_at_most(model, how):
         tiny.eventually(lambda: cancelling.called or signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
         held.opened.set()  # stock's own loop waits for its pages to be freed
 
-    engine = pagedllm.engine.registry.find(model).engine(model)
+    engine = pagedllm.engine.lifecycle.registry.find(model).engine(model)
     with gate() as held, mock.patch.object(engine, "cancel", wraps=engine.cancel) as cancelling:
         if how == "cancelled task":
             asyncio.run(cancel())
@@ -105,7 +105,7 @@ def test_ctrl_c_before_generate_has_begun_to_wait_leaves_nothing_running(model):
     with mock.patch("pagedllm.backend.choice.note_paged", side_effect=KeyboardInterrupt):
         with pytest.raises(KeyboardInterrupt):
             answer(model, ROW, 900)
-        assert not pagedllm.engine.registry.find(model).engine(model).busy
+        assert not pagedllm.engine.lifecycle.registry.find(model).engine(model).busy
     assert pagedllm.stats(model).steps == 0
 
 

@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 import pagedllm
 import tiny
 from pagedllm import LLM, InvalidRequestError, SamplingParams, UnsupportedError
-from pagedllm.engine import limits
+from pagedllm.engine.requests import limits
 from pagedllm.text import given
 
 

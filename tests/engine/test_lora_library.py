@@ -17,8 +17,8 @@ from kernel_cases import load_implementation
 from loras import engine_of, saved, with_adapters
 from pagedllm import LLM, InvalidRequestError, LoRARequest, UnsupportedError
 from pagedllm.engine import adapters, lora_library
-from pagedllm.models import changes
 from pagedllm.models.adapters import checkpoint
+from pagedllm.models.watching import changes
 from pagedllm.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")

@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from pagedllm.engine.page_tables import HOLE
-from pagedllm.engine.progress import Status
-from pagedllm.engine.request import Extension
+from pagedllm.engine.pages.page_tables import HOLE
+from pagedllm.engine.requests.progress import Status
+from pagedllm.engine.requests.request import Extension
 from pagedllm.step import Sampling
 from simulation import IMAGE, Simulation, assert_right, next_token, source_of, text_of
 

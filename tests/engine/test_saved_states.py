@@ -10,7 +10,7 @@ import architectures
 import pagedllm
 import tiny
 from pagedllm import LLM
-from pagedllm.engine.spec import Wants
+from pagedllm.engine.requests.spec import Wants
 from simulation import PAGE, Simulation, assert_right, source_of
 
 CONTEXT = random.Random(0).choices(range(50), k=100 * PAGE)
@@ -65,7 +65,7 @@ def test_a_long_answer_that_ends_early_has_a_state_near_its_end():
 def test_continuations_that_are_scored_share_their_context():
     sim = Simulation(states=9)
     scored = [sim.add(prompt, 0, wants=Wants(alternatives=0, scored_from=len(CONTEXT))) for prompt in questions(3)]
-    with mock.patch("pagedllm.engine.findings.Findings.take"):
+    with mock.patch("pagedllm.engine.requests.findings.Findings.take"):
         sim.finish()
     assert [request.cached_tokens for request in scored] == [0, len(CONTEXT) - PAGE, len(CONTEXT) - PAGE]
 

@@ -4,8 +4,8 @@ from collections import deque
 
 import pytest
 
-from pagedllm.engine.progress import Status
-from pagedllm.engine.request import Extension
+from pagedllm.engine.requests.progress import Status
+from pagedllm.engine.requests.request import Extension
 from pagedllm.step import Sampling
 from simulation import PAGE, Simulation, assert_right, next_token, source_of, text_of
 

@@ -10,7 +10,7 @@ import pagedllm
 import tiny
 from gate import gate
 from pagedllm import LLM, EngineError
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.runner import runner
 from pagedllm.runner.pool import Pool

@@ -8,9 +8,9 @@ import torch
 import pagedllm
 import tiny
 from pagedllm import LLM, InvalidRequestError, SamplingParams
-from pagedllm.engine.prompt_lookup import PromptLookup
-from pagedllm.engine.request import Request
-from pagedllm.engine.spec import Spec
+from pagedllm.engine.requests.request import Request
+from pagedllm.engine.requests.spec import Spec
+from pagedllm.engine.speculation.prompt_lookup import PromptLookup
 
 ROWS = tiny.prompts(9, 33)
 

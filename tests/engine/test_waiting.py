@@ -7,8 +7,8 @@ import pytest
 import tiny
 from gate import gate
 from pagedllm import LLM
-from pagedllm.engine.progress import Status
-from pagedllm.engine.request import Extension
+from pagedllm.engine.requests.progress import Status
+from pagedllm.engine.requests.request import Extension
 from simulation import Simulation, assert_right
 
 

@@ -16,7 +16,7 @@ import tiny
 from gate import gate
 from pagedllm import LLM, UnsupportedError
 from pagedllm.models import attach
-from pagedllm.models.weights import Weights
+from pagedllm.models.watching.weights import Weights
 
 (ROW,) = tiny.prompts(40)
 PROMPT = {"prompt_token_ids": ROW}

@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_forward_hook
 import architectures
 import pagedllm
 import tiny
-from pagedllm.models import changes
+from pagedllm.models.watching import changes
 
 CALL = {**tiny.padded(tiny.prompts(40, 35)), "max_new_tokens": 12}
 

@@ -13,8 +13,9 @@ import pagedllm
 import pagedllm_kernels
 import tiny
 from pagedllm import LLM
-from pagedllm.models import experts, shards
+from pagedllm.models.layers import experts
 from pagedllm.models.shadow import make_shadow
+from pagedllm.models.split import shards
 from pagedllm_kernels import Experts, reference
 from pagedllm_kernels.program import ExpertProduct
 

@@ -15,7 +15,7 @@ import pagedllm
 import tiny
 from gate import gate
 from pagedllm import LLM, EngineError, UnsupportedError
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.models.programs import tracing
 from pagedllm_kernels.cpu import Decoder
 from pagedllm_kernels.program import Attend, Call

@@ -15,7 +15,7 @@ import faults
 import tiny
 from faults import device  # noqa: F401
 from pagedllm import LLM, UnsupportedError
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.models.attach import attach
 from pagedllm.options import Options
 from pagedllm_kernels import gpu
@@ -194,7 +194,7 @@ def test_every_kernel_is_chosen_at_a_real_shape(options):
 RANKS = """
 import sys, torch, pagedllm, pagedllm_kernels, faults, pytest, tiny, os
 from kernel_cases import load_implementation
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm_kernels.selfcheck import verdicts
 kernels, _ = load_implementation("triton-interpreted")
 pagedllm_kernels.for_device = lambda _: kernels

@@ -3,7 +3,7 @@ import pytest
 import architectures
 import tiny
 from pagedllm import LLM
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 
 
 def values_a_token(model):

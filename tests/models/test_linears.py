@@ -6,7 +6,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import quantisers
-from pagedllm.models import linears
+from pagedllm.models.layers import linears
 from pagedllm.models.shadow import make_shadow
 from pagedllm_kernels import reference
 from quantisers import COMPRESSED, QUANTISERS, one_linear

@@ -5,7 +5,7 @@ import architectures
 import pagedllm
 import tiny
 from pagedllm import LLM, InvalidRequestError, UnsupportedError
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 
 ROWS = tiny.prompts(1, 9, 9, 30, shared=17)
 

@@ -8,7 +8,7 @@ import pagedllm
 import tiny
 from pagedllm import LLM, UnsupportedError
 from pagedllm.models.attach import attach
-from pagedllm.models.probe import Probe
+from pagedllm.models.trials.probe import Probe
 from pagedllm.options import Options
 
 INPUTS = tiny.padded(tiny.prompts(6))

@@ -8,9 +8,9 @@ import pagedllm
 import quantisers
 import tiny
 from pagedllm import LLM
-from pagedllm.engine import registry
-from pagedllm.models import changes
-from pagedllm.models.weights import Weights
+from pagedllm.engine.lifecycle import registry
+from pagedllm.models.watching import changes
+from pagedllm.models.watching.weights import Weights
 from pagedllm_kernels import reference
 
 pytest.importorskip("bitsandbytes", exc_type=ImportError)

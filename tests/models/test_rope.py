@@ -8,7 +8,7 @@ import pagedllm
 import sweep
 import tiny
 from pagedllm import LLM, UnsupportedError
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 
 NAMES = ["llama:dynamic", "phi3:longrope"]
 # The threshold is 24. These share a page, which only those on the same side of it may reuse.

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tiny
-from pagedllm.models.stages import runs_layers_in_turn
+from pagedllm.models.split.stages import runs_layers_in_turn
 
 
 def outline(family="llama"):

@@ -22,8 +22,8 @@ import pagedllm
 import tiny
 from pagedllm import LLM, UnsupportedError
 from pagedllm.models.private_names import CACHE_ARGUMENT
-from pagedllm.models.probe import Probe
-from pagedllm.models.survey import survey
+from pagedllm.models.trials.probe import Probe
+from pagedllm.models.watching.survey import survey
 
 CALL = {**tiny.padded(tiny.prompts(48, 48, 48)), "max_new_tokens": 8}
 PUSH = 5 * torch.randn(64, generator=torch.Generator().manual_seed(1))

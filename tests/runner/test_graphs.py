@@ -13,7 +13,7 @@ import stand_in
 import tiny
 from kernel_cases import load_implementation
 from pagedllm import LLM, SamplingParams
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.runner.runner import Runner
 from watched_graphs import SMALL, watched
 

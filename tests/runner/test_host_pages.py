@@ -9,7 +9,7 @@ import architectures
 import tiny
 from gate import gate
 from pagedllm import LLM, InvalidRequestError
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.runner.pool import page_bytes
 from stand_in import Card
 from watched_graphs import SMALL, watched

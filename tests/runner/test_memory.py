@@ -9,7 +9,7 @@ import torch
 import pagedllm
 import tiny
 from pagedllm import LLM, devices
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.runner.capture import Recorder
 from watched_graphs import SMALL, watched
 

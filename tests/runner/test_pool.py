@@ -10,7 +10,7 @@ import architectures
 import pagedllm
 import tiny
 from pagedllm import LLM, InvalidRequestError
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.models.paged_model import PagedModel
 
 

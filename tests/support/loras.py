@@ -5,7 +5,7 @@ import torch
 
 import tiny
 from pagedllm import LoRARequest
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.models.loading import unwrap
 
 peft = pytest.importorskip("peft")

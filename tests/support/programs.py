@@ -1,8 +1,8 @@
 """The programs that a model's layers become."""
 
 from pagedllm.models import attach
-from pagedllm.models.fusion import Fusion
 from pagedllm.models.modes import without_gradients
+from pagedllm.models.programs.fusion import Fusion
 from pagedllm.options import Options
 
 

@@ -3,13 +3,13 @@
 from array import array
 
 from pagedllm.columns import PLAIN, Columns, Span
-from pagedllm.engine.capacity import UNBOUNDED, Capacity
 from pagedllm.engine.counters import Counters
-from pagedllm.engine.host_tier import HostTier
-from pagedllm.engine.page_tables import PageTables
-from pagedllm.engine.request import Request
-from pagedllm.engine.scheduler import Scheduler
-from pagedllm.engine.spec import AdapterChoice, Source, Spec, Wants
+from pagedllm.engine.pages.capacity import UNBOUNDED, Capacity
+from pagedllm.engine.pages.host_tier import HostTier
+from pagedllm.engine.pages.page_tables import PageTables
+from pagedllm.engine.requests.request import Request
+from pagedllm.engine.requests.spec import AdapterChoice, Source, Spec, Wants
+from pagedllm.engine.scheduling.scheduler import Scheduler
 from pagedllm.paging import Paging
 from pagedllm.step import BLANK, LAST_DRAWN, Chunk, Parcel, SavedState, StepResult, Swap
 

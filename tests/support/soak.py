@@ -31,9 +31,9 @@ import loras
 import pictures
 import tiny
 from pagedllm import LLM, EngineError
-from pagedllm.engine import registry
 from pagedllm.engine.engine import Engine
-from pagedllm.engine.request import Request
+from pagedllm.engine.lifecycle import registry
+from pagedllm.engine.requests.request import Request
 from pagedllm.errors import PoolGrowthError
 from pagedllm.runner.pool import page_bytes
 from pagedllm.runner.runner import Runner

@@ -20,7 +20,7 @@ import pagedllm
 import pictures
 import tiny
 from pagedllm import LLM, UnsupportedError
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 
 MATCHES, REFUSED, UNBUILT, WRONG, CRASHED = VERDICTS = "matches", "refused", "could not be built", "WRONG", "CRASHED"
 WHOLE, BUT_MIXERS, IN_PART, NOT = FUSIONS = "fused", "fused but for its mixers", "fused in part", "not fused"

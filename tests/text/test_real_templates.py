@@ -11,9 +11,9 @@ import pytest
 import dictation
 import tiny
 from pagedllm import LLM, InvalidRequestError, SamplingParams
-from pagedllm.engine.limits import Limits
-from pagedllm.engine.progress import Status
-from pagedllm.engine.request import Update
+from pagedllm.engine.requests.limits import Limits
+from pagedllm.engine.requests.progress import Status
+from pagedllm.engine.requests.request import Update
 from pagedllm.text.job import Job, Setting
 from pagedllm.text.prompts import Chat, encode_prompt
 

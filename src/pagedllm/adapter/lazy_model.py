@@ -13,7 +13,7 @@ import torch
 
 from pagedllm.adapter import decoding
 from pagedllm.checks import require
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.engine.off_loop import off_loop
 from pagedllm.errors import InvalidRequestError
 from pagedllm.llm import LLM, adapter_key, loaded_model, new_vision

@@ -9,11 +9,11 @@ from pagedllm.backend.arguments import refuse
 from pagedllm.engine import adapters
 from pagedllm.engine.engine import Engine
 from pagedllm.engine.lora_library import roster_of
-from pagedllm.engine.spec import AdapterChoice
+from pagedllm.engine.requests.spec import AdapterChoice
 from pagedllm.errors import InvalidRequestError
 from pagedllm.interrupts import Result, then_surely
-from pagedllm.models import peft_hooks
 from pagedllm.models.adapters import selection
+from pagedllm.models.watching import peft_hooks
 
 
 @dataclass

@@ -11,10 +11,10 @@ from transformers import cache_utils
 from pagedllm.backend import arguments
 from pagedllm.backend.history import History
 from pagedllm.errors import InvalidRequestError, UnsupportedError
-from pagedllm.models.cache_links import Link
-from pagedllm.models.mixers import StateSpec
+from pagedllm.models.layers.mixers import StateSpec
 from pagedllm.models.paged_model import PagedModel
-from pagedllm.models.user_code import from_library
+from pagedllm.models.trials.cache_links import Link
+from pagedllm.models.watching.user_code import from_library
 from pagedllm.step import Parcel
 
 # Those that give attention just what they were given.

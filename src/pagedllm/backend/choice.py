@@ -7,8 +7,8 @@ from collections import Counter
 from typing import Any
 
 from pagedllm.checks import require
-from pagedllm.engine import registry
 from pagedllm.engine.counters import Counters
+from pagedllm.engine.lifecycle import registry
 
 
 class Tally:

@@ -12,8 +12,8 @@ from pagedllm.backend import carried
 from pagedllm.backend.history import History
 from pagedllm.engine.call import Call
 from pagedllm.engine.engine import Engine
-from pagedllm.engine.request import Request
-from pagedllm.engine.spec import Spec, Wants
+from pagedllm.engine.requests.request import Request
+from pagedllm.engine.requests.spec import Spec, Wants
 from pagedllm.runner.capture_lock import only_waiting
 from pagedllm.step import Parcel
 

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.models.loading import unwrap
 from pagedllm.options import Options
 from pagedllm.outputs import Stats

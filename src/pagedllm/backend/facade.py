@@ -17,13 +17,15 @@ from pagedllm.backend import arguments, right_padding, rules
 from pagedllm.backend.free_running import FreeRun
 from pagedllm.backend.rules import Rules
 from pagedllm.backend.session import Session
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.errors import LimitError, UnsupportedError
 from pagedllm.interrupts import then_surely
-from pagedllm.models import modes, patches, rope
+from pagedllm.models import modes
 from pagedllm.models.columns import is_multimodal
+from pagedllm.models.layers import rope
 from pagedllm.models.private_names import CACHE_ARGUMENT
-from pagedllm.models.user_code import from_library
+from pagedllm.models.watching import patches
+from pagedllm.models.watching.user_code import from_library
 from pagedllm.runner.capture_lock import without_recording
 
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")

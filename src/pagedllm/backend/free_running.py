@@ -17,8 +17,8 @@ from pagedllm.backend.listening import Listener
 from pagedllm.backend.rules import Rules
 from pagedllm.backend.session import Session
 from pagedllm.engine import call
-from pagedllm.engine.request import Request
-from pagedllm.engine.spec import Spec
+from pagedllm.engine.requests.request import Request
+from pagedllm.engine.requests.spec import Spec
 from pagedllm.models.modes import without_gradients
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.runner.capture_lock import without_recording

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from pagedllm.engine.spec import Source
+from pagedllm.engine.requests.spec import Source
 
 
 @dataclass(frozen=True)

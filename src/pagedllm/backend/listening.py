@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pagedllm.engine.request import Request, Update
+from pagedllm.engine.requests.request import Request, Update
 
 
 class Listener:

@@ -20,8 +20,8 @@ from pagedllm.backend.history import History
 from pagedllm.devices import is_gpu
 from pagedllm.engine.call import Call
 from pagedllm.engine.engine import Engine
-from pagedllm.engine.request import Extension, Request
-from pagedllm.engine.spec import Spec, Wants
+from pagedllm.engine.requests.request import Extension, Request
+from pagedllm.engine.requests.spec import Spec, Wants
 from pagedllm.runner.capture_lock import only_waiting
 
 

@@ -16,7 +16,7 @@ from pagedllm.models.media.reader import TEXT_INPUTS, Reader, refuse
 from pagedllm.models.modes import without_gradients
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.private_names import CACHE_ARGUMENT
-from pagedllm.models.user_code import from_library
+from pagedllm.models.watching.user_code import from_library
 from pagedllm.runner.capture_lock import without_recording
 
 _MARKS = "token_type_ids"  # a processor marks each token's kind, in arguments whose names end so

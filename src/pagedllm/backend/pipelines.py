@@ -20,12 +20,12 @@ from transformers import ImageTextToTextPipeline, TextGenerationPipeline
 from pagedllm.backend import choice
 from pagedllm.backend.facade import NeedsLockstepError
 from pagedllm.backend.free_running import FreeRun
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.interrupts import then_surely
 from pagedllm.models import private_names
 from pagedllm.models.loading import unwrap
-from pagedllm.models.user_code import from_library
+from pagedllm.models.watching.user_code import from_library
 
 # Results come in order, so a long answer holds back this many times max_num_seqs before the engine runs dry.
 _BATCHES_AHEAD = 4

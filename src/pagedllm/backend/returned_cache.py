@@ -8,11 +8,12 @@ from transformers import DynamicCache
 
 from pagedllm.backend.history import History
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import changes, rope
+from pagedllm.models.layers import rope
 from pagedllm.models.modes import without_gradients
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.shadow import make_shadow
-from pagedllm.models.weights import Weights
+from pagedllm.models.watching import changes
+from pagedllm.models.watching.weights import Weights
 
 
 class ReturnedCache(DynamicCache):

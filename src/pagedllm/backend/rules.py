@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from pagedllm.engine.biases import BAN, Biases, Tokens
+from pagedllm.engine.requests.biases import BAN, Biases, Tokens
 from pagedllm.errors import InvalidRequestError
 from pagedllm.sampling_params import LARGEST_BIAS
 from pagedllm.step import Sampling

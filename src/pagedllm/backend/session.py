@@ -14,13 +14,15 @@ from pagedllm.backend.history import History, counted_positions
 from pagedllm.backend.lockstep import LockstepCache
 from pagedllm.backend.returned_cache import ReturnedCache
 from pagedllm.columns import PLAIN, Columns
-from pagedllm.engine import call, registry
+from pagedllm.engine import call
 from pagedllm.engine.engine import Engine
-from pagedllm.engine.spec import Source, Wants
+from pagedllm.engine.lifecycle import registry
+from pagedllm.engine.requests.spec import Source, Wants
 from pagedllm.errors import InvalidRequestError, LimitError
-from pagedllm.models import cache_links, columns
+from pagedllm.models import columns
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.private_names import CACHE_ARGUMENT
+from pagedllm.models.trials import cache_links
 
 # A returned cache that would take more than this share of what the pool may take is computed only if it is read.
 _RETURNED_SHARE = 0.25

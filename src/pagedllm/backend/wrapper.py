@@ -10,7 +10,7 @@ from pagedllm.backend import adapters, choice, facade, pipelines
 from pagedllm.backend.free_running import FreeRun
 from pagedllm.checks import require_salt
 from pagedllm.errors import LimitError, UnsupportedError
-from pagedllm.models import peft_hooks
+from pagedllm.models.watching import peft_hooks
 from pagedllm.runner.capture_lock import without_recording
 
 

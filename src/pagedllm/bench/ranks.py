@@ -7,8 +7,8 @@ from pagedllm.bench.report import Report
 from pagedllm.bench.timing import timed
 from pagedllm.bench.workloads import Workload
 from pagedllm.distributed import layout
-from pagedllm.engine import registry
-from pagedllm.engine.parallel import WorkerAttachment
+from pagedllm.engine.lifecycle import registry
+from pagedllm.engine.lifecycle.parallel import WorkerAttachment
 from pagedllm.llm import LLM, loaded_model
 from pagedllm.models.loading import load_outline
 from pagedllm.sampling_params import SamplingParams

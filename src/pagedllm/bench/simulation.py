@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.counters import Counters
-from pagedllm.engine.page_tables import PageTables
-from pagedllm.engine.request import Request
-from pagedllm.engine.scheduler import Scheduler
-from pagedllm.engine.spec import Spec
+from pagedllm.engine.pages.capacity import Capacity
+from pagedllm.engine.pages.page_tables import PageTables
+from pagedllm.engine.requests.request import Request
+from pagedllm.engine.requests.spec import Spec
+from pagedllm.engine.scheduling.scheduler import Scheduler
 from pagedllm.options import Options
 from pagedllm.paging import Paging
 from pagedllm.runner.batch import pack

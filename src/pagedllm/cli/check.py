@@ -7,7 +7,7 @@ import typer
 from transformers import GenerationConfig
 
 from pagedllm.backend.arguments import check_settings
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.errors import UnsupportedError
 from pagedllm.models.loading import load_model
 from pagedllm.models.paged_model import PagedModel

@@ -13,7 +13,7 @@ from pagedllm.cli.file_run import Settings, answer_file, ends_in_reasoning, note
 from pagedllm.cli.prompt_file import Format, PromptFile
 from pagedllm.cli.reporting import printable
 from pagedllm.devices import is_gpu
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.engine.notices import describe_kernels
 from pagedllm.llm import LLM
 from pagedllm.models.loading import load_model

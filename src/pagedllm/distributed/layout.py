@@ -8,8 +8,8 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from pagedllm.errors import InvalidRequestError, UnsupportedError
-from pagedllm.models.stages import runs_layers_in_turn
-from pagedllm.models.support import check_config, is_recurrent
+from pagedllm.models.split.stages import runs_layers_in_turn
+from pagedllm.models.trials.support import check_config, is_recurrent
 from pagedllm.options import Options
 
 # transformers' names for the ways to split a layer, in ours.

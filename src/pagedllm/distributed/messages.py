@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pagedllm.distributed.sharding import Checkpoint
 from pagedllm.errors import PagedLLMError
-from pagedllm.models.links import Traffic
+from pagedllm.models.split.links import Traffic
 from pagedllm.options import Options
 
 

@@ -14,8 +14,9 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from pagedllm.distributed import layout
 from pagedllm.errors import InvalidRequestError, UnsupportedError
-from pagedllm.models import loading, private_names, shards, stages
-from pagedllm.models.links import Links
+from pagedllm.models import loading, private_names
+from pagedllm.models.split import shards, stages
+from pagedllm.models.split.links import Links
 from pagedllm.options import Options
 
 _WRAPPERS = {

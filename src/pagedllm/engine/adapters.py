@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
-from pagedllm.engine import registry
 from pagedllm.engine.engine import Engine
+from pagedllm.engine.lifecycle import registry
 from pagedllm.engine.lora_library import roster_of
-from pagedllm.engine.spec import AdapterChoice
+from pagedllm.engine.requests.spec import AdapterChoice
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.lora_request import LoRARequest
 from pagedllm.models.adapters import selection

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 import torch
 
 from pagedllm.engine.engine import Engine
-from pagedllm.engine.request import Request, Update
+from pagedllm.engine.requests.request import Request, Update
 from pagedllm.interrupts import then_surely
 
 

@@ -10,20 +10,20 @@ from typing import Any
 from weakref import WeakSet
 
 from pagedllm.devices import is_gpu
-from pagedllm.engine.capacity import divide
 from pagedllm.engine.counters import Counters
-from pagedllm.engine.gain_guard import GainGuard
-from pagedllm.engine.limits import Limits, check_queue
+from pagedllm.engine.lifecycle.gain_guard import GainGuard
+from pagedllm.engine.lifecycle.weight_guard import WeightGuard, is_only_thread
 from pagedllm.engine.mailbox import THREAD_NAME, Mailbox
 from pagedllm.engine.notices import log_start
-from pagedllm.engine.request import Request
-from pagedllm.engine.speculation import make_proposer
+from pagedllm.engine.pages.capacity import divide
+from pagedllm.engine.requests.limits import Limits, check_queue
+from pagedllm.engine.requests.request import Request
+from pagedllm.engine.speculation.proposer import make_proposer
 from pagedllm.engine.stepper import Stepper
-from pagedllm.engine.weight_guard import WeightGuard, is_only_thread
 from pagedllm.errors import EngineError
 from pagedllm.interrupts import Result
 from pagedllm.models.paged_model import PagedModel
-from pagedllm.models.weights import Weights
+from pagedllm.models.watching.weights import Weights
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
 from pagedllm.runner.host import Host

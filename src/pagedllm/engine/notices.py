@@ -5,8 +5,8 @@ import logging
 import torch
 
 from pagedllm.devices import emulates_bf16
-from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.counters import Counters
+from pagedllm.engine.pages.capacity import Capacity
 from pagedllm.models.paged_model import ModelFacts, PagedModel
 
 # Preemption is worth a warning once it has cost so many tokens, and such a share of all.

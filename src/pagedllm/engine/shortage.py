@@ -3,9 +3,9 @@
 import logging
 from dataclasses import replace
 
-from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.counters import Counters
-from pagedllm.engine.request import Request
+from pagedllm.engine.pages.capacity import Capacity
+from pagedllm.engine.requests.request import Request
 from pagedllm.errors import EngineError, PoolGrowthError
 from pagedllm.step import StepPlan
 

@@ -7,15 +7,15 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from pagedllm.engine.capacity import Capacity
 from pagedllm.engine.counters import Counters
-from pagedllm.engine.host_tier import HostTier
 from pagedllm.engine.notices import PreemptionWatch
-from pagedllm.engine.page_tables import PageTables
-from pagedllm.engine.request import Request
-from pagedllm.engine.scheduler import Scheduler
+from pagedllm.engine.pages.capacity import Capacity
+from pagedllm.engine.pages.host_tier import HostTier
+from pagedllm.engine.pages.page_tables import PageTables
+from pagedllm.engine.requests.request import Request
+from pagedllm.engine.scheduling.scheduler import Scheduler
 from pagedllm.engine.shortage import Shortage
-from pagedllm.engine.speculation import Proposer
+from pagedllm.engine.speculation.proposer import Proposer
 from pagedllm.errors import EngineError
 from pagedllm.options import Options
 from pagedllm.outputs import Stats

@@ -7,18 +7,21 @@ from typing import Any
 
 import pagedllm_kernels
 from pagedllm.errors import UnsupportedError
-from pagedllm.models import attention, columns, ladder, latent, placement, positions, rope, stages
+from pagedllm.models import columns, placement
 from pagedllm.models.adapters import roster
 from pagedllm.models.adapters.slots import Room
-from pagedllm.models.changes import autocast_dtype
-from pagedllm.models.fusion import Fusion
+from pagedllm.models.layers import attention, latent, positions, rope
 from pagedllm.models.modes import without_gradients
 from pagedllm.models.paged_model import PagedModel
-from pagedllm.models.probe import FIRST, Probe
+from pagedllm.models.programs.fusion import Fusion
 from pagedllm.models.shadow import make_shadow
-from pagedllm.models.shards import Shard
-from pagedllm.models.support import check_model, refuse, tensor_parallel_ranks
-from pagedllm.models.survey import Survey, survey
+from pagedllm.models.split import stages
+from pagedllm.models.split.shards import Shard
+from pagedllm.models.trials import ladder
+from pagedllm.models.trials.probe import FIRST, Probe
+from pagedllm.models.trials.support import check_model, refuse, tensor_parallel_ranks
+from pagedllm.models.watching.changes import autocast_dtype
+from pagedllm.models.watching.survey import Survey, survey
 from pagedllm.options import Options
 from pagedllm.paging import Paging
 
@@ -121,6 +124,6 @@ def _placed(paged: PagedModel, fp8: bool, by_window: bool) -> PagedModel:
     placed = placement.place(layers, paged.kernels, by_window)
     layers = [replace(layer, table=place.table) for layer, place in zip(layers, placed.places, strict=True)]
     state_bytes = sum(state.bytes for mixer in paged.mixers for state in mixer.states)
-    token_bytes = sum(sum(placement.token_bytes(column, paged.kernels)) for column in placed.columns)
+    token_bytes = sum(sum(placement.token_bytes(shelf, paged.kernels)) for shelf in placed.shelves)
     paging = replace(paged.paging, windows=placed.windows, state_tokens=-(-state_bytes // token_bytes))
     return replace(paged, layers=layers, placement=placed, paging=paging)

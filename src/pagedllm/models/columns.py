@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from pagedllm.columns import Columns
-from pagedllm.models import attention
-from pagedllm.models.attention import Extras, PackedRow
+from pagedllm.models.layers import attention
+from pagedllm.models.layers.attention import Extras, PackedRow
 
 EMBEDDINGS = "inputs_embeds"
 PLANES = "position_ids"  # `[tokens, planes]`, where an image's tokens have a time, a row and a column

@@ -9,7 +9,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from pagedllm.interrupts import Result, then_surely
-from pagedllm.models.user_code import is_library
+from pagedllm.models.watching.user_code import is_library
 
 Arguments = ParamSpec("Arguments")
 

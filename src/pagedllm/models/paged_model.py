@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from pagedllm.devices import is_gpu
 from pagedllm.models import columns
 from pagedllm.models.adapters.roster import FIXED, Roster
-from pagedllm.models.attention import LayerSpec, PackedRow, Past, Step, running
-from pagedllm.models.mixers import Mixer
+from pagedllm.models.layers.attention import LayerSpec, PackedRow, Past, Step, running
+from pagedllm.models.layers.mixers import Mixer
 from pagedllm.models.placement import Placement
 from pagedllm.models.programs.report import Report
 from pagedllm.paging import Paging

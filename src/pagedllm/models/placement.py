@@ -1,8 +1,8 @@
 """Sharing one pool among layers that need different parts of their past.
 
-Layers with the same window and shape go in the same page table, or in several. The pool is *columns*, and a page is
-one row of them all. Each table has a layer in each column, so any table can take any page. Layers that are a
-fraction of the widest lie several to a column.
+Layers with the same window and shape go in the same page table, or in several. The pool is *shelves*, and a page is
+one row of them all. Each table has a layer in each shelf, so any table can take any page. Layers that are a
+fraction of the widest lie several to a shelf.
 """
 
 from collections.abc import Sequence
@@ -10,25 +10,25 @@ from typing import NamedTuple
 
 import torch
 
-from pagedllm.models.attention import LayerSpec
+from pagedllm.models.layers.attention import LayerSpec
 from pagedllm_kernels import Kernels
 
-# Each costs the host a page at every turn of one.
+# Each extra page table means one more allocation whenever a request fills a page.
 _MOST_TABLES = 8
 _MOST_WASTE = 1.25  # a short request would take so many times what it needs
 
 
 class Place(NamedTuple):
     table: int
-    column: int
+    shelf: int
     part: int
 
 
 class Placement(NamedTuple):
     places: list[Place]  # one for each layer
-    columns: list[LayerSpec]  # the widest layer of each
+    shelves: list[LayerSpec]  # the widest layer of each
     windows: tuple[int | None, ...]  # one for each table
-    parts: tuple[int, ...]  # how many of each table's layers lie in a column
+    parts: tuple[int, ...]  # how many of each table's layers lie in a shelf
 
 
 def token_bytes(layer: LayerSpec, kernels: Kernels) -> tuple[int, ...]:
@@ -46,9 +46,9 @@ def place(layers: Sequence[LayerSpec], kernels: Kernels, by_window: bool) -> Pla
         windows[owner] = _widest([windows[owner], layer.window])
     if len(set(windows.values())) > 1 and (placement := _in_tables(layers, kernels, owners, windows)):
         return placement
-    places = {owner: Place(0, column, 0) for column, owner in enumerate(windows)}
-    columns = [layers[owner] for owner in windows]
-    return Placement([places[owner] for owner in owners], columns, (_widest(list(windows.values())),), (1,))
+    places = {owner: Place(0, shelf, 0) for shelf, owner in enumerate(windows)}
+    shelves = [layers[owner] for owner in windows]
+    return Placement([places[owner] for owner in owners], shelves, (_widest(list(windows.values())),), (1,))
 
 
 def _widest(windows: list[int | None]) -> int | None:
@@ -70,22 +70,22 @@ def _in_tables(
     if len(kinds) > _MOST_TABLES:
         return None
 
-    def cost(columns: int) -> tuple[bool, float, int]:
-        shares = [(len(members), columns * parts) for (_, parts), members in kinds.items()]
+    def cost(shelves: int) -> tuple[bool, float, int]:
+        shares = [(len(members), shelves * parts) for (_, parts), members in kinds.items()]
         tables = [-(-count // room) for count, room in shares]
         waste = max(taken * room / count for taken, (count, room) in zip(tables, shares, strict=True))
         return sum(tables) > _MOST_TABLES, waste, sum(tables)
 
-    columns = min(range(1, len(sizes) + 1), key=cost)
-    taken = sum(-(-len(members) // (columns * parts)) for (_, parts), members in kinds.items()) * columns
+    shelves = min(range(1, len(sizes) + 1), key=cost)
+    taken = sum(-(-len(members) // (shelves * parts)) for (_, parts), members in kinds.items()) * shelves
     if taken * sum(sizes[widest]) > _MOST_WASTE * sum(map(sum, sizes.values())):
         return None
     places = {}
     tables: list[tuple[int | None, int]] = []
     for (window, parts), members in sorted(kinds.items()):
-        for start in range(0, len(members), columns * parts):
-            for number, owner in enumerate(members[start : start + columns * parts]):
+        for start in range(0, len(members), shelves * parts):
+            for number, owner in enumerate(members[start : start + shelves * parts]):
                 places[owner] = Place(len(tables), *divmod(number, parts))
             tables.append((window or None, parts))
     table_windows, table_parts = zip(*tables, strict=True)
-    return Placement([places[owner] for owner in owners], [layers[widest]] * columns, table_windows, table_parts)
+    return Placement([places[owner] for owner in owners], [layers[widest]] * shelves, table_windows, table_parts)

@@ -11,9 +11,10 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from pagedllm.models import private_names, quantised, users_hooks
+from pagedllm.models import private_names, quantised
 from pagedllm.models.readers import compressed_tensors
-from pagedllm.models.user_code import from_library, is_dropped
+from pagedllm.models.watching import users_hooks
+from pagedllm.models.watching.user_code import from_library, is_dropped
 
 # It is shown each module, with the very attributes that its twin is made from.
 on_copy: ContextVar[Callable[[nn.Module, dict[str, Any]], None] | None] = ContextVar("pagedllm_copy", default=None)

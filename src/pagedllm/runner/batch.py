@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagedllm.models.attention import Extras, PackedRow
+from pagedllm.models.layers.attention import Extras, PackedRow
 from pagedllm.paging import Paging
 from pagedllm.runner.sampler import draws_of
 from pagedllm.runner.seats import Seats

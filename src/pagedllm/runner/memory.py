@@ -46,7 +46,7 @@ def page_limit(footprints: Sequence[Footprint], options: Options, owned: bool) -
     """
     model, *drafts = models = [footprint.model for footprint in footprints]
     limits = []
-    for device in {layer.device for each in models for layer in each.placement.columns}:
+    for device in {layer.device for each in models for layer in each.placement.shelves}:
         setting = "kv_cache_memory_bytes"
         if options.kv_cache_memory_bytes is not None:
             budget = options.kv_cache_memory_bytes

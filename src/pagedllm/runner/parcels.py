@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pagedllm.devices import is_gpu
 from pagedllm.errors import EngineError
-from pagedllm.models.attention import Past
+from pagedllm.models.layers.attention import Past
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.runner.pool import is_out_of_memory
 from pagedllm.runner.transfer import to_device

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from pagedllm.models.attention import Extras
-from pagedllm.models.spans import PlacedSpan
+from pagedllm.models.layers.attention import Extras
+from pagedllm.models.layers.spans import PlacedSpan
 from pagedllm.step import Chunk
 
 

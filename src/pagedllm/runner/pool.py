@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pagedllm.devices import is_gpu
 from pagedllm.errors import PoolGrowthError
-from pagedllm.models.attention import Past
+from pagedllm.models.layers.attention import Past
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.placement import token_bytes
 from pagedllm.runner.capture_lock import without_recording
@@ -30,7 +30,7 @@ def release_cached_memory() -> None:
 
 def page_bytes(model: PagedModel, page_size: int, device: torch.device | None = None) -> int:
     """The size of one page over all shelves, or those on `device`."""
-    shelves = [shelf for shelf in model.placement.columns if device in (None, shelf.device)]
+    shelves = [shelf for shelf in model.placement.shelves if device in (None, shelf.device)]
     return page_size * sum(sum(token_bytes(shelf, model.kernels)) for shelf in shelves)
 
 
@@ -72,7 +72,7 @@ class Pool:
             return
         model = self._model
         self.past.caches.clear()
-        for index, shelf in enumerate(model.placement.columns):
+        for index, shelf in enumerate(model.placement.shelves):
             widths = [self._page_size * size for size in token_bytes(shelf, model.kernels)]
             grown = [torch.empty(pages, width, dtype=torch.uint8, device=shelf.device) for width in widths]
             if self.pages:

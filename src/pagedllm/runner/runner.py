@@ -13,7 +13,7 @@ from torch import Tensor
 from pagedllm.devices import is_gpu
 from pagedllm.errors import LimitError
 from pagedllm.interrupts import Result
-from pagedllm.models.attention import Extras
+from pagedllm.models.layers.attention import Extras
 from pagedllm.models.modes import in_inference_mode
 from pagedllm.models.paged_model import ModelFacts, PagedModel
 from pagedllm.options import Options

@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 from pagedllm.checks import require
 from pagedllm.engine import call
 from pagedllm.engine.engine import Engine
-from pagedllm.engine.limits import check_queue
-from pagedllm.engine.request import Request, Update
-from pagedllm.engine.spec import AdapterChoice
+from pagedllm.engine.requests.limits import check_queue
+from pagedllm.engine.requests.request import Request, Update
+from pagedllm.engine.requests.spec import AdapterChoice
 from pagedllm.errors import InvalidRequestError, PagedLLMError, UnsupportedError
 from pagedllm.lora_request import LoRARequest
 from pagedllm.outputs import RequestOutput

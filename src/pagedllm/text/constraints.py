@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pagedllm.engine.spec import Constraint
+from pagedllm.engine.requests.spec import Constraint
 from pagedllm.text.forms.turn import Turn
 
 Start = Callable[[], Constraint]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pagedllm.columns import Columns
-from pagedllm.engine.limits import Limits
+from pagedllm.engine.requests.limits import Limits
 from pagedllm.errors import InvalidRequestError, PagedLLMError
 from pagedllm.text.images.vision import Vision
 from pagedllm.text.prompts import Encoded, Prompt, encode_prompt

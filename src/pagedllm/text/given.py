@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from pagedllm.engine.limits import MOST_WAITING, check_queue
+from pagedllm.engine.requests.limits import MOST_WAITING, check_queue
 from pagedllm.errors import InvalidRequestError
 from pagedllm.text.chats import Chat, is_conversation
 from pagedllm.text.scoring import is_one

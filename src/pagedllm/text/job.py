@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pagedllm.engine.call import salted
-from pagedllm.engine.limits import Limits
-from pagedllm.engine.progress import Status
-from pagedllm.engine.request import Request, Update
-from pagedllm.engine.spec import AdapterChoice, Constraint, Source, Spec, Wants
+from pagedllm.engine.requests.limits import Limits
+from pagedllm.engine.requests.progress import Status
+from pagedllm.engine.requests.request import Request, Update
+from pagedllm.engine.requests.spec import AdapterChoice, Constraint, Source, Spec, Wants
 from pagedllm.outputs import CompletionOutput, Logprob, RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import TokenLogprobs

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from pagedllm.engine.biases import BAN, Biases, Tokens
-from pagedllm.engine.limits import Limits
-from pagedllm.engine.spec import Spec
+from pagedllm.engine.requests.biases import BAN, Biases, Tokens
+from pagedllm.engine.requests.limits import Limits
+from pagedllm.engine.requests.spec import Spec
 from pagedllm.errors import InvalidRequestError, LimitError
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import Sampling

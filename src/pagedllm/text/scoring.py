@@ -5,8 +5,8 @@ from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pagedllm.engine.request import Request
-from pagedllm.engine.spec import Spec, Wants
+from pagedllm.engine.requests.request import Request
+from pagedllm.engine.requests.spec import Spec, Wants
 from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.outputs import Likelihood
 from pagedllm.sampling_params import SamplingParams

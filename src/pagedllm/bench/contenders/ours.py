@@ -12,7 +12,7 @@ from pagedllm.bench.runs import Answers, Run
 from pagedllm.bench.timing import timed
 from pagedllm.bench.workloads import Workload
 from pagedllm.devices import is_gpu
-from pagedllm.engine import registry
+from pagedllm.engine.lifecycle import registry
 from pagedllm.llm import LLM, loaded_model
 from pagedllm.sampling_params import SamplingParams
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pagedllm.errors import EngineError
-from pagedllm.models import attention
+from pagedllm.models.layers import attention
 from pagedllm.models.readers.common import Reading
 from pagedllm_kernels import Adapter
 

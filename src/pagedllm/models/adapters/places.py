@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pagedllm.models import rope
 from pagedllm.models.adapters import selection
+from pagedllm.models.layers import rope
 from pagedllm.models.modes import without_gradients
 from pagedllm.models.shadow import make_shadow
-from pagedllm.models.user_code import is_stock
+from pagedllm.models.watching.user_code import is_stock
 
 _TOKENS, _LOGIT_ROWS = 7, 3
 

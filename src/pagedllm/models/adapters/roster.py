@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from pagedllm.devices import is_gpu
-from pagedllm.models import linears
 from pagedllm.models.adapters import places, selection
 from pagedllm.models.adapters.places import Place
 from pagedllm.models.adapters.selection import BASE, Selection
 from pagedllm.models.adapters.slots import Room, Slots
+from pagedllm.models.layers import linears
 from pagedllm.models.readers import peft
 from pagedllm.models.shadow import make_shadow
-from pagedllm.models.user_code import is_plain_or_placed
+from pagedllm.models.watching.user_code import is_plain_or_placed
 from pagedllm_kernels import Adapter
 
 _MOST_ON_A_GPU = 16  # each is among a launch's arguments, which have 4 KB

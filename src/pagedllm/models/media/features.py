@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pagedllm.models import patches
 from pagedllm.models.paged_model import PagedModel
-from pagedllm.models.survey import is_remote, users_attributes
-from pagedllm.models.user_code import from_library, is_library, is_plain_or_placed
-from pagedllm.models.weights import Weights
+from pagedllm.models.watching import patches
+from pagedllm.models.watching.survey import is_remote, users_attributes
+from pagedllm.models.watching.user_code import from_library, is_library, is_plain_or_placed
+from pagedllm.models.watching.weights import Weights
 
 MOST_BYTES = 256 * 2**20  # of features, in host memory
 _METHOD = "get_image_features"

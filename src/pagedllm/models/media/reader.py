@@ -15,8 +15,8 @@ from pagedllm.models.modes import without_gradients
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.private_names import CACHE_ARGUMENT, prompt_positions
 from pagedllm.models.shadow import make_shadow
-from pagedllm.models.survey import is_remote
-from pagedllm.models.user_code import from_library
+from pagedllm.models.watching.survey import is_remote
+from pagedllm.models.watching.user_code import from_library
 
 TEXT_INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache", CACHE_ARGUMENT)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pagedllm.models import attention
+from pagedllm.models.layers import attention
 from pagedllm.models.programs.events import Group, Ref, Slot, thaw
 from pagedllm.models.programs.lanes import UntraceableError
 

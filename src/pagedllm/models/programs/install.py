@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from pagedllm.errors import EngineError
-from pagedllm.models import attention
+from pagedllm.models.layers import attention
 from pagedllm.models.programs.calls import follow
 from pagedllm.models.programs.events import Ref, thaw
 from pagedllm.models.programs.runs import LayerRun
 from pagedllm.models.programs.tape import tensors_in
-from pagedllm.models.user_code import forward_slot
+from pagedllm.models.watching.user_code import forward_slot
 from pagedllm_kernels import Kernels
 from pagedllm_kernels.program import Attend, Decoder
 

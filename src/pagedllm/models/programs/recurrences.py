@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from pagedllm.models.mixers import Mixer, by_place, cache_of
+from pagedllm.models.layers.mixers import Mixer, by_place, cache_of
 from pagedllm.models.programs.tape import ESCAPE, Tape
 from pagedllm.models.shadow import contents
-from pagedllm.models.user_code import forward_slot
+from pagedllm.models.watching.user_code import forward_slot
 
 
 def install(shadow: nn.Module, mixers: Sequence[Mixer], tape: Tape) -> None:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from pagedllm.models import positions
 from pagedllm.models.adapters.own_code import Adapted
+from pagedllm.models.layers import positions
 from pagedllm.models.programs.calls import Callee, Rows
 from pagedllm.models.programs.events import Ref, Slot, Trace, leaves, refs_in
 from pagedllm.models.programs.lanes import MIXES, UntraceableError
@@ -18,8 +18,8 @@ from pagedllm.models.programs.lowering import Lowered, lower
 from pagedllm.models.programs.schedule import needed, schedule
 from pagedllm.models.programs.tape import Visit
 from pagedllm.models.programs.tracing import is_layer
-from pagedllm.models.survey import is_remote, users_attributes
-from pagedllm.models.user_code import forward_slot, hooks, is_library, is_plain_or_placed
+from pagedllm.models.watching.survey import is_remote, users_attributes
+from pagedllm.models.watching.user_code import forward_slot, hooks, is_library, is_plain_or_placed
 from pagedllm_kernels.program import Call, Pick, Program, RowOp, Value, reads
 
 Path = tuple[Any, ...]  # the keys that lead from a call's arguments, by place and by name, to a tensor

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pagedllm.models.programs.events import Event, Form, Group, Ref, Slot, Span, Trace
-from pagedllm.models.user_code import is_library
+from pagedllm.models.watching.user_code import is_library
 from pagedllm_kernels.program import StateName
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pagedllm.models import attention, experts, linears
 from pagedllm.models.adapters.own_code import Adapted
-from pagedllm.models.attention import Past
+from pagedllm.models.layers import attention, experts, linears
+from pagedllm.models.layers.attention import Past
 from pagedllm.models.paged_model import PagedModel
-from pagedllm.models.probe import elsewhere, row_of_decodes
 from pagedllm.models.programs import recurrences
 from pagedllm.models.programs.tape import ESCAPE, Tape, Visit, tensors_in
-from pagedllm.models.user_code import forward_slot
+from pagedllm.models.trials.probe import elsewhere, row_of_decodes
+from pagedllm.models.watching.user_code import forward_slot
 from pagedllm_kernels import Experts, Linear
 
 # Any finite number does, since a trace that looks at values is not used.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from pagedllm.errors import UnsupportedError
 from pagedllm.models.readers.common import Reading, is_class, quantised
-from pagedllm.models.user_code import forward_slot
+from pagedllm.models.watching.user_code import forward_slot
 from pagedllm_kernels import FP8, Quantisation
 
 _BYTEWISE = ("int-quantized", "float-quantized", "naive-quantized")

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from pagedllm.models.readers.common import Reading, lies_plainly
-from pagedllm.models.user_code import is_stock
+from pagedllm.models.watching.user_code import is_stock
 from pagedllm_kernels import Linear
 
 

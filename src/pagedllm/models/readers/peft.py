@@ -8,7 +8,7 @@ from torch import nn
 
 from pagedllm.models.readers import dora
 from pagedllm.models.readers.common import Reading, is_class, lies_plainly
-from pagedllm.models.user_code import is_plain_or_placed
+from pagedllm.models.watching.user_code import is_plain_or_placed
 from pagedllm_kernels import Adapter, Linear
 
 _LORA = "peft.tuners.lora"

@@ -1,0 +1,1 @@
+"""Which pages each request holds, and which are kept for later ones."""

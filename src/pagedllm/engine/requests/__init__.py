@@ -1,0 +1,1 @@
+"""A request: what is asked, how far it has come, and what has been found."""

@@ -1,0 +1,1 @@
+"""Guessing an answer's next tokens."""

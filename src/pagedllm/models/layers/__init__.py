@@ -1,0 +1,1 @@
+"""What each kind of layer needs in a shadow."""

@@ -1,0 +1,1 @@
+"""Finding the user's code in a model, and noticing what has changed."""
