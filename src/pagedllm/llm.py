@@ -19,6 +19,7 @@ from pagedllm.engine.off_loop import off_loop
 from pagedllm.errors import EngineError
 from pagedllm.lora_request import LoRARequest
 from pagedllm.models import loading
+from pagedllm.models.adapters.selection import Active
 from pagedllm.models.processors import find_preprocessors
 from pagedllm.models.watching.changes import autocast_dtype
 from pagedllm.options import Options
@@ -221,7 +222,7 @@ class LLM:
         """
         prompts, scored = given.pairs(contexts, continuations)
         params = SamplingParams(temperature=0, cache_salt=cache_salt)
-        return self._run(Batch(prompts, params, lora_request, False, scored), use_tqdm)
+        return self._run(Batch(prompts, params, lora_request, self._active(), False, scored), use_tqdm)
 
     async def agenerate(
         self,
@@ -325,8 +326,12 @@ class LLM:
     def _params(self, params: Params) -> SamplingParams | Sequence[SamplingParams]:
         return default_params(self._open_model().generation_config) if params is None else params
 
+    def _active(self) -> Active:
+        """Asked before any await, and once for all of a batch's parts, so that no later switch reaches the call."""
+        return self._attachment.active(self._open_model())
+
     def _prompts(self, prompts: Any, params: Params, loras: Loras, return_exceptions: bool) -> Batch:
-        return Batch(given.prompts(prompts), self._params(params), loras, return_exceptions)
+        return Batch(given.prompts(prompts), self._params(params), loras, self._active(), return_exceptions)
 
     def _prepare(self, batch: Batch, streams: bool = False, asked: int | None = None) -> Engine:
         engine = batch.load_adapters(partial(self._engine, asked))
@@ -336,7 +341,7 @@ class LLM:
         model = self._open_model()
         encoder = Encoder(self._tokenizer, engine.limits, new_vision(self), partial(_look, model, engine))
         with self._tracking(batch, engine):
-            batch.prepare(setting, encoder, partial(adapters.choose, model, engine))
+            batch.prepare(setting, encoder, partial(adapters.choose, model, engine, active=batch.active))
         return engine
 
     async def _aprepare(self, batch: Batch, streams: bool = False) -> Engine:

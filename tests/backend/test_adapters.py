@@ -1,5 +1,6 @@
 """PEFT's own adapters as a column: `adapter_names`, and switching."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,9 +11,11 @@ import architectures
 import loras
 import pagedllm
 import pictures
+import seeing
 import tiny
 from loras import engine_of, peft, with_adapters
 from pagedllm import LLM, InvalidRequestError, UnsupportedError
+from pagedllm.text import batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Adapter name", "ignore:Already found")
 
@@ -150,6 +153,51 @@ def test_a_request_keeps_its_adapter_when_the_model_is_switched(model):
     call = CALL | {"guidance_scale": 2.0}
     expected = model.generate(**call)
     assert torch.equal(model.generate(**call, logits_processor=[switch], backend="paged"), expected)
+
+
+def gathered(llm, model, names):
+    async def ask(name):
+        model.set_adapter(name)
+        return (await llm.agenerate(tiny.as_prompts(ROWS)[0], tiny.greedy(5)))[0].outputs[0].token_ids
+
+    async def ask_all():
+        return await asyncio.gather(*map(ask, names), return_exceptions=True)
+
+    return asyncio.run(ask_all())
+
+
+def answer_of(model, name):
+    model.set_adapter(name)
+    return tiny.solo(model, ROWS[0], 5)
+
+
+def test_each_task_keeps_the_adapter_that_it_has_set(model):
+    first, second = gathered(LLM(model), model, "ab")
+    assert first == answer_of(model, "a") != answer_of(model, "b") == second
+
+
+@pytest.mark.parametrize("method", ["lora", "ia3"])
+def test_a_task_is_refused_where_a_later_switch_is_a_rebuild(method):
+    settings = {"target_modules": ["v_proj"], "modules_to_save": ["norm"]}
+    config = loras.config(**settings) if method == "lora" else peft.IA3Config(init_ia3_weights=False, **settings)
+    model = peft.get_peft_model(tiny.model(num_hidden_layers=1), config, "a")
+    model.add_adapter("b", config)
+    first, second = gathered(LLM(model.eval()), model, "ab")
+    assert isinstance(first, UnsupportedError)
+    assert "switched after this call was made" in str(first)
+    assert second == answer_of(model, "b")
+
+
+def test_a_switch_does_not_reach_the_later_parts_of_a_batch(monkeypatch):
+    base, processor = seeing.build()
+    model = with_adapters(base, **{name: {"target_modules": ".*language_model.*_proj"} for name in "ab"})
+    chats = [[seeing.turn(seeing.picture(0), "Parts")]] * 2
+    expected = seeing.stock(model, seeing.inputs_of(processor, chats[0]), 5)
+    collect = batch.Batch.collect
+    monkeypatch.setattr(batch, "_PART_BYTES", 1)
+    monkeypatch.setattr(batch.Batch, "collect", lambda *given: (model.set_adapter("b"), collect(*given)))
+    assert list(map(seeing.tokens_of, LLM(model, processor).chat(chats, tiny.greedy(5)))) == [expected] * 2
+    assert seeing.stock(model, seeing.inputs_of(processor, chats[0]), 5) != expected
 
 
 def test_a_call_never_gets_half_of_another_threads_switch(model):

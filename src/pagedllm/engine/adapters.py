@@ -10,11 +10,11 @@ from pagedllm.engine.requests.spec import AdapterChoice
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.lora_request import LoRARequest
 from pagedllm.models.adapters import selection
-from pagedllm.models.adapters.selection import Selection
+from pagedllm.models.adapters.selection import Active, Selection
 
 
-def choose(model: Any, engine: Engine, lora: LoRARequest | None = None) -> AdapterChoice:
-    """On the caller's thread. Without `lora`, it is whatever is active in the user's model now.
+def choose(model: Any, engine: Engine, lora: LoRARequest | None = None, active: Active | None = None) -> AdapterChoice:
+    """Without `lora`, it is what was `active` when the call was made, or else what is active now.
 
     `Attachment.engine` must have been told of `lora`.
     """
@@ -24,13 +24,21 @@ def choose(model: Any, engine: Engine, lora: LoRARequest | None = None) -> Adapt
         if roster.slots is None or not roster.slots.fit(found):
             raise InvalidRequestError(f"The adapter in {lora.lora_path} changed as this call began. Call again.")
         return AdapterChoice(found.key, take=functools.partial(roster.slots.take, found))
+    if active is not None and roster.active not in (None, active):
+        raise UnsupportedError(
+            "The model's adapters were switched after this call was made. It cannot run two choices of them side by "
+            f"side, since {roster.objection}. Let each call end before you switch."
+        )
     if len(roster.entries) < 2:
         return AdapterChoice()
-    return of_selection(engine, selection.settled(selection.layers_of(model), roster.numbers))
+    chosen = selection.settled(selection.layers_of(model), roster.numbers) if active is None else active.selection
+    return of_selection(engine, chosen)
 
 
 def of_selection(engine: Engine, chosen: Selection) -> AdapterChoice:
     roster = roster_of(engine)
     if (number := roster.numbers.get(chosen)) is None:
-        raise UnsupportedError("Another thread added or combined the model's adapters as this call began. Call again.")
+        raise UnsupportedError(
+            "The model's adapters were added to, deleted or combined after this call was made. Call again."
+        )
     return AdapterChoice(roster.entries[number].key, number)

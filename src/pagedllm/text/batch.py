@@ -15,6 +15,7 @@ from pagedllm.engine.requests.request import Request, Update
 from pagedllm.engine.requests.spec import AdapterChoice
 from pagedllm.errors import InvalidRequestError, PagedLLMError, UnsupportedError
 from pagedllm.lora_request import LoRARequest
+from pagedllm.models.adapters.selection import Active
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.encoder import Encoder
@@ -33,15 +34,18 @@ class Batch:
         prompts: Sequence[Any],
         params: SamplingParams | Sequence[SamplingParams],
         loras: Loras,
+        active: Active,
         return_exceptions: bool,
         continuations: Sequence[Continuation] | None = None,
     ) -> None:
         """Quick, and for the caller's own thread: it copies the settings and draws the seed.
 
-        With `continuations`, those are scored and nothing is generated.
+        Prompts without one of `loras` run with the `active` adapters. With `continuations`, those are scored and
+        nothing is generated.
         """
         each = _for_each(len(prompts), "sampling_params", params, SamplingParams, "SamplingParams")
         self._loras = _for_each(len(prompts), "lora_request", loras, LoRARequest | None, "a LoRARequest or None")
+        self.active = active
         self._refused: dict[LoRARequest | None, PagedLLMError] = {}
         copies = {id(p): replace(p) for p in {id(p): p for p in each}.values()}  # which checks them again
         self._params = [copies[id(p)] for p in each]

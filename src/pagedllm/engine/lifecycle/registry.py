@@ -85,6 +85,11 @@ class Attachment:
                 ranks |= {name: max(len(each.down), ranks.get(name, 0)) for name, each in found.factors.items()}
         return holding(self._lock, lambda: self._widen(model, ranks)) if ranks else engine
 
+    def active(self, model: Any) -> selection.Active:
+        """The adapters that are active now. It waits for no rebuild, so an event loop may ask."""
+        engine, state = self._engine, self.state
+        return selection.now(model, {*roster_of(engine).numbers, state.selection} if engine and state else ())
+
     def identity(self, model: Any) -> object:
         """A value that is the same in any process for the same model, and differs for another or an edited one."""
         engine = self.engine(model)

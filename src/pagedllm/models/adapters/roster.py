@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -10,7 +10,7 @@ from torch import nn
 from pagedllm.devices import is_gpu
 from pagedllm.models.adapters import places, selection
 from pagedllm.models.adapters.places import Place
-from pagedllm.models.adapters.selection import BASE, Selection
+from pagedllm.models.adapters.selection import BASE, Active, Selection
 from pagedllm.models.adapters.slots import Room, Slots
 from pagedllm.models.layers import linears
 from pagedllm.models.readers import peft
@@ -36,6 +36,7 @@ class Roster:
     entries: Sequence[Entry] = ()  # by number
     slots: Slots | None = None  # for the adapters that we load, whose numbers come after those
     sites: Mapping[str, tuple[Place, tuple[Adapter, ...]]] = field(default_factory=dict)
+    active: Active | None = None  # with an objection, what the shadow applies
 
     def install(self, shadow: nn.Module) -> None:
         for name, (place, adapters) in self.sites.items():
@@ -59,6 +60,11 @@ FIXED, SPLIT = Roster("it was attached with its adapters as they were"), Roster(
 
 def make(model: Any, room: Room) -> Roster:
     """With each of PEFT's adapters alone, and with those that are active now, which may be several."""
+    made = _make(model, room)
+    return replace(made, active=selection.now(model)) if made.objection else made
+
+
+def _make(model: Any, room: Room) -> Roster:
     layers = selection.layers_of(model)
     if other := next(_others(model), None):
         return Roster(other)

@@ -1,8 +1,9 @@
 """Which of PEFT's adapters are active. PEFT keeps that in each layer, and switches the layers one by one."""
 
+import sys
 import time
 from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -14,6 +15,13 @@ BASE: Selection = frozenset()
 ATTRIBUTES = frozenset({"_active_adapter", "_disable_adapters"})
 
 _SWITCH_SECONDS = 1.0  # the longest that another thread's switch is waited for
+
+
+class Active(NamedTuple):
+    """All that `set_adapter` and `disable_adapter` decide."""
+
+    selection: Selection = BASE
+    others: tuple[str, ...] = ()  # the settings of PEFT's other modules
 
 
 def is_layer(module: Any) -> bool:
@@ -53,6 +61,19 @@ def settled(layers: Mapping[str, Any], known: Container[Selection] = ()) -> Sele
             break
         time.sleep(0.002)
     return found
+
+
+def now(model: nn.Module, known: Container[Selection] | None = None) -> Active:
+    """With `known`, the selection is `settled`."""
+    if "peft" not in sys.modules:
+        return Active()
+    switched = {name: module for name, module in walk(model) if "_active_adapter" in vars(module)}
+    layers = {name: module for name, module in switched.items() if is_layer(module)}
+    others = (vars(module) for name, module in switched.items() if name not in layers)
+    return Active(
+        of(layers) if known is None else settled(layers, known),
+        tuple(repr((each["_active_adapter"], each.get("_disable_adapters"))) for each in others),
+    )
 
 
 def pin(shadow: nn.Module, names: Mapping[str, tuple[str, ...]]) -> None:
