@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 
 import architectures
+import seeing
 import stand_in
 import tiny
 from kernel_cases import load_implementation
@@ -78,13 +80,13 @@ def test_threads_preemption_and_drafts(pairs):
     rows = tiny.prompts(14, 15, 13)
 
     def call(lora):
-        outputs = llm.generate(tiny.as_prompts(rows), tiny.greedy(24), lora_request=lora)
+        outputs = llm.generate(tiny.as_prompts(rows), tiny.greedy(48), lora_request=lora)
         return [output.outputs[0].token_ids for output in outputs]
 
     assert_are_pefts(llm, pairs[:3], 1)
     with ThreadPoolExecutor(3) as threads:
         answers = list(threads.map(call, [lora for lora, _ in pairs[:3]]))
-    assert answers == [[tiny.solo(model, row, 24) for row in rows] for _, model in pairs[:3]]
+    assert answers == [[tiny.solo(model, row, 48) for row in rows] for _, model in pairs[:3]]
     assert llm.stats().preemptions
     assert llm.stats().draft_tokens
 
@@ -146,6 +148,25 @@ def test_other_kinds_of_layer(tmp_path, kind):
     assert_are_pefts(LLM(build()), [saved(tmp_path, 1, build, **settings), (None, build())])
 
 
+def test_a_checkpoint_from_another_class_of_the_model_and_with_an_untrained_tower(tmp_path):
+    lora, expected = saved(tmp_path, 1, lambda: seeing.build()[0], target_modules=["q_proj", "v_proj"])
+    llm, processor = LLM(*seeing.build()), seeing.build()[1]
+    chat, file = [seeing.turn(seeing.picture(0), "Hi")], tmp_path / "adapter_model.safetensors"
+    with pytest.raises(InvalidRequestError, match=r"adapts model\.vision_tower"):
+        llm.chat(chat, lora_request=lora)
+    for name, parameter in expected.named_parameters():
+        if "vision_tower" in name and "lora_B" in name:
+            parameter.data.zero_()
+    expected.save_pretrained(tmp_path)
+    answer = seeing.stock(expected, seeing.inputs_of(processor, chat))
+    assert seeing.tokens_of(llm.chat(chat, tiny.greedy(8))[0]) != answer
+    tensors = safetensors.torch.load(file.read_bytes())
+    for way_in in ("model.language_model", "language_model.model", "model"):
+        renamed = {key.replace("model.language_model", way_in): tensor for key, tensor in tensors.items()}
+        safetensors.torch.save_file(renamed, file)
+        assert seeing.tokens_of(llm.chat(chat, tiny.greedy(8), lora_request=lora)[0]) == answer
+
+
 @pytest.mark.slow
 def test_graphs_of_triton_launches_serve_each_adapter_that_comes_into_a_slot(tmp_path):
     def build():
@@ -196,6 +217,7 @@ def cut_short(folder):
     path.write_bytes(path.read_bytes()[:-9])
 
 
+NAMES = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 BAD = {
     "no such folder": lambda folder: None,
     "needs adapter_config.json and adapter_model.safetensors": lambda folder: folder.mkdir(),
@@ -208,6 +230,11 @@ BAD = {
     "modules_to_save": lambda folder: saved(folder, modules_to_save=["norm"]),
     "init_lora_weights": edited(init_lora_weights="pissa"),
     "peft_type": edited(peft_type="IA3"),
+    "0.mlp.down_proj, which its config does not target": edited(target_modules=["q_proj"]),
+    "q_proj, which its config does not target": edited(exclude_modules=".*q_proj"),
+    "1.mlp.down_proj, which its config does not target": edited(target_modules=NAMES, layers_to_transform=0),
+    "exclude_modules that are not valid": edited(target_modules="("),
+    "lora_alpha=1000": edited(lora_alpha=10**400),
     "config gives r=5": edited(r=5),
     "alpha_pattern that is not valid": edited(alpha_pattern={"(": 1}),
 }

@@ -77,7 +77,8 @@ def _stamp(folder: Path, title: str) -> object:
         stats = [(folder / name).stat() for name in FILES]
     except OSError as error:
         raise InvalidRequestError(
-            f"{title} needs {' and '.join(FILES)}, as PEFT's save_pretrained writes them: {error}"
+            f"{title} needs {' and '.join(FILES)}, as PEFT's save_pretrained writes them. Pickled weights are "
+            f"never read. {error}"
         ) from error
     if any(time.time_ns() - max(stat.st_mtime_ns, stat.st_ctime_ns) < _SETTLED_NANOSECONDS for stat in stats):
         return None

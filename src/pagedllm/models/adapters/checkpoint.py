@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pagedllm.checks import is_number
 from pagedllm.errors import InvalidRequestError
+from pagedllm.models.adapters import saved_names
 
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -50,7 +50,7 @@ def read(folder: Path, model: Any, title: str) -> Checkpoint:
     try:
         config, raw = json.loads((folder / FILES[0]).read_bytes()), (folder / FILES[1]).read_bytes()
         tensors = safetensors.torch.load(raw)
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, KeyError, RecursionError, safetensors.SafetensorError) as error:
         raise InvalidRequestError(f"{title} cannot be read: {error}") from error
     if not isinstance(config, dict) or "peft_type" not in config:
         raise InvalidRequestError(f"{title} has an {FILES[0]} that is not PEFT's.")
@@ -60,15 +60,26 @@ def read(folder: Path, model: Any, title: str) -> Checkpoint:
                 f"{title} has {name}={value!r}, but lora_request takes only plain LoRA. {_ADVICE}"
             )
 
+    own_name = saved_names.translator(model)
     pairs: dict[str, dict[str, Tensor]] = {}
     for key, tensor in sorted(tensors.items()):
         if match := _FACTOR.fullmatch(key := key.removeprefix(_PREFIX)):
             pairs.setdefault(match[1], {})[match[2]] = tensor
-        elif not _is_models_own(model, key, tensor):
+        elif not _is_models_own(model, own_name, key, tensor):
             raise InvalidRequestError(f"{title} holds {key}, which is no LoRA matrix of a linear layer. {_ADVICE}")
     if not pairs:
         raise InvalidRequestError(f"{title} holds no LoRA matrices.")
-    factors = {name: _factors(name, pair, config, title) for name, pair in pairs.items()}
+    factors = {own_name(name): _factors(name, pair, config, title) for name, pair in pairs.items()}
+    if len(factors) < len(pairs):
+        raise InvalidRequestError(f"{title} holds matrices for one linear under two names.")
+    for name in pairs:
+        if not saved_names.is_targeted(config, name, title):
+            raise InvalidRequestError(
+                f"{title} holds matrices for {name}, which its config does not target, so PEFT would ignore them. "
+                f"{_ADVICE}"
+            )
+    # Training on text alone leaves a vision tower's B at zero, and then it changes nothing.
+    factors = {name: each for name, each in factors.items() if each.up.ne(0).any()} or factors
     digest = hashlib.sha256(raw)
     digest.update(repr([each.scale for each in factors.values()]).encode())
     return Checkpoint(digest.digest(), factors)
@@ -83,7 +94,7 @@ def _factors(name: str, pair: Mapping[str, Tensor], config: Mapping[str, Any], t
     if len(pair) < 2 or not all(tensor.ndim == 2 and tensor.is_floating_point() for tensor in pair.values()):
         raise InvalidRequestError(f"{title} needs two matrices of floats for {name}, lora_A and lora_B.")
     down, up = pair["A"], pair["B"]
-    if not (len(down) == up.shape[1] == rank and len(down) and is_number(alpha)):
+    if not (len(down) == up.shape[1] == rank and len(down) and isinstance(alpha, int | float) and abs(alpha) < 1e30):
         raise InvalidRequestError(
             f"{title} has matrices of {list(down.shape)} and {list(up.shape)} for {name}, but its config gives "
             f"r={rank!r} and lora_alpha={alpha!r}."
@@ -96,11 +107,11 @@ def _by_pattern(patterns: Any, name: str, default: Any) -> Any:
     return next((value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", name)), default)
 
 
-def _is_models_own(model: Any, key: str, tensor: Tensor) -> bool:
+def _is_models_own(model: Any, own_name: Callable[[str], str], key: str, tensor: Tensor) -> bool:
     """With an adapter on the head, PEFT saves the head's own weight too."""
     path, _, name = key.replace(".base_layer.", ".").rpartition(".")
     try:
-        module = model.get_submodule(path)
+        module = model.get_submodule(own_name(path))
     except AttributeError:
         return False
     own = getattr(getattr(module, "base_layer", module), name, None)
