@@ -92,6 +92,11 @@ def test_every_form_of_a_part_gives_the_same_answer(llm):
     assert list(map(tokens_of, outputs)) == [expected([turn(A, "Hi")])] * len(parts)
 
 
+def test_a_tables_nulls_in_parts_are_no_images(llm):
+    parts = [{"type": None, "image": A, "text": None}, {"image": None, "text": "Hi"}]
+    assert tokens_of(llm.chat([turn(*parts)], GREEDY)[0]) == expected([turn(A, "Hi")])
+
+
 def test_multi_modal_data_gives_stocks_tokens(llm):
     model, processor = built("llava")
     cases = [("<image> Hi", A), ("<image> or <image>?", [A, B]), ("<image> or <image>?", [B, A]), ("Hi", None)]
@@ -212,6 +217,8 @@ def test_a_checkpoint_loads_with_its_processor(tmp_path):
         ({"prompt_token_ids": [3], "multi_modal_data": {"image": A}}, "images go with text"),
         ([turn({"type": "image"})], "exactly one of"),
         ([turn({"type": "video", "video": "film.mp4"})], "not text or an image"),
+        ([turn({"type": "video", "video": "film.mp4", "text": "A film"})], "not text or an image"),
+        ([{"role": "user", "content": {"type": "image", "image": A}}], "Put that in a list"),
     ],
 )
 def test_a_wrong_prompt_is_refused_before_any_work(llm, prompt, message, monkeypatch):

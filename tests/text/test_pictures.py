@@ -9,13 +9,14 @@ from io import BytesIO
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from transformers.image_utils import load_image
 
 import seeing
 from pagedllm import InvalidRequestError
 from pagedllm.text.images import sources
-from pagedllm.text.images.pictures import picture
+from pagedllm.text.images.pictures import picture, pin
 from pagedllm.text.images.settings import ImageSettings
 from seeing import saved
 
@@ -148,6 +149,8 @@ def test_only_allowed_hosts_are_asked(server):
         with pytest.raises(InvalidRequestError, match=r"allowed_media_domains|user's name") as refusal:
             read(f"{source}/a.png?key=secret", allowed_media_domains=domains)
         assert "secret" not in str(refusal.value)
+    with pytest.raises(InvalidRequestError, match="one host and port"):
+        read(url.replace("127.0.0.1", "127.0.0.1:1"), allowed_media_domains=["127.0.0.1"])
     assert not asked
     for path, message in (("/away", "after a redirect, is on the host 'localhost'"), ("/file", "must be an http")):
         with pytest.raises(InvalidRequestError, match=message):
@@ -191,3 +194,9 @@ def test_a_download_has_limits(server, monkeypatch, path, message):
 def test_a_wrong_setting_is_named(settings):
     with pytest.raises(InvalidRequestError, match=next(iter(settings))):
         ImageSettings(**settings)
+
+
+def test_any_tensor_is_pinned_by_its_values():
+    tensors = [torch.full((3, 4, 4), value, dtype=torch.bfloat16, requires_grad=True) for value in (0.5, 0.5, 1.0)]
+    first, same, other = (pin("it", tensor, ImageSettings()).digest for tensor in tensors)
+    assert first == same != other

@@ -15,6 +15,7 @@ _SECRET = secrets.token_hex(16)
 _MARKER = re.compile(rf"{_SECRET}(\d*);")  # with an image's number, or without one before a text
 _MOST_PARTS = 1_000_000
 _IMAGE_TYPES = ("image", "image_url", "image_pil", "input_image")
+_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
 _IMAGE_KEYS = ("image", "image_url", "image_pil", "url", "path", "base64")
 
 Messages = Sequence[Mapping[str, Any]]
@@ -24,13 +25,16 @@ def take_images(name: str, messages: Messages) -> tuple[Messages, list[Any]]:
     """The messages, in whose parts each text is a string and each image its number; and the images."""
     lists = [content for message in messages if isinstance(content := message.get("content"), list | tuple)]
     check_count(name, sum(map(len, lists)), "parts", _MOST_PARTS)
+    for message in messages:  # a template would print it, or loop over its keys
+        if isinstance(alone := message.get("content"), Mapping) and alone.get("type") in _IMAGE_TYPES:
+            raise InvalidRequestError(f"{name} has a message whose content is an image part. Put that in a list.")
     images: list[Any] = []
 
     def taken(part: Any) -> str | int:
         if is_image(part):
             images.append(image_of(name, part))
             return len(images) - 1
-        if isinstance(part, Mapping) and isinstance(part.get("text"), str):
+        if isinstance(part, Mapping) and isinstance(part.get("text"), str) and part.get("type") not in _OTHER_MEDIA:
             return part["text"]
         raise InvalidRequestError(
             f'{name} has content that is not text or an image. Each part must be like {{"type": "text", "text": ...}} '
@@ -48,7 +52,9 @@ def take_images(name: str, messages: Messages) -> tuple[Messages, list[Any]]:
 def is_image(part: Any) -> bool:
     if not isinstance(part, Mapping):
         return False
-    return part["type"] in _IMAGE_TYPES if "type" in part else any(key in part for key in _IMAGE_KEYS[:3])
+    # A table gives each part the keys that any has, as nulls.
+    kind = part.get("type")
+    return any(part.get(key) is not None for key in _IMAGE_KEYS[:3]) if kind is None else kind in _IMAGE_TYPES
 
 
 def image_of(name: str, part: Mapping[str, Any]) -> Any:

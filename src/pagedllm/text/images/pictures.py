@@ -40,7 +40,9 @@ def pin(name: str, source: Any, settings: ImageSettings) -> Pinned:
     if isinstance(image, Image.Image):
         form = repr((image.mode, image.size, image.getpalette(None), image.info))
     else:
-        form, data = repr((image.dtype, image.shape)), image.cpu().numpy() if torch.is_tensor(image) else image
+        form = repr((image.dtype, image.shape))
+    if torch.is_tensor(image):  # as bytes, since NumPy has no bf16
+        data = image.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
     return Pinned(hashlib.sha256(form.encode() + data.tobytes()).hexdigest(), image)
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import threading
 import time
 from concurrent.futures import Future
@@ -17,6 +18,8 @@ MOST_BYTES = 64 * 2**20
 MOST_SECONDS = 30.0
 _MOST_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
+# Of anything else, such as a name with two colons, urllib would connect to another host than the one that it parses.
+_HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:@\[\]]*)(:[0-9]*)?")
 _SHOWN = 80  # characters of a path in an error
 
 
@@ -111,8 +114,8 @@ def _download(name: str, url: str, settings: ImageSettings, deadline: float) -> 
 def _check_host(name: str, url: str, settings: ImageSettings) -> None:
     """The error shows only the host, since the rest of a URL may hold a secret."""
     parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or "@" in parts.netloc:
-        raise InvalidRequestError(f"{name} must be an http or https URL without a user's name.")
+    if parts.scheme not in ("http", "https") or not _HOST_AND_PORT.fullmatch(parts.netloc):
+        raise InvalidRequestError(f"{name} must be an http or https URL with one host and port, and no user's name.")
     if parts.hostname not in settings.domains:
         raise InvalidRequestError(
             f"{name} is on the host {(parts.hostname or '')[:_SHOWN]!r}, which is not in allowed_media_domains. "
