@@ -188,6 +188,20 @@ def test_a_task_is_refused_where_a_later_switch_is_a_rebuild(method):
     assert second == answer_of(model, "b")
 
 
+@pytest.mark.parametrize("method", ["lora", "ia3"])
+def test_a_merged_model_keeps_its_weights_under_disable_adapter(method):
+    config = loras.config() if method == "lora" else peft.IA3Config(init_ia3_weights=False)
+    model = peft.get_peft_model(tiny.model(num_hidden_layers=1), config).eval()
+    model.merge_adapter()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with model.disable_adapter(), pytest.raises(UnsupportedError, match="merged and also disabled"):
+        model.generate(**CALL, backend="paged")
+    torch.testing.assert_close(dict(model.state_dict()), before, atol=0, rtol=0)
+    model.unmerge_adapter()
+    with model.disable_adapter():
+        tiny.assert_paged_is_stock(model, **CALL)
+
+
 def test_a_switch_does_not_reach_the_later_parts_of_a_batch(monkeypatch):
     base, processor = seeing.build()
     model = with_adapters(base, **{name: {"target_modules": ".*language_model.*_proj"} for name in "ab"})

@@ -16,7 +16,7 @@ import seeing
 import stand_in
 import tiny
 from kernel_cases import load_implementation
-from loras import engine_of, saved, with_adapters
+from loras import engine_of, peft, saved, with_adapters
 from pagedllm import LLM, InvalidRequestError, LoRARequest, UnsupportedError
 from pagedllm.engine import adapters, lora_library
 from pagedllm.models.adapters import checkpoint
@@ -146,6 +146,18 @@ KINDS = {
 def test_other_kinds_of_layer(tmp_path, kind):
     build, settings = KINDS[kind]
     assert_are_pefts(LLM(build()), [saved(tmp_path, 1, build, **settings), (None, build())])
+
+
+def test_a_quantised_model_takes_one_unless_it_holds_the_head(pairs):
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(model := tiny.model(), quantization.Int8WeightOnlyConfig())
+    dense, llm = tiny.model(), LLM(model)
+    for own, quantised in zip(dense.modules(), model.modules(), strict=True):
+        if isinstance(own, torch.nn.Linear):
+            own.weight.data = quantised.weight.dequantize().float()
+    assert_are_pefts(llm, [(pairs[0][0], peft.PeftModel.from_pretrained(dense, pairs[0][0].lora_path))])
+    with pytest.raises(InvalidRequestError, match="holds lm_head"):
+        assert_are_pefts(llm, pairs[1:2])
 
 
 def test_a_checkpoint_from_another_class_of_the_model_and_with_an_untrained_tower(tmp_path):

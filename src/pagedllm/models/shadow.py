@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from pagedllm.errors import UnsupportedError
 from pagedllm.models import private_names, quantised
 from pagedllm.models.readers import compressed_tensors
 from pagedllm.models.watching import users_hooks
@@ -46,6 +47,12 @@ def make_shadow(model: nn.Module, attention: str | None = None) -> nn.Module:
                 # accelerate also wraps `to`, whose closure would keep the model alive.
                 wrapper = name.endswith("forward") or (isinstance(value, FunctionType) and from_library(value))
                 state[name] = _rebind(value, twins, closures=wrapper)
+        if state.get("merged_adapters") and state.get("_disable_adapters"):
+            # The twin's first pass would unmerge the shared weights, and the user's layer would not know.
+            raise UnsupportedError(
+                "pagedllm cannot run a model whose adapters are merged and also disabled, since PEFT then changes its "
+                "weights in the next forward pass. Call unmerge_adapter() before you disable them."
+            )
         state.update(training=False, gradient_checkpointing=False, _compiled_call_impl=None)
         state.update(quantised.settings_in_eval_mode(module))
         if isinstance(module, PreTrainedModel):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pagedllm.errors import InvalidRequestError
 from pagedllm.models.adapters import saved_names
@@ -66,7 +66,10 @@ def read(folder: Path, model: Any, title: str) -> Checkpoint:
         if match := _FACTOR.fullmatch(key := key.removeprefix(_PREFIX)):
             pairs.setdefault(match[1], {})[match[2]] = tensor
         elif not _is_models_own(model, own_name, key, tensor):
-            raise InvalidRequestError(f"{title} holds {key}, which is no LoRA matrix of a linear layer. {_ADVICE}")
+            raise InvalidRequestError(
+                f"{title} holds {key}, which is neither a LoRA matrix of a linear layer nor equal to this "
+                f"model's own. {_ADVICE}"
+            )
     if not pairs:
         raise InvalidRequestError(f"{title} holds no LoRA matrices.")
     factors = {own_name(name): _factors(name, pair, config, title) for name, pair in pairs.items()}
@@ -115,4 +118,6 @@ def _is_models_own(model: Any, own_name: Callable[[str], str], key: str, tensor:
     except AttributeError:
         return False
     own = getattr(getattr(module, "base_layer", module), name, None)
-    return isinstance(own, Tensor) and own.shape == tensor.shape and torch.equal(own, tensor.to(own.device, own.dtype))
+    if own is None or type(own) not in (Tensor, nn.Parameter):  # a quantised one cannot be compared
+        return False
+    return own.shape == tensor.shape and torch.equal(own, tensor.to(own.device, own.dtype))
