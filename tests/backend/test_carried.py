@@ -183,6 +183,40 @@ class Own(DynamicCache):
     pass
 
 
+def test_a_cache_that_would_drop_keys_or_has_no_place_for_them_is_refused_before_any_work():
+    windowed, full, hybrid = tiny.model("mistral"), tiny.model(), build("lfm2")
+    inputs = {**tiny.padded(tiny.prompts(12)), "max_new_tokens": 8}
+    short, for_two = tiny.model("mistral", sliding_window=14).config, StaticCache(full.config, 40)
+    for_two.early_initialization(2, 2, 16, torch.float32, full.device)
+    for model, cache, error, cause in (
+        (windowed, StaticCache(windowed.config, 18), UnsupportedError, "room for 18 tokens, and the call may need 19"),
+        (windowed, DynamicCache(config=short), UnsupportedError, "room for 14"),
+        (full, DynamicCache(config=short), UnsupportedError, "room for 14"),
+        (full, for_two, InvalidRequestError, "made for 2 rows"),
+        (hybrid, DynamicCache(), InvalidRequestError, "cannot hold this model's state"),
+    ):
+        with pytest.raises(error, match=cause):
+            model.generate(**inputs, past_key_values=cache, backend="paged")
+        assert cache.get_seq_length() == pagedllm.stats(model).steps == 0
+    just_enough = windowed.generate(**inputs, past_key_values=StaticCache(windowed.config, 19), backend="paged")
+    assert torch.equal(just_enough, windowed.generate(**inputs, past_key_values=StaticCache(windowed.config, 19)))
+
+
+def test_a_call_that_fails_leaves_the_cache_as_it_was():
+    class Interrupted(tiny.Recorder):
+        def put(self, value):
+            super().put(value)
+            if len(self.calls) == 3:
+                raise KeyboardInterrupt
+
+    model, (text,) = tiny.model(), tiny.prompts(20)
+    cache, inputs = filled(model, text[:9]), {**tiny.padded([text]), "max_new_tokens": 8, "backend": "paged"}
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(**inputs, past_key_values=cache, streamer=Interrupted())
+    assert cache.get_seq_length() == 9
+    assert model.generate(**inputs, past_key_values=cache)[0, 20:].tolist() == tiny.solo(model, text, 8)
+
+
 def test_a_cache_that_cannot_be_followed_is_refused_and_left_as_it_was():
     model, (text,) = tiny.model(), tiny.prompts(40)
     uneven, whole, inputs = filled(model, text[:25]), filled(model, text), tiny.padded([text])

@@ -30,7 +30,12 @@ def test_a_streamer_is_given_what_stock_gives_it_on_the_callers_thread(options):
     class Streamer(tiny.Recorder):
         def put(self, value):
             assert (threading.current_thread(), value.dtype) == (threading.main_thread(), torch.long)
+            assert not torch.is_grad_enabled()
             super().put(value)
+
+        def end(self):
+            assert not torch.is_grad_enabled()
+            super().end()
 
     model, ours, theirs = pagedllm.enable(tiny.model(), **options), Streamer(), Streamer()
     inputs = with_an_early_end(model)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor, DynamicCache
+from transformers import AutoModelForImageTextToText, AutoProcessor, DynamicCache, StaticCache
 
 import architectures
 import pagedllm
@@ -96,12 +96,42 @@ def test_a_chat_about_a_picture_carries_its_cache(name):
     assert pagedllm.stats(model).generated_tokens == 16
 
 
+def test_a_refused_call_does_not_move_the_positions_of_a_chat():
+    model = pictures.build("qwen3_vl")
+    other = call(model, ROWS[2:])  # now, since making it runs the model
+    first = model.generate(**call(model, ROWS[:1]), return_dict_in_generate=True)
+    whole = model.generate(**call(model, ROWS[:1], max_new_tokens=16))
+    with pytest.raises(UnsupportedError, match="StaticCache"):
+        model.generate(**other, past_key_values=StaticCache(model.config, 99), backend="paged")
+    more = {"past_key_values": first[tiny.CACHE], "max_new_tokens": 8, "suppress_tokens": pictures.MARKS}
+    assert torch.equal(model.generate(first.sequences, **more, backend="paged"), whole)
+
+
 def test_too_few_pictures_get_stocks_error():
     model = pictures.build("llava")
     inputs = call(model, ROWS)
     with pytest.raises(ValueError, match="do not match"):
         model.generate(**inputs | {"pixel_values": inputs["pixel_values"][:2]}, backend="paged")
     assert pagedllm.stats(model).steps == 0
+
+
+def test_calls_in_which_stock_lets_a_picture_reach_the_answer_in_another_way_are_refused():
+    model, own_update = pictures.build("gemma3"), pictures.build("paligemma", use_bidirectional_attention=False)
+    whole = call(model, [[*words(9), Picture(1)]])
+    cut = whole | {name: whole[name][:, :-1] for name in ("input_ids", "attention_mask", "token_type_ids")}
+    for inputs, cause in (
+        (cut | {"use_cache": False}, "ends inside an image"),
+        (cut | {"prompt_lookup_num_tokens": 2}, "ends inside an image"),
+        (whole | {"assistant_model": model, "assistant_ensemble_weight": 0.5}, "given only the text"),
+    ):
+        with pytest.raises(UnsupportedError, match=cause):
+            model.generate(**inputs, backend="paged")
+    if "_update_model_kwargs_for_generation" in vars(type(own_update)):  # not in every release
+        with pytest.raises(UnsupportedError, match="updates its inputs"):
+            own_update.generate(**call(own_update, [[5, Picture(1), 6]]), backend="paged")
+    assert pagedllm.stats(model).steps == 0
+    tiny.assert_paged_is_stock(model, **cut)
+    tiny.assert_paged_is_stock(model, **whole, use_cache=False)
 
 
 @pytest.mark.slow

@@ -42,10 +42,23 @@ def length_of(cache: Any) -> int:
     return int(cache.get_seq_length())
 
 
-def check_room(cache: Any, width: int) -> None:
-    for layer in cache.layers:
-        if 0 < (room := getattr(layer, "max_cache_len", 0)) < width and not layer.is_sliding:
-            raise refuse(f"it has room for {room:,} tokens, and the call may need {width:,}")
+def check_fit(cache: Any, paged: PagedModel, links: Sequence[Link], batch: int, width: int) -> None:
+    """Raise unless the cache can take `batch` rows of `width` tokens, and would keep all that attention reads."""
+    layers = dict(enumerate(cache.layers))
+    for link in links:
+        layer, window = layers.get(link.layer), paged.layers[link.call].window
+        # A sliding layer that is too short drops keys in silence, and stock's answer then goes without them.
+        needed = min(width, window or width) if getattr(layer, "is_sliding", False) else width
+        sizes = (getattr(layer, name, None) or 0 for name in ("max_cache_len", "sliding_window"))
+        if (room := min((size for size in sizes if size > 0), default=needed)) < needed:
+            raise refuse(f"it has room for {room:,} tokens, and the call may need {needed:,}")
+        if isinstance(layer, cache_utils.StaticLayer) and layer.keys is not None and len(layer.keys) != batch:
+            raise InvalidRequestError(f"past_key_values was made for {len(layer.keys)} rows, not {batch} rows.")
+    for spec in (spec for mixer in paged.mixers for spec in mixer.states):
+        if not hasattr(layers.get(spec.layer), spec.kind):
+            raise InvalidRequestError(
+                f"Layer {spec.layer} of past_key_values cannot hold this model's state. Give it the model's config."
+            )
 
 
 def to_parcels(cache: Any, mask: np.ndarray, paged: PagedModel, links: Sequence[Link]) -> list[Parcel | None]:

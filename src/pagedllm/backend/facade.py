@@ -31,6 +31,8 @@ from pagedllm.runner.capture_lock import without_recording
 _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
 _UPDATE = "_update_model_kwargs_for_generation"
 _PREPARE = "prepare_inputs_for_generation"
+# In preparing a call, Qwen's multimodal models note how its images shift the positions, for the next turn of a chat.
+_SHIFT = "rope_deltas"
 # With a model's own version of any of these, the engine cannot run rows by itself.
 _LOOP_HELPERS = (_PREPARE, "_get_logits_processor", "_get_stopping_criteria", "_prefill", _UPDATE)
 
@@ -65,10 +67,14 @@ def start(
     facade: Any = object.__new__(_facade_class(model.__class__, restarts))
     users = bool(given.get("logits_processor") or given.get("stopping_criteria"))
     vars(facade).update(vars(model), _session=session, _has_users_code=users, _submit_only=submit_only)
+    shifts = [(vars(module), vars(module)[_SHIFT]) for module in model.children() if _SHIFT in vars(module)]
     try:
         return then_surely(lambda: stock(facade, **given | {"streamer": session.streamer}), session.close)
-    except (UnsupportedError, LimitError) as error:
-        if session.started:
+    except Exception as error:
+        if not session.started:
+            for attributes, shift in shifts:
+                attributes[_SHIFT] = shift
+        elif isinstance(error, UnsupportedError | LimitError):
             raise StartedError(error) from None
         raise
 

@@ -67,6 +67,7 @@ class FreeRun:
             self.requests.append(Request(prompt.tokens(index), spec))
         self.call = call.Call(engine, self.requests)
 
+    @without_gradients
     def result(self) -> Any:
         """Wait for the answers, and return what stock would."""
         width, config = self._wait(), self._session.config
@@ -91,12 +92,11 @@ class FreeRun:
         if held is not None:
             held.release()
         listener = Listener(self.requests, self._pad, held and held.streamer, self._deadline)
-        self.call.wait(without_gradients(listener.note), blocking=held is None)
+        self.call.wait(listener.note, blocking=held is None)
         if self._deadline is not None:
             self._session.engine.release([], wait=True)  # until the rows are cancelled
         return listener.width
 
-    @without_gradients
     def _details(self, sequences: Tensor, history: History) -> Any:
         session, config, width = self._session, self._session.config, history.width - self._prompt.width + 1
         found = [Gathered().add(request) for request in self.requests]

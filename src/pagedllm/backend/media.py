@@ -15,7 +15,7 @@ from pagedllm.models.media.differences import flat_positions
 from pagedllm.models.media.reader import TEXT_INPUTS, Reader, refuse
 from pagedllm.models.modes import without_gradients
 from pagedllm.models.paged_model import PagedModel
-from pagedllm.models.private_names import CACHE_ARGUMENT
+from pagedllm.models.private_names import CACHE_ARGUMENT, updates_its_inputs
 from pagedllm.models.watching.user_code import from_library
 from pagedllm.runner.capture_lock import without_recording
 
@@ -39,6 +39,8 @@ def read(model: Any, engine: Engine, ids: Tensor, inputs: dict[str, Any], new: i
         media = [] if engine.kept(f"{marks}", lambda: _mark_text(model, engine, marks)) else media
     if media and inputs.get("inputs_embeds") is not None:
         raise arguments.refuse(f"inputs_embeds with {media[0]}", "the model merges them itself. Give input_ids")
+    if media and updates_its_inputs(model):
+        raise refuse("it updates its inputs in its own way after each token")
     cache = inputs.get(CACHE_ARGUMENT)
     if cache is None:
         cache = DynamicCache(config=model.config.get_text_config(decoder=True))
@@ -70,6 +72,11 @@ def of_prompt(model: Any, engine: Engine, inputs: Mapping[str, Any], salt: bytes
     if reading.positions is not None:
         columns = columns.at(reading.positions[0].cpu().numpy())
     return ids[0].where(ids[0] < engine.limits.vocab_size, 0).tolist(), columns
+
+
+def ends_marked(inputs: Mapping[str, Any]) -> bool:
+    """Whether the processor has marked some row's last token as other than text."""
+    return any(name.endswith(_MARKS) and isinstance(x, Tensor) and x[:, -1].any() for name, x in inputs.items())
 
 
 def _reader(model: Any, engine: Engine) -> Reader:

@@ -80,6 +80,8 @@ class Session:
             arguments.check_model_inputs(inputs)
             return None
         self._columns = reading.columns
+        if reading.columns is not None:
+            self._check_media(inputs)
         text = {name: value for name, value in inputs.items() if name not in arguments.other_inputs(inputs)}
         if reading.positions is not None:
             text["position_ids"] = torch.nn.functional.pad(reading.positions, (self._carried, 0)).expand(
@@ -111,7 +113,9 @@ class Session:
             name = "output_hidden_states" if hidden else "past_key_values"
             raise arguments.refuse(f"{name} here", "past its RoPE's threshold, this model starts again")
         if self.cache is not None:
-            carried.check_room(self.cache, prompt.width + max_tokens - 1)
+            carried.check_fit(
+                self.cache, self._paged, self._links() or [], len(prompt.ids), prompt.width + max_tokens - 1
+            )
         elif not (config.return_dict_in_generate and config.use_cache):
             return Wants(hidden=hidden)
         elif self._columns is None:
@@ -145,8 +149,7 @@ class Session:
             self.wants(self.prompt(input_ids, inputs | {"position_ids": None}, self._max_tokens), self._max_tokens)
         if self._given.get("position_ids") is not None and not config.use_cache:
             raise arguments.refuse("position_ids with use_cache=False", "stock may take them for packed sequences")
-        guesses = config.prompt_lookup_num_tokens or self._given.get("assistant_model") is not None
-        rope = self.engine.model.paging.rope
+        guesses, rope = self._guesses, self.engine.model.paging.rope
         if guesses and rope and rope.stretch(input_ids.shape[1]) != rope.stretch(config.max_length - 1):
             raise arguments.refuse("assisted decoding here", "past its RoPE's threshold, drafts change the answer")
         if guesses and self._carried:
@@ -208,6 +211,20 @@ class Session:
     def _paged(self) -> PagedModel:
         assert isinstance(self.engine.model, PagedModel)
         return self.engine.model
+
+    @property
+    def _guesses(self) -> bool:
+        return bool(self.config.prompt_lookup_num_tokens) or self._given.get("assistant_model") is not None
+
+    def _check_media(self, inputs: dict[str, Any]) -> None:
+        """The media are read once, for the prompt. Stock must not let them reach the answer in another way."""
+        if self._guesses and getattr(self.config, "assistant_ensemble_weight", None) is not None:
+            raise arguments.refuse("assistant_ensemble_weight with images", "the assistant is given only the text")
+        if (self._guesses or not self.config.use_cache) and media.ends_marked(inputs):
+            raise arguments.refuse(
+                "drafts or use_cache=False after a prompt that ends inside an image",
+                "stock would take the answer for a part of it",
+            )
 
     def _links(self) -> list[cache_links.Link] | None:
         return self.engine.kept("cache links", lambda: cache_links.learn(self.model, self._paged))

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # What forward passes and their outputs call the cache.
@@ -89,6 +90,12 @@ INCIDENTAL_ATTRIBUTES = frozenset(
         "prepare_inputs_for_generation",
     }
 )
+
+
+def updates_its_inputs(model: Any) -> bool:
+    """Whether `generate` would give its later passes more than the next token, mask and position."""
+    update = getattr(model._update_model_kwargs_for_generation, "__func__", None)
+    return update is not GenerationMixin._update_model_kwargs_for_generation
 
 
 def prompt_positions(model: Any, inputs: dict[str, Any]) -> Any:
