@@ -28,7 +28,8 @@ def pipe():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if any(code_of(page))], ids=lambda page: page.stem)
-def test_a_pages_code_runs(page, pipe, monkeypatch):
+def test_a_pages_code_runs(page, pipe, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     settings = pytest.importorskip("llama_index.core").Settings
     for place, name in ((settings, "_llm"), (importlib.import_module("llama_index.core"), "global_tokenizer")):
         monkeypatch.setattr(place, name, None)

@@ -179,6 +179,13 @@ def test_hints_about_speed_are_accepted(hint):
     tiny.assert_paged_is_stock(tiny.model(), **tiny.padded(ROWS), max_new_tokens=5, **hint)
 
 
+def test_drafts_with_a_cache_are_refused_on_a_recurrent_model():
+    model = build("lfm2")
+    call = {**tiny.padded(ROWS[:1]), "max_new_tokens": 3, "prompt_lookup_num_tokens": 2}
+    with pytest.raises(UnsupportedError, match="wrong draft"):
+        model.generate(**call, past_key_values=StaticCache(model.config, 99), backend="paged")
+
+
 class Own(DynamicCache):
     pass
 

@@ -29,7 +29,7 @@ class Decoder:
             lowering = self._lowerings[kind] = Lowering(self._program, self._weights.tensors, context)
 
         tokens, threads, batch = len(inputs[0]), torch.get_num_threads(), context.requests.batch
-        variables = np.zeros(lowering.variables, np.int64)
+        variables = np.zeros(lowering.space.variables, np.int64)
         own = torch.empty(threads * lowering.own_bytes, dtype=torch.uint8, device="cpu")
         given = [variables.ctypes.data, tokens, threads, own.data_ptr(), lowering.own_bytes]
         given += batch.query_starts.data_ptr(), batch.table_rows.data_ptr(), len(batch.table_rows)

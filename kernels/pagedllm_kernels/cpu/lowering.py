@@ -50,8 +50,7 @@ class Lowering:
         """It holds for any context with the same kinds of caches and states."""
         first_weight = FIXED + FOR_AN_ATTENTION * len(context.caches)
         self._weights = {id(weight): Variable(first_weight + index) for index, weight in enumerate(weights)}
-        self.variables = first_weight + len(weights)
-        self.space = Workspace(self._new_variable)
+        self.space = Workspace(first_weight + len(weights))
         self.sites = Sites(Grouping(*_GROUPING))
         self.states: dict[StateName, Variable] = {}
         self.widened: list[tuple[Variable, Tensor]] = []  # small weights that a kernel takes in fp32 only
@@ -79,10 +78,6 @@ class Lowering:
         # What a plan must be made for, to serve every attention.
         sizes = [(shape.heads, -shape.kv_heads, shape.value_row) for shape in self._shapes]
         self.largest = [abs(max(each)) for each in zip(*sizes, strict=True)]
-
-    def _new_variable(self) -> Variable:
-        self.variables += 1
-        return Variable(self.variables - 1)
 
     def _weight(self, tensor: Tensor) -> Variable:
         return self._weights[id(tensor)]
@@ -129,12 +124,12 @@ class Lowering:
         return [[op] for op in (*write, *attention_ops(given[0], keys, values, out, plan, shape, scoring))]
 
     def _state(self, name: StateName) -> Variable:
-        return self.states.setdefault(name, self._new_variable())
+        return self.states.setdefault(name, self.space.new_variable())
 
     def _widened(self, tensor: Tensor | None) -> Argument:
         if tensor is None:
             return 0
-        self.widened.append((self._new_variable(), tensor))
+        self.widened.append((self.space.new_variable(), tensor))
         return self.widened[-1][0]
 
 

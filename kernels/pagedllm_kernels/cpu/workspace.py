@@ -1,7 +1,5 @@
 """One allocation for all of a program's values. A value that is no longer read leaves its place to a later one."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,11 +10,16 @@ _LINE = 16  # floats
 
 
 class Workspace:
-    def __init__(self, new_variable: Callable[[], Variable]) -> None:
-        self._new_variable = new_variable
+    def __init__(self, variables: int) -> None:
+        """The program has so many `variables` already."""
+        self.variables = variables
         self._sizes: dict[Variable, tuple[int, int]] = {}
         self._free: list[Variable] = []
         self._table: np.ndarray | None = None
+
+    def new_variable(self) -> Variable:
+        self.variables += 1
+        return Variable(self.variables - 1)
 
     def take(self, per_row: int, fixed: int = 0) -> Variable:
         """The address of so many floats for each row, and `fixed` more."""
@@ -24,7 +27,7 @@ class Workspace:
             if self._sizes[variable] == (per_row, fixed):
                 self._free.remove(variable)
                 return variable
-        self._sizes[variable := self._new_variable()] = per_row, fixed
+        self._sizes[variable := self.new_variable()] = per_row, fixed
         self._table = None
         return variable
 

@@ -152,6 +152,8 @@ class Session:
         guesses, rope = self._guesses, self.engine.model.paging.rope
         if guesses and rope and rope.stretch(input_ids.shape[1]) != rope.stretch(config.max_length - 1):
             raise arguments.refuse("assisted decoding here", "past its RoPE's threshold, drafts change the answer")
+        if guesses and self.cache is not None and self.engine.model.paging.state_tokens:
+            raise arguments.refuse("assisted decoding with a cache here", "a wrong draft would stay in its states")
         if guesses and self._carried:
             raise arguments.refuse("assisted decoding from a filled cache", "stock's first pass repeats its tokens")
         negative, mask = self._given.get("negative_prompt_ids"), self._given.get("negative_prompt_attention_mask")
