@@ -251,7 +251,7 @@ def test_other_mistakes_are_named(llm, model):
         (lambda: LLM(model).generate("Hi"), "needs a tokenizer"),
         (lambda: LLM(model, dtype="float16"), "never changed"),
         (lambda: LLM("no/download", dtype="int8"), "dtype must be"),
-        (lambda: LLM("no/download", swap_space=4), "no option swap_space"),
+        (lambda: LLM("no/download", swap=4), "no option swap"),
         (lambda: LLM(model, kv_cache_memory_bytes=100), "one page .*8,192.*kv_cache_memory_bytes"),
         (lambda: LLM(tiny.model("gpt2"), max_model_len=5000), "only 1,024 positions"),
         (lambda: LLM(torch.nn.Linear(2, 2)), "model must be"),

@@ -29,8 +29,11 @@ from pagedllm import InvalidRequestError, SamplingParams
         {"stop_token_ids": 2},
         {"seed": 1.5},
         {"ignore_eos": "no"},
-        {"logprobs": -1},
-        {"prompt_logprobs": True},
+        {"logprobs": -2},
+        {"prompt_logprobs": 1.5},
+        {"detokenize": False, "stop": "x"},
+        {"skip_special_tokens": 0},
+        {"temperature": 10**400},
         {"typical_p": 0},
         {"no_repeat_ngram_size": -1},
         {"no_repeat_ngram_size": 1001},
@@ -48,7 +51,7 @@ from pagedllm import InvalidRequestError, SamplingParams
         {"suppress_tokens": [1.5]},
         {"begin_suppress_tokens": 3},
     ],
-    ids=str,
+    ids=lambda setting: str(setting)[:40],
 )
 def test_an_impossible_setting_is_named(setting):
     with pytest.raises(InvalidRequestError, match=f"^{next(iter(setting))} must be"):

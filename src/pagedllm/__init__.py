@@ -8,11 +8,15 @@ from pagedllm.backend.control import disable, enable, stats
 from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError, UnsupportedError
 from pagedllm.llm import LLM
 from pagedllm.lora_request import LoRARequest
-from pagedllm.outputs import CompletionOutput, Likelihood, RequestOutput, Stats
-from pagedllm.sampling_params import SamplingParams, StructuredOutputsParams
+from pagedllm.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Likelihood, RequestOutput, Stats
+from pagedllm.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
+from pagedllm.text.inputs import TextPrompt, TokensPrompt
 
 __all__ = [
     "LLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
     "EngineError",
     "InvalidRequestError",
@@ -23,6 +27,8 @@ __all__ = [
     "SamplingParams",
     "Stats",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "UnsupportedError",
     "disable",
     "enable",

@@ -11,9 +11,19 @@ _MOST_SHOWN = 200  # characters of a wrong value
 
 def require(holds: bool, name: str, expected: str, value: Any) -> None:
     if not holds:
-        shown = repr(value)
-        shown = shown if len(shown) <= _MOST_SHOWN else f"{shown[:_MOST_SHOWN]}.."
-        raise InvalidRequestError(f"{name} must be {expected}, but is {shown}.")
+        raise InvalidRequestError(f"{name} must be {expected}, but is {shown(value)}.")
+
+
+def shown(value: Any) -> str:
+    try:
+        text = repr(value)
+    except ValueError:  # Python prints no integer of more than 4,300 digits
+        return "too large to print"
+    return text if len(text) <= _MOST_SHOWN else f"{text[:_MOST_SHOWN]}.."
+
+
+def require_flag(name: str, value: Any) -> None:
+    require(isinstance(value, bool), name, "True or False", value)
 
 
 def require_salt(salt: Any) -> None:
@@ -27,7 +37,11 @@ def is_integer(value: Any) -> bool:
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    """Whether it is finite as a float."""
+    try:
+        return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    except OverflowError:
+        return False
 
 
 def require_integer(name: str, value: Any, least: int, optional: bool = False) -> None:

@@ -1,45 +1,30 @@
-"""The `LLM` class."""
+"""The `LLM` class: what users call. `opening.py` loads its model, and `calls.py` runs its batches."""
 
-import asyncio
-import logging
 import os
-from collections.abc import AsyncGenerator, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing, contextmanager, nullcontext
-from functools import partial
-from typing import Any, NoReturn, Self
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
 import torch
 
-from pagedllm.backend import media
-from pagedllm.columns import Columns
-from pagedllm.engine import adapters, call
+from pagedllm import vllm_names
+from pagedllm.calls import Calls
+from pagedllm.checks import require, require_integer
+from pagedllm.engine import adapters
 from pagedllm.engine.engine import Engine
-from pagedllm.engine.lifecycle import registry
-from pagedllm.engine.off_loop import off_loop
-from pagedllm.errors import EngineError
 from pagedllm.lora_request import LoRARequest
-from pagedllm.models import loading
-from pagedllm.models.adapters.selection import Active
-from pagedllm.models.processors import find_preprocessors
-from pagedllm.models.watching.changes import autocast_dtype
-from pagedllm.options import Options
-from pagedllm.outputs import Likelihood, RequestOutput, Stats
-from pagedllm.sampling_params import SamplingParams
+from pagedllm.opening import Opening
+from pagedllm.outputs import BeamSearchOutput, Likelihood, RequestOutput, Stats
+from pagedllm.sampling_params import BeamSearchParams, SamplingParams
 from pagedllm.text import given
-from pagedllm.text.batch import Batch, Loras
-from pagedllm.text.defaults import default_params, end_tokens
-from pagedllm.text.encoder import Encoder
-from pagedllm.text.grammar import Grammars
-from pagedllm.text.images.settings import ImageSettings
+from pagedllm.text.batch import Batch, Loras, Progress
+from pagedllm.text.given import ChatKeywords, PromptKeywords
 from pagedllm.text.images.vision import Vision
-from pagedllm.text.job import Setting
-from pagedllm.text.prompts import Chat, Conversation, Prompt
+from pagedllm.text.prompts import Conversation, Prompt
 from pagedllm.text.scoring import Continuation
 from pagedllm.text.tools import Tool, ToolChoice
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-_CLOSED = "This LLM has been closed."
 
 
 class LLM:
@@ -51,11 +36,17 @@ class LLM:
         dtype: "auto" (the checkpoint's), "float32", "float16" or "bfloat16".
         trust_remote_code: Whether the checkpoint's own Python code may run.
         model_kwargs: More arguments for `from_pretrained`.
-        allowed_local_media_path: The folder under which a prompt may name image files. By default, none.
-        allowed_media_domains: The hosts from which a prompt's images may be downloaded. By default, none.
-        limit_mm_per_prompt: The most images in a prompt, as in `{"image": 64}`, which is the default.
-        mm_processor_kwargs: Arguments for the processor, such as `{"do_image_splitting": False}`.
-        **options: `max_num_seqs`, `max_num_batched_tokens`, `max_model_len`, `gpu_memory_utilization`,
+        **options: Any of these. vLLM's others are accepted if they cannot change an answer, and otherwise refused.
+
+            For loading: `revision`, `tokenizer_revision`, `code_revision`, `download_dir`, `hf_token`, `hf_overrides`,
+            `quantization`, `skip_tokenizer_init` and `language_model_only`.
+
+            For calls: `seed`, `chat_template`, `generation_config` and `override_generation_config`.
+
+            For images: `allowed_local_media_path`, `allowed_media_domains`, `limit_mm_per_prompt` and
+            `mm_processor_kwargs`. By default no file or URL is opened, and a prompt may have 64 images.
+
+            For the engine: `max_num_seqs`, `max_num_batched_tokens`, `max_model_len`, `gpu_memory_utilization`,
             `kv_cache_memory_bytes`, `cpu_offload_kv_bytes`, `block_size`, `enable_prefix_caching`, `kv_cache_dtype`,
             `enforce_eager`, `batch_invariant`, `per_token_hooks`, `speculative_config`, `enable_lora`, `max_loras`,
             `max_lora_rank`, `max_cpu_loras`, `tensor_parallel_size` and `pipeline_parallel_size`.
@@ -68,38 +59,18 @@ class LLM:
         dtype: str | torch.dtype = "auto",
         trust_remote_code: bool = False,
         model_kwargs: dict[str, Any] | None = None,
-        *,
-        allowed_local_media_path: str | os.PathLike[str] | None = None,
-        allowed_media_domains: Collection[str] | None = None,
-        limit_mm_per_prompt: Mapping[str, int] | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        settings = Options().updated(options)  # a mistake should not cost a download
-        self._images = ImageSettings(
-            allowed_local_media_path, allowed_media_domains, limit_mm_per_prompt, mm_processor_kwargs
-        )
-        if isinstance(model, str | os.PathLike) and "device_map" not in (model_kwargs or {}):
-            _note_idle_gpus(settings.ranks)
-        if isinstance(model, str | os.PathLike) and settings.ranks > 1:
-            from pagedllm.engine.lifecycle import parallel  # DTensor takes a second to import
-
-            named = (os.fspath(model), loading.parse_dtype(dtype), trust_remote_code, dict(model_kwargs or {}))
-            self._model = parallel.open_model(parallel.Checkpoint(*named), settings)
-        elif isinstance(model, str | os.PathLike):
-            self._model = loading.load_model(
-                model, dtype, trust_remote_code, model_kwargs, self._images.most_images > 0
-            )
-        else:
-            self._model = loading.borrow(model, dtype, model_kwargs)
-        self._preprocessors = find_preprocessors(tokenizer, self._model, trust_remote_code, model_kwargs)
-        self._tokenizer = self._preprocessors.tokenizer
-        self._live: dict[Batch, Engine] = {}
-        self._attachment = held = registry.attachment(self._model)
+        opening = Opening(dtype, trust_remote_code, model_kwargs, options)
+        opened = opening.model(model)
+        preprocessors = opening.preprocessors(tokenizer, opened)
+        self._defaults = opening.defaults
+        self._calls = Calls(opened, preprocessors, opening.images, opening.seed, opening.fits_pool)
+        self._attachment = held = self._calls.attachment
         if isinstance(model, str | os.PathLike):
             held.owned = held.private = True
         previous = held.options
-        held.configure(options, by=self)
+        held.configure(opening.options, by=self._calls)
         try:
             self._engine()
         except BaseException:
@@ -109,11 +80,19 @@ class LLM:
     @property
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its answer may have together."""
-        return self._engine().limits.max_model_len
+        return self._calls.limits(self._engine()).max_model_len
 
     def get_tokenizer(self) -> Any:
         """The tokenizer; `None` for a model that was built in memory and given none."""
-        return self._tokenizer
+        return self._calls.preprocessors.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What vLLM decodes with by default: its own defaults, but for those that the `generation_config` names."""
+        return self._defaults.vllms(self._calls.model().generation_config)
+
+    def get_world_size(self, include_dp: bool = True) -> int:
+        """How many ranks hold the model. There is no data parallelism to include."""
+        return self._attachment.options.ranks
 
     def stats(self) -> Stats:
         """The state and counters of the model's engine."""
@@ -125,87 +104,95 @@ class LLM:
         sampling_params: Params = None,
         *,
         lora_request: Loras = None,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
         return_exceptions: bool = False,
+        **keywords: Unpack[PromptKeywords],
     ) -> list[RequestOutput]:
         """Continue each prompt, and return the results in order.
 
-        A prompt is a string, `{"prompt_token_ids": [...]}` or `{"prompt": ..., "multi_modal_data": {"image": ...}}`.
-        `sampling_params` is one object or one for each prompt; without it the model's `generation_config`
-        decides. `lora_request` is likewise one or one each; without it the model runs as it stands.
-        With `return_exceptions`, a failed prompt's place holds its error and the others go on.
+        A prompt is a string, a list of token ids, a `TextPrompt` or a `TokensPrompt`. `sampling_params` is one object
+        or one for each prompt; without it the model's `generation_config` decides. `lora_request` is likewise one or
+        one each; without it the model runs as it stands. With `return_exceptions`, a failed prompt's place holds its
+        error and the others go on. `tokenization_kwargs` and `mm_processor_kwargs` hold for every prompt.
         """
-        return self._run(self._prompts(prompts, sampling_params, lora_request, return_exceptions), use_tqdm)
+        batch = self._batch(given.prompts(prompts), sampling_params, lora_request, keywords, return_exceptions)
+        return self._calls.run(batch, use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Iterable[Conversation],
         sampling_params: Params = None,
-        *,
+        use_tqdm: Progress = True,
+        lora_request: Loras = None,
+        priority: int | Sequence[int] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
         tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        *,
+        tool_choice: ToolChoice = "auto",
         enable_thinking: bool | None = None,
         trust_control_tokens: bool = False,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
-        lora_request: Loras = None,
-        use_tqdm: bool = True,
         return_exceptions: bool = False,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the chat template. Messages may hold images.
 
+        The prompt opens a new turn, unless `add_generation_prompt` is False or `continue_final_message` is True.
         `tools` are functions or their JSON schemas. `tool_choice` is "auto", "none", "required" or names one.
         `enable_thinking` turns reasoning on or off, where the template can. A control token that a message spells,
         such as `<|im_start|>`, stays text unless `trust_control_tokens` is set.
         """
-        settings = Chat(
-            (),
-            tools,
-            tool_choice,
-            chat_template_kwargs,
-            None,
-            enable_thinking,
-            trust_control_tokens,
-            mm_processor_kwargs,
+        keywords = ChatKeywords(
+            priority=priority,
+            chat_template=chat_template,
+            chat_template_content_format=chat_template_content_format,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            tokenization_kwargs=tokenization_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
+            tool_choice=tool_choice,
+            enable_thinking=enable_thinking,
+            trust_control_tokens=trust_control_tokens,
         )
-        chats = given.chats(messages, settings)
-        return self._run(self._prompts(chats, sampling_params, lora_request, return_exceptions), use_tqdm)
+        chats = given.chats(messages, keywords)
+        batch = self._batch(chats, sampling_params, lora_request, keywords, return_exceptions, ChatKeywords)
+        return self._calls.run(batch, use_tqdm)
 
     def stream(
         self,
         prompt: Prompt | Conversation,
         sampling_params: SamplingParams | None = None,
         *,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        enable_thinking: bool | None = None,
-        trust_control_tokens: bool = False,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | None = None,
+        **keywords: Unpack[ChatKeywords],
     ) -> Generator[RequestOutput]:
         """Yield the answer to one prompt or conversation as it grows. Closing the stream cancels the request.
 
-        Each item has one output, which holds only what is new.
+        Each item has one output, which holds only what is new. `keywords` are those of `chat`.
         """
-        settings = Chat(
-            (),
-            tools,
-            tool_choice,
-            chat_template_kwargs,
-            None,
-            enable_thinking,
-            trust_control_tokens,
-            mm_processor_kwargs,
-        )
-        batch = self._prompts([given.single(prompt, settings)], sampling_params, lora_request, False)
-        engine = self._prepare(batch, streams=True)
+        prompts = [given.single(prompt, keywords)]
+        return self._calls.stream(self._batch(prompts, sampling_params, lora_request, keywords, False, ChatKeywords))
 
-        def deltas() -> Generator[RequestOutput]:
-            with self._tracking(batch, engine), closing(call.Call(engine, batch.requests)) as updates:
-                yield from map(batch.delta, updates)
-
-        return deltas()
+    def beam_search(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: BeamSearchParams,
+        lora_request: Loras = None,
+        use_tqdm: Progress = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """The best `beam_width` sequences for each prompt. At most `concurrency_limit` prompts are searched at once."""
+        require(isinstance(params, BeamSearchParams), "params", "BeamSearchParams", type(params))
+        require_integer("concurrency_limit", concurrency_limit, 1, optional=True)
+        beams = params.clone()
+        batch = self._calls.batch(given.prompts(prompts), SamplingParams(temperature=0), lora_request, beams=beams)
+        return self._calls.search(batch, beams.beam_width, concurrency_limit, use_tqdm)
 
     def loglikelihood(
         self,
@@ -214,7 +201,7 @@ class LLM:
         *,
         cache_salt: str | None = None,
         lora_request: Loras = None,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
     ) -> list[Likelihood]:
         """Each continuation's `(logprob, is_greedy)` after its context, in order.
 
@@ -222,7 +209,7 @@ class LLM:
         """
         prompts, scored = given.pairs(contexts, continuations)
         params = SamplingParams(temperature=0, cache_salt=cache_salt)
-        return self._run(Batch(prompts, params, lora_request, self._active(), False, scored), use_tqdm)
+        return self._calls.run(self._calls.batch(prompts, params, lora_request, continuations=scored), use_tqdm)
 
     async def agenerate(
         self,
@@ -230,80 +217,54 @@ class LLM:
         sampling_params: Params = None,
         *,
         lora_request: Loras = None,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
         return_exceptions: bool = False,
+        **keywords: Unpack[PromptKeywords],
     ) -> list[RequestOutput]:
         """`generate` for asyncio. Cancelling the task cancels its requests."""
-        return await self._arun(self._prompts(prompts, sampling_params, lora_request, return_exceptions), use_tqdm)
+        batch = self._batch(given.prompts(prompts), sampling_params, lora_request, keywords, return_exceptions)
+        return await self._calls.arun(batch, use_tqdm)
 
     async def achat(
         self,
         messages: Conversation | Iterable[Conversation],
         sampling_params: Params = None,
         *,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        enable_thinking: bool | None = None,
-        trust_control_tokens: bool = False,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: Loras = None,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
         return_exceptions: bool = False,
+        **keywords: Unpack[ChatKeywords],
     ) -> list[RequestOutput]:
         """`chat` for asyncio."""
-        settings = Chat(
-            (),
-            tools,
-            tool_choice,
-            chat_template_kwargs,
-            None,
-            enable_thinking,
-            trust_control_tokens,
-            mm_processor_kwargs,
-        )
-        chats = given.chats(messages, settings)
-        return await self._arun(self._prompts(chats, sampling_params, lora_request, return_exceptions), use_tqdm)
+        chats = given.chats(messages, keywords)
+        batch = self._batch(chats, sampling_params, lora_request, keywords, return_exceptions, ChatKeywords)
+        return await self._calls.arun(batch, use_tqdm)
 
     async def astream(
         self,
         prompt: Prompt | Conversation,
         sampling_params: SamplingParams | None = None,
         *,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        enable_thinking: bool | None = None,
-        trust_control_tokens: bool = False,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | None = None,
+        **keywords: Unpack[ChatKeywords],
     ) -> AsyncGenerator[RequestOutput]:
         """`stream` for asyncio."""
-        settings = Chat(
-            (),
-            tools,
-            tool_choice,
-            chat_template_kwargs,
-            None,
-            enable_thinking,
-            trust_control_tokens,
-            mm_processor_kwargs,
-        )
-        batch = self._prompts([given.single(prompt, settings)], sampling_params, lora_request, False)
-        engine = await self._aprepare(batch, streams=True)
-        with self._tracking(batch, engine):
-            async with aclosing(call.async_updates(engine, batch.requests)) as updates:
-                async for update in updates:
-                    yield batch.delta(update)
+        prompts = [given.single(prompt, keywords)]
+        batch = self._batch(prompts, sampling_params, lora_request, keywords, False, ChatKeywords)
+        async with aclosing(self._calls.astream(batch)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """Empty the prefix cache and the host tier. Whatever the arguments, calls in progress keep their own pages."""
+        self._engine().forget_prefixes()
+        return True
 
     def close(self) -> None:
         """Fail this object's calls in progress, free the pool and let go of the model."""
-        if self._model is not None:
-            self._model = None
-            for batch, engine in list(self._live.items()):
-                batch.abandon()
-                engine.cancel(batch.requests, EngineError(_CLOSED))
-            self._attachment.withdraw(self)
+        if self._calls.is_open:
+            self._calls.close()
+            self._attachment.withdraw(self._calls)
             self._attachment.release()
 
     def __enter__(self) -> Self:
@@ -315,106 +276,40 @@ class LLM:
     def __reduce__(self) -> NoReturn:
         raise TypeError("An LLM cannot be copied or pickled. Share it among threads, or make one in each process.")
 
-    def _open_model(self) -> Any:
-        if (model := self._model) is None:
-            raise EngineError(_CLOSED)
-        return model
+    if not TYPE_CHECKING:  # which would take any name for an attribute
+
+        def __getattr__(self, name: str) -> Any:
+            vllm_names.refuse_attribute(name)
+            return object.__getattribute__(self, name)
 
     def _engine(self, asked: int | None = None, loras: Sequence[LoRARequest] = ()) -> Engine:
-        return self._attachment.engine(self._open_model(), asked, loras)
+        return self._calls.engine(asked, loras)
 
-    def _params(self, params: Params) -> SamplingParams | Sequence[SamplingParams]:
-        return default_params(self._open_model().generation_config) if params is None else params
-
-    def _active(self) -> Active:
-        """Asked before any await, and once for all of a batch's parts, so that no later switch reaches the call."""
-        return self._attachment.active(self._open_model())
-
-    def _prompts(self, prompts: Any, params: Params, loras: Loras, return_exceptions: bool) -> Batch:
-        return Batch(given.prompts(prompts), self._params(params), loras, self._active(), return_exceptions)
-
-    def _prepare(self, batch: Batch, streams: bool = False, asked: int | None = None) -> Engine:
-        engine = batch.load_adapters(partial(self._engine, asked))
-        ends = end_tokens(self._open_model().generation_config, self._tokenizer)
-        grammars = Grammars(self._tokenizer, engine.limits.vocab_size, ends)
-        setting = Setting(self._tokenizer, engine.limits, ends, call.new_salt(engine), streams, grammars)
-        model = self._open_model()
-        encoder = Encoder(self._tokenizer, engine.limits, new_vision(self), partial(_look, model, engine))
-        with self._tracking(batch, engine):
-            batch.prepare(setting, encoder, partial(adapters.choose, model, engine, active=batch.active))
-        return engine
-
-    async def _aprepare(self, batch: Batch, streams: bool = False) -> Engine:
-        """Tokenising a large batch, or probing a model that has changed, would stall the event loop."""
-        device = self._open_model().device
-        dtype = autocast_dtype(device)  # it belongs to this thread
-        asked = registry.now()
-
-        def prepare() -> Engine:
-            with nullcontext() if dtype is None else torch.autocast(device.type, dtype):
-                return self._prepare(batch, streams, asked)
-
-        await asyncio.sleep(0)  # so that gathered calls have all asked before the model is inspected
-        try:
-            return await off_loop(prepare)
-        except asyncio.CancelledError:
-            batch.abandon()  # the thread would go on, and `asyncio.run` waits for it
-            raise
-
-    @contextmanager
-    def _tracking(self, batch: Batch, engine: Engine) -> Iterator[None]:
-        self._live[batch] = engine
-        try:
-            self._open_model()  # an earlier `close` has not seen this batch
-            yield
-        finally:
-            del self._live[batch]
-
-    def _run(self, batch: Batch, use_tqdm: bool) -> list[Any]:
-        with batch.progress(use_tqdm) as progress:
-            while not batch.is_done:
-                engine = self._prepare(batch)
-                with self._tracking(batch, engine):
-                    call.Call(engine, batch.requests).wait(lambda update: batch.note(update, progress))
-                batch.collect(progress)
-        return batch.results
-
-    async def _arun(self, batch: Batch, use_tqdm: bool) -> list[RequestOutput]:
-        with batch.progress(use_tqdm) as progress:
-            while not batch.is_done:
-                engine = await self._aprepare(batch)
-                with self._tracking(batch, engine):
-                    async with aclosing(call.async_updates(engine, batch.requests)) as updates:
-                        async for update in updates:
-                            batch.note(update, progress)
-                await asyncio.to_thread(batch.collect, progress)
-        return batch.results
+    def _batch(
+        self,
+        prompts: Sequence[Any],
+        params: Params,
+        loras: Loras,
+        keywords: Mapping[str, Any],
+        return_exceptions: bool,
+        known: type = PromptKeywords,
+    ) -> Batch:
+        overrides = given.overrides(keywords, known)
+        params = self._defaults.of_call(self._calls.model().generation_config) if params is None else params
+        return self._calls.batch(prompts, params, loras, return_exceptions=return_exceptions, overrides=overrides)
 
 
 def loaded_model(llm: LLM) -> Any:
     """The transformers model of `llm`, for the framework adapters."""
-    return llm._open_model()
+    return llm._calls.model()
 
 
 def adapter_key(llm: LLM, lora: LoRARequest | None) -> bytes:
     """What tells the adapter that a call would run with from any other, for the framework adapters."""
     engine = llm._engine(None, [lora] if lora else [])
-    return adapters.choose(llm._open_model(), engine, lora).key
+    return adapters.choose(loaded_model(llm), engine, lora).key
 
 
 def new_vision(llm: LLM) -> Vision:
     """What reads the images of one call of `llm`."""
-    return Vision(llm._preprocessors, llm._images)
-
-
-def _look(model: Any, engine: Engine, inputs: Any, salt: bytes) -> tuple[list[int], Columns]:
-    return media.of_prompt(model, engine, inputs.to(device=engine.model.device, dtype=model.dtype), salt)
-
-
-def _note_idle_gpus(used: int) -> None:
-    if used < (visible := torch.cuda.device_count()) and "WORLD_SIZE" not in os.environ:
-        logging.getLogger("pagedllm").warning(
-            "pagedllm is using %d of the %d visible GPUs. tensor_parallel_size or pipeline_parallel_size uses more.",
-            used,
-            visible,
-        )
+    return Vision(llm._calls.preprocessors, llm._calls.images)

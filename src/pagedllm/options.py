@@ -57,6 +57,8 @@ class Options:
     pipeline_parallel_size: int = 1
 
     def __post_init__(self) -> None:
+        if is_integer(self.max_model_len) and self.max_model_len == -1:  # vLLM's word for as many as fit
+            object.__setattr__(self, "max_model_len", None)
         require_integer("max_num_seqs", self.max_num_seqs, 1)
         require_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, optional=True)
         require_integer("max_model_len", self.max_model_len, 2, optional=True)

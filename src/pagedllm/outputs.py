@@ -1,7 +1,7 @@
 """What pagedllm hands back."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class CompletionOutput:
         invalid_tool_calls: Those that are malformed, or were cut off. They too come with the last delta.
         content: The answer itself, without reasoning or calls.
         reasoning: What the model wrote before it answered, without the markers around it.
+        lora_request: The one that it was given, if any.
     """
 
     index: int
@@ -69,6 +70,11 @@ class CompletionOutput:
     invalid_tool_calls: list[InvalidToolCall] = field(default_factory=list)
     content: str = ""
     reasoning: str = ""
+    lora_request: Any = field(default=None, compare=False, repr=False)
+
+    def finished(self) -> bool:
+        """Whether the answer has ended."""
+        return self.finish_reason is not None
 
 
 @dataclass
@@ -83,7 +89,14 @@ class RequestOutput:
         num_cached_tokens: How many prompt tokens came from the prefix cache.
         outputs: The `n` answers; in a stream, one delta.
         finished: Whether all the answers have ended.
+        lora_request: The one that it was given, if any.
     """
+
+    # vLLM's, which by default are None there too.
+    metrics: ClassVar[None] = None
+    encoder_prompt: ClassVar[None] = None
+    encoder_prompt_token_ids: ClassVar[None] = None
+    kv_transfer_params: ClassVar[None] = None
 
     request_id: str
     prompt: str | None
@@ -92,6 +105,37 @@ class RequestOutput:
     num_cached_tokens: int
     outputs: list[CompletionOutput]
     finished: bool
+    lora_request: Any = field(default=None, compare=False, repr=False)
+
+
+@dataclass
+class BeamSearchSequence:
+    """One result of a beam search. As in vLLM, `tokens` and `text` begin with the prompt.
+
+    Attributes:
+        tokens: The prompt's, and then the answer's.
+        logprobs: For each token of the answer, the log-probabilities of the candidates for its place.
+        cum_logprob: The sum of the answer's log-probabilities.
+        text: `tokens` as text; `None` without a tokenizer.
+        finish_reason: "stop" or "length".
+        stop_reason: `None`, since only the end token stops a beam.
+        lora_request: The one that it was given, if any.
+    """
+
+    tokens: list[int]
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    text: str | None
+    finish_reason: str
+    stop_reason: None = None
+    lora_request: Any = field(default=None, compare=False, repr=False)
+
+
+@dataclass
+class BeamSearchOutput:
+    """The best `sequences` for one prompt, with the best of all first."""
+
+    sequences: list[BeamSearchSequence]
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,29 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
-from pagedllm.checks import is_integer, is_number, require, require_integer, require_salt
+from pagedllm.checks import is_integer, is_number, require, require_flag, require_integer, require_salt
+from pagedllm.vllm_names import BEAM_SEARCH, SAMPLING, STRUCTURE, also_takes
 
 _MOST_ANSWERS = 100_000
+_MOST_BEAMS, _LARGEST_LENGTH_PENALTY = 1000, 20
 _MOST_STOPS = _LONGEST_STOP = 10_000
 _MOST_SEQUENCES, _LONGEST_SEQUENCE = 100_000, 1000
 _MOST_TOKENS = 10_000_000  # far more than any vocabulary
 LARGEST_BIAS = 1e30  # sums of these stay finite in fp32
+_FLAGS = (
+    "ignore_eos",
+    "detokenize",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "include_stop_str_in_output",
+)
 
 
-@dataclass(frozen=True, kw_only=True)
+@also_takes(STRUCTURE)
+@dataclass(frozen=True)
 class StructuredOutputsParams:
     """The form that an answer must have. Give exactly one.
 
@@ -44,6 +54,7 @@ class StructuredOutputsParams:
             require(texts and len(choice) > 0, "choice", "a list of one or more strings", choice)
 
 
+@also_takes(SAMPLING)
 @dataclass(kw_only=True)
 class SamplingParams:
     """The settings of one prompt, with vLLM's names, defaults and meanings.
@@ -71,9 +82,13 @@ class SamplingParams:
         stop: Strings that end the answer, and are left out of its text.
         stop_token_ids: Tokens that end the answer, beside the model's own end tokens.
         ignore_eos: Go on past the model's own end tokens.
-        seed: Gives the same draws whatever shares the batch. Without it, torch's generator gives one.
-        logprobs: Report the log-probability of each new token, and of this many likeliest ones.
+        seed: Gives the same draws whatever shares the batch. With `None` or -1, each call draws one.
+        logprobs: Report the log-probability of each new token, and of this many likeliest ones; -1 is all.
         prompt_logprobs: The same for the prompt's tokens.
+        detokenize: Without it the answer has tokens, but no text.
+        skip_special_tokens: Leave them out of the text.
+        spaces_between_special_tokens: Where they are kept, leave any space that the tokenizer puts between two.
+        include_stop_str_in_output: Keep the stop string or the token that ended the answer in its text.
         structured_outputs: The form that the answer must have: a `StructuredOutputsParams`, a dict of its
             fields, or a class.
         cache_salt: A tenant's secret. Only prompts with the same one reuse each other's cached prefixes.
@@ -104,6 +119,10 @@ class SamplingParams:
     seed: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
     structured_outputs: Any = None
     cache_salt: str | None = field(default=None, repr=False)
 
@@ -114,10 +133,14 @@ class SamplingParams:
         require_integer("top_k", self.top_k, -1)
         require_integer("max_tokens", self.max_tokens, 1, optional=True)
         require_integer("min_tokens", self.min_tokens, 0)
-        require_integer("logprobs", self.logprobs, 0, optional=True)
-        require_integer("prompt_logprobs", self.prompt_logprobs, 0, optional=True)
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is True:
+                setattr(self, name, 1)
+            require_integer(name, getattr(self, name), -1, optional=True)
         require(self.seed is None or is_integer(self.seed), "seed", "an integer", self.seed)
-        require(isinstance(self.ignore_eos, bool), "ignore_eos", "True or False", self.ignore_eos)
+        self.seed = None if self.seed == -1 else self.seed
+        for name in _FLAGS:
+            require_flag(name, getattr(self, name))
         if self.max_tokens is not None:
             expected = f"at most max_tokens ({self.max_tokens})"
             require(self.min_tokens <= self.max_tokens, "min_tokens", expected, self.min_tokens)
@@ -140,6 +163,7 @@ class SamplingParams:
         require(len(stop) <= _MOST_STOPS, "The number of stop strings", f"at most {_MOST_STOPS:,}", len(stop))
         longest = max(map(len, stop), default=0)
         require(longest <= _LONGEST_STOP, "A stop string's length", f"at most {_LONGEST_STOP:,}", longest)
+        require(self.detokenize or not stop, "detokenize", "True, since stop strings are found in the text", False)
         self.stop = list(stop)
         self.stop_token_ids = [] if self.stop_token_ids is None else _tokens("stop_token_ids", self.stop_token_ids)
         self.structured_outputs = _structure(self.structured_outputs)
@@ -159,6 +183,50 @@ class SamplingParams:
             if (given := getattr(self, name)) is not None:
                 setattr(self, name, checked(name, given))
         require(self.allowed_token_ids != [], "allowed_token_ids", "one or more tokens, or None", [])
+
+    @classmethod
+    def from_optional(cls, **settings: Any) -> Self:
+        """A setting that is `None` keeps its default, except for `max_tokens`."""
+        return cls(**{name: value for name, value in settings.items() if value is not None or name == "max_tokens"})
+
+    def clone(self) -> Self:
+        """A copy, which is checked again."""
+        SAMPLING.sift(vars(self))  # a script may have assigned one of vLLM's
+        return replace(self)
+
+
+@also_takes(BEAM_SEARCH)
+@dataclass
+class BeamSearchParams:
+    """The settings of `LLM.beam_search`, with vLLM's names, defaults and meanings.
+
+    Attributes:
+        beam_width: How many sequences go on at each step, and how many are returned.
+        max_tokens: The longest answer.
+        ignore_eos: Go on past the tokenizer's end token.
+        length_penalty: A sequence's log-probability is divided by its length, with the prompt, to this power.
+        skip_special_tokens: Leave them out of the text.
+    """
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    length_penalty: float = field(default=1.0, kw_only=True)
+    skip_special_tokens: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        require_integer("beam_width", self.beam_width, 1)
+        require(self.beam_width <= _MOST_BEAMS, "beam_width", f"at most {_MOST_BEAMS:,}", self.beam_width)
+        require_integer("max_tokens", self.max_tokens, 1)
+        require_flag("ignore_eos", self.ignore_eos)
+        require_flag("skip_special_tokens", self.skip_special_tokens)
+        power, most = self.length_penalty, _LARGEST_LENGTH_PENALTY
+        require(is_number(power) and abs(power) <= most, "length_penalty", f"from -{most} to {most}", power)
+
+    def clone(self) -> Self:
+        """A copy, which is checked again."""
+        BEAM_SEARCH.sift(vars(self))
+        return replace(self)
 
 
 def _is_list(value: Any) -> bool:
@@ -222,6 +290,7 @@ def _structure(given: Any) -> StructuredOutputsParams | None:
         return given
     if _is_class(given):
         return StructuredOutputsParams(json=given)
+    given = STRUCTURE.sift(given) if isinstance(given, Mapping) else given
     known = isinstance(given, Mapping) and given.keys() <= {each.name for each in fields(StructuredOutputsParams)}
     require(known, "structured_outputs", "like StructuredOutputsParams(json=schema), or a class", given)
     return StructuredOutputsParams(**given)

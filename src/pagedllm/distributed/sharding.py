@@ -79,8 +79,9 @@ def load_shard(checkpoint: Checkpoint, options: Options, device: torch.device) -
                 module.num_key_value_groups //= copies[name]
 
     marked: Any = type(stock.__name__, (stock,), {"__init__": mark_up, "__module__": stock.__module__})
-    arguments = {"dtype": loading.parse_dtype(checkpoint.dtype), "use_safetensors": True, **checkpoint.model_kwargs}
-    model, report = marked.from_pretrained(checkpoint.name, output_loading_info=True, **arguments)
+    arguments = {"dtype": loading.parse_dtype(checkpoint.dtype), **checkpoint.model_kwargs}
+    with loading.only_weights(checkpoint.name, arguments):
+        model, report = marked.from_pretrained(checkpoint.name, output_loading_info=True, **arguments)
     if missing := sorted(report["missing_keys"]):
         # Each rank would fill them with other random numbers.
         raise InvalidRequestError(f"{checkpoint.name} has no weights for {', '.join(missing[:3])}.")

@@ -131,16 +131,11 @@ class Engine:
 
     def release(self, requests: Sequence[Request], wait: bool = False, export: bool = False) -> None:
         """Free the pages of parked `requests`. With `export`, those that still have them get their past first."""
-        done: SimpleQueue[None] = SimpleQueue()
+        self._command(lambda: self._stepper.release(requests, export), wait)
 
-        def free() -> None:
-            try:
-                self._stepper.release(requests, export)
-            finally:
-                done.put(None)
-
-        if self._send(free) and wait and threading.current_thread() is not self._mailbox.thread:
-            done.get()
+    def forget_prefixes(self) -> None:
+        """Empty the prefix cache and the host tier."""
+        self._command(self._stepper.forget_prefixes, wait=True)
 
     def retire(self) -> None:
         """Free the pool whenever there is no work, starting now: a traceback may keep this object for long."""
@@ -158,6 +153,18 @@ class Engine:
     def _send(self, letter: object) -> bool:
         """False if no thread can take it. No request is live then, so only a new one loses by it."""
         return (not _exiting or self._mailbox.in_use) and self._mailbox.send(letter, self._serve)
+
+    def _command(self, work: Callable[[], None], wait: bool) -> None:
+        done: SimpleQueue[None] = SimpleQueue()
+
+        def carry_out() -> None:
+            try:
+                work()
+            finally:
+                done.put(None)
+
+        if self._send(carry_out) and wait and threading.current_thread() is not self._mailbox.thread:
+            done.get()
 
     def _wait_until_idle(self, patience: float | None) -> None:
         # It is no command, since ranks would have to agree on that.

@@ -93,6 +93,12 @@ class Stepper:
             self.scheduler.cancel(request)
         self._run_exports()
 
+    def forget_prefixes(self) -> None:
+        """Running requests keep their pages, but offer none to the cache."""
+        self.scheduler.tables.allocator.forget()
+        for request in self.scheduler.running:
+            request.keeps = 0
+
     def fail_all(self, message: str, cause: BaseException | None = None) -> None:
         live, parked, self._live = self._live, self.scheduler.parked, set()
         self.free()

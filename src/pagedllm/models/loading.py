@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
     AutoTokenizer,
     GenerationConfig,
     GenerationMixin,
@@ -18,6 +21,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 
 from pagedllm.checks import require
@@ -25,6 +29,8 @@ from pagedllm.devices import default_device, has_gpu
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 
 _PLACES = ("cache_dir", "local_files_only", "token")
+_VERSIONS = ("revision", "subfolder")
+_AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
 _DTYPES = {
     "float32": torch.float32,
     "float": torch.float32,
@@ -55,14 +61,33 @@ def load_model(
     model_kwargs: dict[str, Any] | None = None,
     for_images: bool = False,
 ) -> Any:
-    """Load safetensors from the hub or a folder, onto the GPU if there is one and `device_map` is not given.
+    """Load a checkpoint from the hub or a folder, onto the GPU if there is one and `device_map` is not given.
 
     Unless it is `for_images`, the vision tower is left out where transformers has a class without it.
     """
-    arguments = {"dtype": parse_dtype(dtype), "use_safetensors": True, **(model_kwargs or {})}
+    arguments = {"dtype": parse_dtype(dtype), **(model_kwargs or {})}
     auto = _auto_class(name, trust_remote_code, arguments, for_images)
-    model = auto.from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
+    with only_weights(name, arguments):
+        model = auto.from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
     return model.to(default_device()) if has_gpu() and "device_map" not in arguments else model
+
+
+@contextlib.contextmanager
+def only_weights(name: str | os.PathLike[str], arguments: dict[str, Any]) -> Iterator[None]:
+    """Around `from_pretrained`, which by default unpickles nothing but tensors from a .bin file."""
+    if not arguments.get("weights_only", True):
+        raise InvalidRequestError("weights_only=False would run any code that a .bin file holds. Leave it out.")
+    try:
+        yield
+    except pickle.UnpicklingError as error:
+        raise InvalidRequestError(
+            f"A .bin file of {name} is damaged, or holds more than tensors and could run code. Get its safetensors."
+        ) from error
+
+
+def hub_arguments(model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those that say where a checkpoint's files are."""
+    return {key: value for key, value in model_kwargs.items() if key in (*_PLACES, *_VERSIONS)}
 
 
 def reads_images(model: Any) -> bool:
@@ -75,14 +100,16 @@ def reads_images(model: Any) -> bool:
 def _auto_class(
     name: str | os.PathLike[str], trust_remote_code: bool, arguments: dict[str, Any], for_images: bool
 ) -> Any:
-    places = {key: value for key, value in arguments.items() if key in (*_PLACES, "revision", "subfolder")}
-    config, _ = PreTrainedConfig.get_config_dict(name, **places)  # which runs no remote code
-    kind, has_own_code = config.get("model_type"), "AutoModelForCausalLM" in config.get("auto_map", ())
-    if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or (has_own_code and trust_remote_code):
-        return AutoModelForCausalLM
+    config, _ = PreTrainedConfig.get_config_dict(name, **hub_arguments(arguments))  # which runs no remote code
+    kind = config.get("model_type")
+    has_text_class = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if trust_remote_code and (own := [auto for auto in _AUTO_CLASSES if auto.__name__ in config.get("auto_map", ())]):
+        return own[0]
+    if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        is_multimodal = kind in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and not has_text_class
+        return AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
     # Images that enter by cross-attention cannot be paged, and the text runs without those layers.
     for_images = for_images and not (config.get("text_config") or {}).get("cross_attention_layers")
-    has_text_class = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     return AutoModelForCausalLM if has_text_class and not for_images else AutoModelForImageTextToText
 
 
@@ -93,9 +120,8 @@ def load_outline(name: str, dtype: str | torch.dtype, trust_remote_code: bool, m
         config.dtype = dtype
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-    places = {key: value for key, value in model_kwargs.items() if key in (*_PLACES, "revision", "subfolder")}
     with contextlib.suppress(OSError):  # a checkpoint need not have one
-        model.generation_config = GenerationConfig.from_pretrained(name, **places)
+        model.generation_config = GenerationConfig.from_pretrained(name, **hub_arguments(model_kwargs))
     return model
 
 
@@ -114,11 +140,16 @@ def borrow(model: Any, dtype: str | torch.dtype, model_kwargs: dict[str, Any] | 
 
 
 def locate(given: Any, model: Any, model_kwargs: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-    """The tokenizer that is given, else the model's name; and the arguments that say where a name is loaded from."""
+    """The tokenizer that is given, else the model's name; and the arguments that say where a name is loaded from.
+
+    `model_kwargs` may also hold a `tokenizer_revision`.
+    """
     # transformers calls a model that it loaded from a state dict "None".
     own = None if model.name_or_path in ("", "None") else model.name_or_path
-    places = (*_PLACES, *(("revision", "subfolder") if given is None else ()))
-    return own if given is None else given, {key: value for key, value in (model_kwargs or {}).items() if key in places}
+    places = {key: x for key, x in hub_arguments(model_kwargs or {}).items() if given is None or key in _PLACES}
+    if revision := (model_kwargs or {}).get("tokenizer_revision"):
+        places["revision"] = revision
+    return own if given is None else given, places
 
 
 def find_tokenizer(given: Any, model: Any, trust_remote_code: bool, model_kwargs: dict[str, Any] | None) -> Any:

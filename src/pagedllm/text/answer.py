@@ -11,9 +11,9 @@ NewReader = Callable[[], Reader | TemplateReader]
 
 
 class AnswerText:
-    def __init__(self, detokenizer: Detokenizer, new_reader: NewReader | None, has_tools: bool) -> None:
-        """Without a reader, all that the model writes is content."""
-        self._detokenizer, self._has_tools = detokenizer, has_tools
+    def __init__(self, detokenizer: Detokenizer, new_reader: NewReader | None, hides_calls: bool) -> None:
+        """Without a reader, all that the model writes is content. If it `hides_calls`, the text is only that."""
+        self._detokenizer, self._hides_calls = detokenizer, hides_calls
         self._reader = None if new_reader is None else new_reader()
 
     def fill(self, output: CompletionOutput, tokens: Sequence[int]) -> None:
@@ -31,7 +31,7 @@ class AnswerText:
         parts = reader.read(text) if reason is None else reader.finish(text, cut_off)
         output.content, output.reasoning = parts.content, parts.reasoning
         output.tool_calls, output.invalid_tool_calls = parts.calls, parts.invalid
-        if self._has_tools:
+        if self._hides_calls:
             output.text = parts.content
         if parts.calls and reason == "stop":
             output.finish_reason = "tool_calls"

@@ -8,7 +8,6 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from pagedllm.checks import require
-from pagedllm.engine import call
 from pagedllm.engine.engine import Engine
 from pagedllm.engine.requests.limits import check_queue
 from pagedllm.engine.requests.request import Request, Update
@@ -17,12 +16,14 @@ from pagedllm.errors import InvalidRequestError, PagedLLMError, UnsupportedError
 from pagedllm.lora_request import LoRARequest
 from pagedllm.models.adapters.selection import Active
 from pagedllm.outputs import RequestOutput
-from pagedllm.sampling_params import SamplingParams
-from pagedllm.text.encoder import Encoder
+from pagedllm.sampling_params import BeamSearchParams, SamplingParams
+from pagedllm.text.beams import Search
+from pagedllm.text.encoder import Encoder, Overrides
 from pagedllm.text.job import Job, Setting
 from pagedllm.text.scoring import Continuation, ScoringJob
 
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
+Progress = bool | Callable[..., Any]  # whether to show a bar, or what makes one
 
 _PROGRESS_AFTER_SECONDS = 1.0
 _PART_BYTES = 2**30  # of images' embeddings, which wait in host memory
@@ -35,25 +36,29 @@ class Batch:
         params: SamplingParams | Sequence[SamplingParams],
         loras: Loras,
         active: Active,
-        return_exceptions: bool,
+        draw_seed: Callable[[], int],
+        *,
+        return_exceptions: bool = False,
+        overrides: Overrides | None = None,
         continuations: Sequence[Continuation] | None = None,
+        beams: BeamSearchParams | None = None,
     ) -> None:
         """Quick, and for the caller's own thread: it copies the settings and draws the seed.
 
         Prompts without one of `loras` run with the `active` adapters. With `continuations`, those are scored and
-        nothing is generated.
+        nothing is generated. With `beams`, each prompt's job is a search, which its caller takes from step to step.
         """
         each = _for_each(len(prompts), "sampling_params", params, SamplingParams, "SamplingParams")
         self._loras = _for_each(len(prompts), "lora_request", loras, LoRARequest | None, "a LoRARequest or None")
-        self.active = active
+        self.active, self.overrides = active, overrides or Overrides()
         self._refused: dict[LoRARequest | None, PagedLLMError] = {}
-        copies = {id(p): replace(p) for p in {id(p): p for p in each}.values()}  # which checks them again
+        copies = {id(p): p.clone() for p in {id(p): p for p in each}.values()}
         self._params = [copies[id(p)] for p in each]
         check_queue(sum(p.n for p in self._params))
-        self._seed = call.draw_seed() if any(p.temperature and p.seed is None for p in copies.values()) else 0
-        self._prompts, self._continuations = prompts, continuations
+        self._seed = draw_seed() if any(p.temperature and p.seed is None for p in copies.values()) else 0
+        self._prompts, self._continuations, self._beams = prompts, continuations, beams
         self._return_exceptions = return_exceptions
-        self._jobs: list[Job | ScoringJob | PagedLLMError] = []
+        self._jobs: list[Job | ScoringJob | Search | PagedLLMError] = []
         self._abandoned = False
         self.requests: list[Request] = []  # of the part that is prepared
         self.results: list[Any] = []
@@ -79,7 +84,7 @@ class Batch:
         """Encode and check the next part, before any of it runs. Only images make a batch more than one part."""
         first, held = len(self.results), 0
         settings = {
-            lora: self._try_adapter(lora, lambda lora: replace(shared, adapter=choose(lora)))
+            lora: self._try_adapter(lora, lambda lora: replace(shared, adapter=choose(lora), lora=lora))
             for lora in dict.fromkeys(self._loras[first:])
             if lora not in self._refused
         }
@@ -100,9 +105,16 @@ class Batch:
                 self.requests += job.requests
                 held += size
 
-    def progress(self, wanted: bool) -> Any:
+    @property
+    def searches(self) -> list[Search]:
+        """Those of the part that is prepared."""
+        return [job for job in self._jobs if isinstance(job, Search)]
+
+    def progress(self, wanted: Progress) -> Any:
         total = sum(params.n for params in self._params)
         title = "Generating" if self._continuations is None else "Scoring"
+        if callable(wanted):
+            return wanted(total=total, desc=title, unit="answer")
         return tqdm(
             total=total, desc=title, unit="answer", delay=_PROGRESS_AFTER_SECONDS, disable=not wanted or total < 2
         )
@@ -129,7 +141,7 @@ class Batch:
         self._jobs, self.requests = [], []
         self.is_done = len(self.results) == len(self._prompts)
 
-    def _job(self, index: int, setting: Setting, encoder: Encoder) -> tuple[Job | ScoringJob, int]:
+    def _job(self, index: int, setting: Setting, encoder: Encoder) -> tuple[Job | ScoringJob | Search, int]:
         """With the bytes that its images take until it has run."""
         name, prompt, params = f"prompt {index}", self._prompts[index], self._params[index]
         if isinstance(prompt, Mapping) and "cache_salt" in prompt:  # where vLLM takes it
@@ -137,6 +149,8 @@ class Batch:
             params = _with_salt(name, params, prompt.pop("cache_salt"))
         encoded = encoder.encode(name, prompt, setting.salt_of(params))
         size = sum(column.nbytes for column in encoded.columns.inputs.values())
+        if self._beams is not None:
+            return Search(setting, name, encoded, params, self._beams), size
         if self._continuations is None:
             return Job(setting, name, encoded, params, self._seed + index), size
         return ScoringJob(setting, name, encoded, params, self._continuations[index]), size

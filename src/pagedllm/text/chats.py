@@ -52,8 +52,7 @@ def write_chat(tokenizer: Any, name: str, chat: Chat, vision: Vision) -> Written
     arguments = dict(chat.template_arguments or {})
     if require_tokenizer(tokenizer, name).chat_template is None and "chat_template" not in arguments:
         raise InvalidRequestError(
-            "The tokenizer has no chat template. Use generate with plain text, "
-            'or pass chat_template_kwargs={"chat_template": ...}.'
+            "The tokenizer has no chat template. Use generate with plain text, or pass chat_template=."
         )
     arguments.setdefault("add_generation_prompt", not arguments.get("continue_final_message"))
     check_count(name, len(messages), "messages", _MOST_MESSAGES)

@@ -36,7 +36,7 @@ def write_turns(template: Template, name: str, messages: Messages, arguments: Ma
         raise InvalidRequestError(
             f"The chat template leaves out a message of {name}, so the model would never see it: the one with role "
             f"{message['role']!r} that begins {opening!r}. Give it a role that the template knows, "
-            'or pass chat_template_kwargs={"chat_template": ...}.'
+            "or pass another chat_template."
         )
     return text
 

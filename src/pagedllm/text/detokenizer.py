@@ -2,13 +2,24 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 8
 _CHARACTER_BYTES = 4
+
+
+class Style(NamedTuple):
+    """What a text holds besides the answer's words."""
+
+    special_tokens: bool = False
+    stop_string: bool = False
+    unspaced: Mapping[int, str] = {}  # the spellings of tokens between which the decoder may put no space
+
+
+_BARE = Style()
 
 
 class Thought:
@@ -47,6 +58,7 @@ class Detokenizer:
     # Each waiting request with a stop string holds one.
     __slots__ = (
         "_context",
+        "_follows_unspaced",
         "_held",
         "_hidden",
         "_prompts_own",
@@ -54,6 +66,7 @@ class Detokenizer:
         "_shown",
         "_stop",
         "_stream",
+        "_style",
         "_thought",
         "_tokenizer",
         "_trims",
@@ -72,13 +85,15 @@ class Detokenizer:
         shown: Collection[int] = (),
         is_reply: bool = False,
         thought: Thought | None = None,
+        style: Style = _BARE,
     ) -> None:
         """`special` tokens are left out of the text, but for those that are `shown`. A stop string may hold any.
 
         If it `is_reply`, the text starts a turn of a chat, and does not go on from the prompt's last word. Stop
         strings do not count within its `thought`.
         """
-        special = special or {}
+        special, shown = ({}, ()) if style.special_tokens else (special or {}, shown)
+        self._style, self._follows_unspaced = style, False
         stopping = (
             {token: text for token, text in special.items() if any(text in each for each in stop)} if stop else {}
         )
@@ -96,11 +111,11 @@ class Detokenizer:
         context = list(prompt[-_CONTEXT_TOKENS:])
         # The bytes of a character that the prompt leaves unfinished are decoded with the answer's.
         ends = range(len(context), max(len(context) - _CHARACTER_BYTES, -1), -1)
-        whole = next((end for end in ends if not self._tokenizer.decode(context[:end]).endswith(_BROKEN)), len(context))
+        whole = next((end for end in ends if not self._decode(context[:end]).endswith(_BROKEN)), len(context))
         self._context = context[:whole]
-        self._stream = DecodeStream(self._context, skip_special_tokens=True)
+        self._stream = self._new_stream(self._context)
         self._undecoded = context[whole:]
-        self._prompts_own = self._tokenizer.decode(self._undecoded)
+        self._prompts_own = self._decode(self._undecoded)
         for token in self._undecoded:
             self._stream.step(self._tokenizer, token)
 
@@ -111,13 +126,16 @@ class Detokenizer:
             text = self._stream.step(self._tokenizer, token)
         except Exception:  # tokenizers raises nothing narrower
             # Stray bytes have changed how the text before them decodes, and that text is already out.
-            self._stream = DecodeStream(self._undecoded, skip_special_tokens=True)
-            text = self._tokenizer.decode(self._undecoded)
+            self._stream = self._new_stream(self._undecoded)
+            text = self._decode(self._undecoded)
         self._unchecked -= 1
+        if unspaced := self._style.unspaced:
+            text = unspaced.get(token, text) if self._follows_unspaced else text
+            self._follows_unspaced = token in unspaced
         if token in self._shown:
-            if text is None and (text := self._tokenizer.decode(self._undecoded)):
+            if text is None and (text := self._decode(self._undecoded)):
                 # Stray bytes come out before the marker, not after it.
-                self._stream = DecodeStream(self._context, skip_special_tokens=True)
+                self._stream = self._new_stream(self._context)
             text = f"{text}{self._shown[token]}"
         if text is not None:
             self._undecoded.clear()
@@ -127,7 +145,7 @@ class Detokenizer:
     def finish(self) -> None:
         """Release what was held back, less a last character whose bytes never all came."""
         if self.stop_string is None:
-            self._extend(self._tokenizer.decode(self._undecoded).rstrip(_BROKEN))
+            self._extend(self._decode(self._undecoded).rstrip(_BROKEN))
         self._ready.append(self._held)
         self._held = ""
 
@@ -137,6 +155,12 @@ class Detokenizer:
         for hidden in self._hidden:
             text = text.replace(hidden, "")
         return text
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=not self._style.special_tokens))
+
+    def _new_stream(self, before: list[int]) -> DecodeStream:
+        return DecodeStream(before, skip_special_tokens=not self._style.special_tokens)
 
     def _extend(self, new: str) -> None:
         if self._prompts_own or (self._trims and new):
@@ -149,6 +173,7 @@ class Detokenizer:
         found = [(text.index(stop), stop) for stop in self._stop if self._unchecked < 0 and stop in text]
         if found:
             end, self.stop_string = min(found)
+            end += len(self.stop_string) * self._style.stop_string
             self._held = ""
         else:
             end = len(text) - max((overlap(text, stop) for stop in self._stop), default=0)

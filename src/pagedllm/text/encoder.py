@@ -2,13 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pagedllm.columns import Columns
 from pagedllm.engine.requests.limits import Limits
 from pagedllm.errors import InvalidRequestError, PagedLLMError
 from pagedllm.text.images.vision import Vision
 from pagedllm.text.prompts import Encoded, Prompt, encode_prompt
+from pagedllm.text.token_options import TokenOptions
+
+
+class Overrides(NamedTuple):
+    """How one call wants its prompts encoded."""
+
+    tokens: TokenOptions = TokenOptions()
+    processor_arguments: Mapping[str, Any] = {}  # a prompt's own come before these
 
 
 @dataclass(frozen=True)
@@ -18,11 +26,18 @@ class Encoder:
     vision: Vision
     # Runs the vision tower on a processor's output. Features are shared only under the same salt.
     look: Callable[[Mapping[str, Any], bytes], tuple[list[int], Columns]]
+    options: TokenOptions
 
     def encode(self, name: str, prompt: Prompt, salt: bytes) -> Encoded:
-        encoded = encode_prompt(self.tokenizer, name, prompt, self.limits.check_text, self.vision)
+        adds = self.options.add_special_tokens
+        encoded = encode_prompt(self.tokenizer, name, prompt, self.limits.check_text, self.vision, adds)
+        kept = self.options.cut(encoded.tokens, self.limits.max_model_len)
         if encoded.inputs is None:
-            return encoded
+            return encoded._replace(tokens=kept)
+        if len(kept) < len(encoded.tokens):
+            raise InvalidRequestError(
+                f"{name} has images, so tokenization_kwargs cannot truncate it. Shorten its text."
+            )
         # Before the tower runs. Only the length, since an image's token may lie outside the vocabulary.
         self.limits.check_prompt(f"{name} with its images", [0] * len(encoded.tokens))
         try:

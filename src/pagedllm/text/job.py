@@ -3,7 +3,7 @@
 import functools
 import itertools
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,17 +12,18 @@ from pagedllm.engine.requests.limits import Limits
 from pagedllm.engine.requests.progress import Status
 from pagedllm.engine.requests.request import Request, Update
 from pagedllm.engine.requests.spec import AdapterChoice, Constraint, Source, Spec, Wants
+from pagedllm.lora_request import LoRARequest
 from pagedllm.outputs import CompletionOutput, Logprob, RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import TokenLogprobs
 from pagedllm.text.answer import AnswerText, NewReader
 from pagedllm.text.constraints import Replies
-from pagedllm.text.detokenizer import Detokenizer, Spellings, Thought
+from pagedllm.text.detokenizer import Detokenizer, Spellings, Style, Thought
 from pagedllm.text.forms.form import Form, form_of
 from pagedllm.text.grammar import Grammars, reading, structure_grammar
 from pagedllm.text.prompts import Encoded, require_tokenizer
 from pagedllm.text.reply import Reader
-from pagedllm.text.requests import check_settings, make_spec
+from pagedllm.text.requests import alternatives, check_settings, make_spec
 from pagedllm.text.settings import tokens_before_stops
 from pagedllm.text.template_reply import TemplateReader
 from pagedllm.text.tool_grammar import call_grammar
@@ -43,6 +44,7 @@ class Setting:
     streams: bool
     grammars: Grammars
     adapter: AdapterChoice = field(default_factory=AdapterChoice)
+    lora: LoRARequest | None = None
 
     @functools.cached_property
     def form(self) -> Form:
@@ -51,6 +53,17 @@ class Setting:
     @functools.cached_property
     def spellings(self) -> Spellings:
         return Spellings(self.tokenizer)
+
+    @functools.cached_property
+    def added(self) -> Mapping[int, str]:
+        return {token: text for text, token in self.form.added.items()}
+
+    def describe(self, found: TokenLogprobs, with_text: bool = True) -> dict[int, Logprob]:
+        spelled = with_text and self.tokenizer is not None
+        return {
+            token: Logprob(logprob, rank, self.spellings.of(token) if spelled else None)
+            for token, (logprob, rank) in found.items()
+        }
 
     def salt_of(self, params: SamplingParams) -> bytes:
         return salted(self.salt, params.cache_salt)
@@ -95,7 +108,7 @@ class Job:
             self._prepare_reading()
         constrain = self._constraints(name, max_tokens)
         self._answers: dict[Request, _Answer] = {}
-        spec = make_spec(length, params, setting.tokenizer, max_tokens, self._stop_tokens)
+        spec = make_spec(length, params, setting.tokenizer, max_tokens, self._stop_tokens, limits.vocab_size)
         source = setting.source(prompt, params)
         for index in range(params.n):
             own = self._spec(spec, source, index, seed, None if constrain is None else constrain())
@@ -172,7 +185,9 @@ class Job:
             stop_check=self._detokenizer().add if params.stop and setting.tokenizer is not None else None,
             constraint=constraint,
             source=source,
-            wants=Wants(setting.streams, None if index else params.prompt_logprobs),
+            wants=Wants(
+                setting.streams, None if index else alternatives(params.prompt_logprobs, setting.limits.vocab_size)
+            ),
         )
 
     def _detokenizer(self) -> Detokenizer:
@@ -185,6 +200,8 @@ class Job:
             and not any(turn.closes in s or turn.opens in s for s in params.stop)
         ):
             thought = Thought(turn.opens, turn.closes, self._is_thinking)
+        keeps_special = not params.skip_special_tokens
+        unspaced = self._setting.added if keeps_special and not params.spaces_between_special_tokens else {}
         return Detokenizer(
             self._setting.tokenizer,
             prompt.tokens,
@@ -194,6 +211,7 @@ class Job:
             self._shown,
             is_reply=prompt.form is not None and not self._begun,
             thought=thought,
+            style=Style(keeps_special, params.include_stop_str_in_output, unspaced),
         )
 
     def _read(self, update: Update) -> CompletionOutput:
@@ -208,10 +226,12 @@ class Job:
         output = CompletionOutput(
             answer.index, "", tokens, _FINISH_REASONS[request.status] if update.ended else None, None, None, None
         )
+        output.lora_request = self._setting.lora
 
-        if self._setting.tokenizer is not None:
-            text = answer.text or AnswerText(self._detokenizer(), self._new_reader, self._prompt.offer is not None)
-            text.fill(output, tokens[:-1] if stopped else tokens)
+        if self._setting.tokenizer is not None and self._params.detokenize:
+            hides_calls = self._prompt.offer is not None and self._params.skip_special_tokens
+            text = answer.text or AnswerText(self._detokenizer(), self._new_reader, hides_calls)
+            text.fill(output, tokens[:-1] if stopped and not self._params.include_stop_str_in_output else tokens)
             answer.text = None if update.ended else text
         if stopped and tokens[-1] in (self._params.stop_token_ids or ()):
             output.stop_reason = tokens[-1]
@@ -227,13 +247,8 @@ class Job:
         scores: list[dict[int, Logprob] | None] | None = None
         if with_prompt_logprobs and self._params.prompt_logprobs is not None:
             scores = [None, *map(self._describe, first.found.prompt_logprobs)]
-        return RequestOutput(
-            self._id, self._prompt.text, self._prompt.tokens, scores, first.cached_tokens or 0, outputs, not self._live
-        )
+        prompt, cached, lora = self._prompt, first.cached_tokens or 0, self._setting.lora
+        return RequestOutput(self._id, prompt.text, prompt.tokens, scores, cached, outputs, not self._live, lora)
 
     def _describe(self, found: TokenLogprobs) -> dict[int, Logprob]:
-        setting = self._setting
-        return {
-            token: Logprob(logprob, rank, None if setting.tokenizer is None else setting.spellings.of(token))
-            for token, (logprob, rank) in found.items()
-        }
+        return self._setting.describe(found, self._params.detokenize)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pagedllm.checks import is_integer
+from pagedllm import vllm_names
+from pagedllm.checks import is_integer, require
 from pagedllm.columns import PLAIN, Columns
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.models.processors import Preprocessors
@@ -24,6 +25,7 @@ __all__ = [
     "encode_prompt",
     "encode_text",
     "is_conversation",
+    "is_token_list",
     "require_tokenizer",
     "write",
 ]
@@ -42,7 +44,7 @@ class Text:
     chat: Mapping[str, Any] = field(default_factory=dict)  # the other fields of its `Chat`, if it becomes a turn
 
 
-Prompt = str | Mapping[str, Any] | Chat | Text
+Prompt = str | list[int] | Mapping[str, Any] | Chat | Text
 
 
 class Encoded(NamedTuple):
@@ -60,26 +62,45 @@ def encode_prompt(
     prompt: Prompt,
     check: Callable[[str, str], None] | None = None,
     vision: Vision = TEXT_ONLY,
+    add_special_tokens: bool | None = None,
 ) -> Encoded:
     """`check` is given the name and the text, before that is tokenised."""
-    if isinstance(prompt, Mapping) and prompt.keys() == {"prompt_token_ids"}:
-        ids = prompt["prompt_token_ids"]
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        # One of each type, since asking about every id would take most of a batch's preparation.
-        if not isinstance(ids, Sequence) or not all(map(is_integer, {type(token): token for token in ids}.values())):
-            raise InvalidRequestError(f"The prompt_token_ids of {name} must be a flat list of integers.")
-        return Encoded(None, list(map(int, ids)))
+    if is_token_list(prompt):
+        return _of_tokens(name, {"prompt_token_ids": prompt})
+    if isinstance(prompt, Mapping):
+        prompt = vllm_names.PROMPT.sift(prompt)
+        if prompt.keys() - _PROMPT_KEYS == {"prompt_token_ids"} and not _images(name, prompt.get("multi_modal_data")):
+            return _of_tokens(name, prompt)
     written = write(tokenizer, name, prompt, vision)
+    by_processor = vision.processor is not None and bool(written.images or written.form)
+    if add_special_tokens not in (None, written.add_special_tokens) and written.text:
+        if by_processor:
+            raise UnsupportedError(f"The model's processor tokenises {name}, so leave out add_special_tokens.")
+        written = written._replace(add_special_tokens=bool(add_special_tokens))
     if check is not None:
         check(name, written.text)
     vision.check_placeholders(name, written)
     # A processor may add tokens to a chat that its template has not written.
-    if vision.processor is None or not (written.images or written.form):
+    if not by_processor:
         return Encoded(written.text, tokenize(tokenizer, name, written), written.offer, written.form)
     check_unicode(name, written.text)
     inputs = vision.process(name, written)
     tokens = inputs["input_ids"][0].tolist()
     return Encoded(written.text, tokens, written.offer, written.form, inputs=inputs if written.images else None)
+
+
+def is_token_list(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and is_integer(prompt[0])
+
+
+def _of_tokens(name: str, prompt: Mapping[str, Any]) -> Encoded:
+    ids, text = prompt["prompt_token_ids"], prompt.get("prompt")
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    # One of each type, since asking about every id would take most of a batch's preparation.
+    if not isinstance(ids, Sequence) or not all(map(is_integer, {type(token): token for token in ids}.values())):
+        raise InvalidRequestError(f"The prompt_token_ids of {name} must be a flat list of integers.")
+    require(isinstance(text, str | None), f"The text of {name}", "a string", text)
+    return Encoded(text, list(map(int, ids)))
 
 
 def encode_text(tokenizer: Any, name: str, text: str, plain: Sequence[int] = ()) -> list[int]:

@@ -34,8 +34,13 @@ def check_settings(name: str, params: SamplingParams, tokenizer: Any, limits: Li
         require_tokenizer(tokenizer, "bad_words")
 
 
+def alternatives(asked: int | None, vocab_size: int) -> int | None:
+    """For `logprobs` or `prompt_logprobs`."""
+    return None if asked is None else vocab_size if asked == -1 else min(asked, vocab_size)
+
+
 def make_spec(
-    length: int, params: SamplingParams, tokenizer: Any, max_tokens: int, stop_tokens: frozenset[int]
+    length: int, params: SamplingParams, tokenizer: Any, max_tokens: int, stop_tokens: frozenset[int], vocab_size: int
 ) -> Spec:
     """For a prompt of that `length`. `params` belong to one call, and do not change between its requests."""
     min_tokens, min_p_first = params.min_tokens, True
@@ -56,7 +61,7 @@ def make_spec(
         repetition_penalty=params.repetition_penalty,
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
-        logprobs=params.logprobs,
+        logprobs=alternatives(params.logprobs, vocab_size),
     )
     biases = _biases(params, tokenizer, stop_tokens)
     return Spec(max_tokens, sampling, 0, stop_tokens, min_tokens, biases=biases)

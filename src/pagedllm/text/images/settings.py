@@ -1,9 +1,10 @@
 """What an `LLM` may do about images. These are its own, and not those of the engine that it may share."""
 
+import copy
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from transformers.processing_utils import TextKwargs
 
@@ -25,7 +26,7 @@ class ImageSettings:
         self,
         allowed_local_media_path: str | os.PathLike[str] | None = None,
         allowed_media_domains: Collection[str] | None = None,
-        limit_mm_per_prompt: Mapping[str, int] | None = None,
+        limit_mm_per_prompt: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         folder, domains, limits = allowed_local_media_path, allowed_media_domains, limit_mm_per_prompt
@@ -33,6 +34,8 @@ class ImageSettings:
         require(is_folder, "allowed_local_media_path", "a folder that exists", folder)
         are_hosts = isinstance(domains, list | tuple | set | frozenset | None) and all(map(_is_host, domains or ()))
         require(are_hosts, "allowed_media_domains", 'a list of host names, like ["example.com"]', domains)
+        if isinstance(limits, Mapping):  # beside a count, vLLM takes sizes to profile its memory with
+            limits = {kind: x.get("count", _MOST_IMAGES) if isinstance(x, Mapping) else x for kind, x in limits.items()}
         are_counts = isinstance(limits, Mapping | None) and all(
             kind in ("image", "video", "audio") and is_integer(count) and count >= 0
             for kind, count in (limits or {}).items()
@@ -42,6 +45,12 @@ class ImageSettings:
         self.domains = frozenset(domain.lower() for domain in domains or ())
         self.most_images = (limits or {}).get("image", _MOST_IMAGES)
         self.processor_arguments = processor_arguments(mm_processor_kwargs)
+
+    def with_arguments(self, more: Mapping[str, Any]) -> Self:
+        """For one call, which gives the processor `more`."""
+        settings = copy.copy(self)
+        settings.processor_arguments = {**self.processor_arguments, **more}
+        return settings
 
 
 def processor_arguments(given: Any) -> dict[str, Any]:

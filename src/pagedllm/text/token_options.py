@@ -1,0 +1,45 @@
+"""A call's `tokenization_kwargs`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from pagedllm import vllm_names
+from pagedllm.checks import is_integer, require, require_integer
+from pagedllm.errors import InvalidRequestError
+
+
+@dataclass(frozen=True)
+class TokenOptions:
+    """With vLLM's names and meanings."""
+
+    add_special_tokens: bool | None = None  # by default to a text, but not to what a template has written
+    truncate_prompt_tokens: int | None = None  # -1 is as many as leave room for one token of an answer
+    truncation_side: str | None = None  # by default the left, so that the end is kept
+    truncation: bool | str | None = None  # transformers' way to ask for `max_length` tokens
+    max_length: int | None = None
+
+    def __post_init__(self) -> None:
+        adds, most, side = self.add_special_tokens, self.truncate_prompt_tokens, self.truncation_side
+        require(isinstance(adds, bool | None), "add_special_tokens", "True or False", adds)
+        is_count = most is None or (is_integer(most) and (most == -1 or most > 0))
+        require(is_count, "truncate_prompt_tokens", "an integer above 0, or -1", most)
+        require(side in (None, "left", "right"), "truncation_side", '"left" or "right"', side)
+        known = self.truncation in (None, True, False, "longest_first", "do_not_truncate")
+        require(known, "truncation", "True or False", self.truncation)
+        require_integer("max_length", self.max_length, 1, optional=True)
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        require(isinstance(given, Mapping | None), "tokenization_kwargs", "a dict", given)
+        named, known = vllm_names.TOKENIZATION.sift(given or {}), [each.name for each in fields(cls)]
+        for name in named.keys() - set(known):
+            raise InvalidRequestError(f"tokenization_kwargs has no key {name}. Its keys are {', '.join(known)}.")
+        return cls(**named)
+
+    def cut(self, tokens: list[int], max_model_len: int) -> list[int]:
+        most = (self.max_length or -1) if self.truncation in (True, "longest_first") else self.truncate_prompt_tokens
+        most = max_model_len - 1 if most == -1 else most
+        if most is None or len(tokens) <= most:
+            return tokens
+        return tokens[:most] if self.truncation_side == "right" else tokens[-most:]
