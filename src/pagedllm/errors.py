@@ -23,3 +23,7 @@ class PoolGrowthError(RuntimeError):
 
 class LimitError(InvalidRequestError):
     """A request is outside the engine's limits, which stock transformers may not share."""
+
+
+class TooLongError(LimitError):
+    """A prompt does not fit the window or the pool."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from pagedllm.engine.pages.capacity import UNBOUNDED, Capacity
-from pagedllm.errors import InvalidRequestError, LimitError
+from pagedllm.errors import InvalidRequestError, LimitError, TooLongError
 from pagedllm.models.paged_model import ModelFacts
 from pagedllm.options import Options
 
@@ -43,7 +43,7 @@ class Limits:
         tokens = min(self.max_model_len, self.pool_tokens)
         if len(text) > max(_LEAST_CHARACTERS, _CHARACTERS_A_TOKEN * tokens):
             setting = "max_model_len" if tokens == self.max_model_len else self.pool_setting
-            raise LimitError(
+            raise TooLongError(
                 f"{name} has {len(text):,} characters, far more than {tokens:,} tokens hold. "
                 f"Shorten it or raise {setting}."
             )
@@ -60,7 +60,7 @@ class Limits:
         if not tokens:
             raise LimitError(f"{name} is empty. It needs at least one token.")
         if len(tokens) >= self.max_model_len:
-            raise LimitError(
+            raise TooLongError(
                 f"{name} has {len(tokens):,} tokens, but max_model_len is {self.max_model_len:,}, "
                 "and that includes the answer. Shorten it or raise max_model_len."
             )
@@ -69,7 +69,7 @@ class Limits:
     def check_fits(self, name: str, prompt_length: int, max_tokens: int) -> None:
         # The last token is drawn but never computed, so it takes no slot.
         if prompt_length + max_tokens - 1 > self.pool_tokens:
-            raise LimitError(
+            raise TooLongError(
                 f"{name} has {prompt_length:,} tokens and may add {max_tokens:,}, but the KV pool holds "
                 f"{self.pool_tokens:,}. Ask for fewer or raise {self.pool_setting}."
             )
