@@ -1,10 +1,14 @@
 import asyncio
+import csv
+import io
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import tiny
@@ -30,9 +34,9 @@ def run(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("in.txt").write_text("\n".join(PROMPTS) + "\n", "utf-8")
 
-    def run(*more, input="in.txt", output="out.jsonl"):
+    def run(*more, input="in.txt", output="out.jsonl", piped=None):
         files = ("--input", input, *(("--output", output) if output else ()))
-        return CliRunner().invoke(app, ["generate", "--model", str(folder), "--max-tokens", "6", *files, *more])
+        return CliRunner().invoke(app, ["generate", "--model", str(folder), "--max-tokens", "6", *files, *more], piped)
 
     return run
 
@@ -159,11 +163,21 @@ def test_files_are_read_as_people_save_them(tmp_path, name, start, between, end,
 @pytest.mark.parametrize(
     ("name", "content", "more", "cause"),
     [
-        ("a.json", json.dumps(["a", "b"], indent=2).encode(), (), "JSON array"),
-        ("a.json", b'[{"prompt": "a"}]', (), "JSON array"),
+        ("a.json", b'[\n"a",\n"b"', (), "JSON array, but is not one"),
+        ("a.json", b'["caf\xe9"]', (), "--encoding"),
+        ("a.json", b"[]", (), "no prompts"),
+        ("a.txt", b'["a", "b"]', (), "--format jsonl"),
+        ("a.txt", b"a\nb\nc\n" + "d\r\n".encode("utf-16-le"), (), "NUL characters on line 4"),
+        ("a.csv", b"prompt\na\nb\n" + "d\r\n".encode("utf-16-le"), (), "appends UTF-16"),
+        ("a.csv", b"id,question\n1,Hi\n", (), "['id', 'question']"),
+        ("a.csv", b"prompt,id,id\nHi,1,2\n", (), 'two columns named "id"'),
+        ("a.csv", b'id,prompt\n1,"Hi\n2,Ho\n', (), "Row 2 of a.csv"),
+        ("a.csv", b"id,prompt\n", (), "no prompts"),
+        ("a.txt", b"Hi", ("--column", "text"), "--column is for"),
+        ("a.txt", b"Hi", ("--block-size", "3"), "block_size"),
         ("a.jsonl", json.dumps({"prompt": "a"}, indent=2).encode(), (), "several lines"),
         ("a.txt", b'{"prompt": "a"}\n', (), "--format jsonl"),
-        ("a.csv", b"id,prompt\n", (), "--format text"),
+        ("a.xlsx", b"PK", (), "--format text"),
         ("a.txt", "Hi\nHo".encode("utf-16"), (), "--encoding"),
         ("a.txt", b"Hi", ("--encoding", "klingon"), "klingon"),
         ("a.txt", b"\xef\xbb\xbf\n \n", (), "no prompts"),
@@ -225,12 +239,13 @@ def test_results_of_something_else_are_left_alone(run, folder, monkeypatch):
     kept = Path("out.jsonl").read_bytes()
     forbid_loading(monkeypatch)
     shutil.copytree(folder, "moved")
-    assert run("--model", "moved").exit_code == 0
+    assert run("--model", "moved", "--max-num-seqs", "2", "--kv-cache-dtype", "auto").exit_code == 0
 
     tiny.model(seed=1).save_pretrained("moved")
     Path("swapped.txt").write_text("\n".join(PROMPTS[::-1]), "utf-8")
     Path("short.txt").write_text(PROMPTS[0], "utf-8")
     settings = [("--model", "moved"), ("--raw",), ("--max-tokens", "7"), SEEDED, ("--dtype", "bfloat16")]
+    settings += [("--kv-cache-dtype", "fp8"), ("--max-model-len", "64"), ("--speculative-config", "null")]
     for content, more, cause in [
         *((kept, more, "other settings") for more in settings),
         (kept, ("--input", "swapped.txt"), "other prompts"),
@@ -324,3 +339,123 @@ def test_a_bounded_number_are_in_flight_and_the_engine_stays_full():
     assert sorted(ended) == list(range(total))
     assert max(ahead) < answering.IN_FLIGHT
     assert min(ahead[answering.IN_FLIGHT :]) >= answering.IN_FLIGHT // 2
+
+
+CELLS = ['Say "hi", twice;\tplease', "Two\n\nlines", "caf\u00e9"]
+
+
+def table(start="", header=("id", "Question"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *([str(n), cell] for n, cell in enumerate(CELLS))])
+    return start + text.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", table()),
+        ("a.csv", table("\ufeff", quoting=csv.QUOTE_ALL)),
+        ("a.csv", table(lineterminator="\n").replace("\n", "\r\n")),
+        ("a.csv", table(delimiter=";") + ";\r\n\r\n"),
+        ("a.csv", table("sep=|\r\n", delimiter="|")),
+        ("a.tsv", table("\n", delimiter="\t", header=("id ", "question"))),
+        ("a.csv", 'id, "Question"\n0, "Say ""hi"", twice;\tplease"\n1, "Two\n\nlines"\n2, caf\u00e9'),
+        ("a.json", "\ufeff" + json.dumps([{"id": str(n), "Question": x} for n, x in enumerate(CELLS)], indent=1)),
+        ("a.json", json.dumps([{"id": str(n), "Question": x} for n, x in enumerate(CELLS)])),
+    ],
+)
+def test_tables_and_arrays_are_read_as_people_save_them(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    file = PromptFile(tmp_path / name, None, "utf-8", "Question")
+    entries = list(map(file.entry, file.lines()))
+    assert [(entry.fields, entry.prompt) for entry in entries] == [({"id": str(n)}, x) for n, x in enumerate(CELLS)]
+
+
+def test_a_piped_table_is_answered_and_resumed(run, asked):
+    bad = b"3,Hi, you\r\n4,\r\n5,caf\xe9\r\n"
+    done = run("--column", "Question", input="-", piped=table().encode() + bad)
+    first = results()
+    assert [(result["line"], result["id"]) for result in first[:3]] == [(2, "0"), (3, "1"), (4, "2")]
+    assert [answer(result) for result in first[:3]] == [stock(turn(text)) for text in CELLS]
+    for cause in ("line 5: It has 3 cells", 'line 6: Its "Question" is empty', "line 7: It is not valid utf-8"):
+        assert cause in done.stderr
+
+    assert "other prompts" in run("--column", "id", input="-", piped=table()).stderr
+    asked.clear()
+    assert run("--column", "Question", input="-", piped=table() + '3,"Hi, you"').exit_code == 0
+    assert (results()[:3], answer(results()[3]), len(asked)) == (first[:3], stock(turn("Hi, you")), 1)
+
+
+@pytest.mark.skipif(not Path("/dev/fd").exists(), reason="needs a path for a pipe")
+def test_an_array_from_a_pipe_is_numbered_by_its_items(run):
+    reading, writing = os.pipe()
+    with open(writing, "w") as pipe:
+        json.dump(["Hi", {"prompt": "Ho"}], pipe, indent=1)
+    with open(reading):
+        assert run("--format", "json", input=f"/dev/fd/{reading}").exit_code == 0
+    assert [(each["line"], answer(each)) for each in results()] == [(1, stock(turn("Hi"))), (2, stock(turn("Ho")))]
+
+
+def test_the_engines_options_reach_it(run, folder):
+    assert "max_model_len is 8" in run("--max-model-len", "8").stderr
+    done = CliRunner().invoke(app, ["generate", "Hi there", "--model", str(folder), "--max-model-len", "8"])
+    assert "max_model_len is 8" in done.stderr
+
+
+def write_batch(*bodies):
+    urls = ["/v1/completions" if "prompt" in body else "/v1/chat/completions" for body in bodies]
+    lines = [{"custom_id": f"r{n}", "method": "POST", "url": urls[n], "body": body} for n, body in enumerate(bodies)]
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+
+HI = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi"}]}
+
+
+def test_batch_lines_get_what_their_bodies_ask_for(run):
+    schema = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"enum": ["yes"]}}}
+    tool = {"type": "function", "function": {"name": "wave", "parameters": {"type": "object", "properties": {}}}}
+    write_batch(
+        HI | {"temperature": 0, "user": "al", "stream": False, "stop": None},
+        {"prompt": "Hi", "temperature": 0},
+        {"prompt": turn("Hi"), "temperature": 0},
+        HI | {"temperature": 0, "max_completion_tokens": 1, "logprobs": True, "top_logprobs": 2},
+        HI | {"n": 3, "seed": 1},
+        HI | {"response_format": schema, "max_tokens": 30},
+        HI | {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 200, "seed": 1},
+    )
+    done = run(input="in.jsonl")
+    assert done.exit_code == 0, done.stderr
+    chat, text, tokens, scored, drawn, structured, called = results()
+
+    assert answer(chat) == answer(tokens) == stock(turn("Hi"))
+    assert (chat["custom_id"], chat["user"]) == ("r0", "al")
+    assert answer(text) == stock(tiny.tokenizer().encode("Hi"))
+    best = tiny.model()(torch.tensor([turn("Hi")])).logits[0, -1].log_softmax(-1).topk(2)
+    (step,) = scored["logprobs"]
+    assert [each["id"] for each in step["top"]] == best.indices.tolist()
+    assert step["logprob"] == pytest.approx(best.values[0].item(), abs=1e-4)
+    assert len({choice["text"] for choice in drawn["choices"]}) > 1  # OpenAI's temperature is 1
+    assert json.loads(structured["text"]) == "yes"
+    assert [call["name"] for call in called["tool_calls"]] == ["wave"]
+    assert done.stderr.count('name the model "gpt-4o"') == 1
+
+
+def test_nothing_in_a_batch_line_is_ignored_even_on_resuming(run):
+    refused = {"stream": True, "audio": {}, "top_logprobs": 2, "response_format": {"type": "xml"}, "best_of": 2}
+    write_batch(
+        HI,
+        {"prompt": ["a", "b"]},
+        {"prompt": "a", "tools": []},
+        {"input": "a"},
+        *(HI | {name: value} for name, value in refused.items()),
+    )
+    run(input="in.jsonl")
+    for result, cause in zip(results()[1:], ["line of its own", "tools", '"messages"', *refused], strict=True):
+        assert cause in result["error"]
+        assert "custom_id" in result
+
+    write_batch(HI)
+    assert "already answers 1 of the 1" in run(input="in.jsonl").stderr
+    assert "other prompts" in run("--temperature", "0", input="in.jsonl").stderr
+    write_batch(HI | {"top_p": 0.5})
+    assert "other prompts" in run(input="in.jsonl").stderr

@@ -4,48 +4,30 @@ import asyncio
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, aclosing
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import typer
 from tqdm import tqdm
 
-from pagedllm.cli import answering, result_file
-from pagedllm.cli.fingerprint import digest, model_identity
-from pagedllm.cli.prompt_file import Entry, Line, PromptFile
+from pagedllm.cli import answering, batch_lines, result_file
+from pagedllm.cli.entries import Entry
+from pagedllm.cli.fingerprint import digest
+from pagedllm.cli.prompt_file import Line, PromptFile
+from pagedllm.cli.replies import as_fields, ends_in_reasoning
 from pagedllm.cli.reporting import printable
+from pagedllm.cli.settings import Settings
 from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError, UnsupportedError
 from pagedllm.llm import LLM
-from pagedllm.models.loading import load_model, parse_dtype
+from pagedllm.models.loading import load_model
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
-from pagedllm.text.prompts import Chat, Conversation, Prompt
+from pagedllm.text.prompts import Prompt
 
 _LIKE_SETTINGS = {"system", "tools", "enable_thinking", *(field.name for field in fields(SamplingParams))}
 _REDRAW_SECONDS, _LOG_SECONDS = 0.2, 30.0
-
-
-@dataclass(frozen=True)
-class Settings:
-    model: str
-    dtype: str
-    trust_remote_code: bool
-    params: SamplingParams
-    raw: bool
-    thinking: bool | None = None
-    trust_control_tokens: bool = False
-
-    def chat(self, messages: Conversation) -> Chat:
-        return Chat(messages, enable_thinking=self.thinking, trust_control_tokens=self.trust_control_tokens)
-
-    def digest(self) -> str:
-        """A setting that is added later must count only where it is given, or no older file could be resumed."""
-        params, dtype = self.params, str(parse_dtype(self.dtype))
-        sampling = [params.max_tokens, params.temperature, params.top_p, params.seed]
-        later = {"thinking": self.thinking, "trust_control_tokens": self.trust_control_tokens or None}
-        given = [[name, value] for name, value in later.items() if value is not None]
-        return digest([model_identity(self.model), dtype, self.trust_remote_code, self.raw, *sampling, *given])
 
 
 class _Ended(NamedTuple):
@@ -72,6 +54,8 @@ class _FileRun:
         self._digest = settings.digest()
         self._failed = self._unanswered = self._faults_in_a_row = 0
         self._unheeded = set(_LIKE_SETTINGS)
+        self._models = {settings.model}  # that batch lines have named
+        self._in_flight = max(answering.IN_FLIGHT, 2 * settings.options.get("max_num_seqs", 0))
 
     def run(self, output: Path | None) -> int:
         """Returns how many lines failed."""
@@ -97,24 +81,28 @@ class _FileRun:
         return self._failed
 
     def _load(self) -> LLM:
-        settings = self._settings
-        model = load_model(settings.model, settings.dtype, settings.trust_remote_code)
-        if settings.params.seed is not None:
+        settings, prompts = self._settings, self._prompts
+        trust = settings.trust_remote_code
+        model = settings.model if settings.is_split else load_model(settings.model, settings.dtype, trust)
+        start = partial(LLM, model, dtype=settings.dtype, trust_remote_code=trust, **settings.options)
+        bodies = (prompts.entry(line).body or () for line in prompts.lines())
+        seeded = settings.params.seed is not None or any("seed" in body for body in bodies)
+        if seeded and "batch_invariant" not in settings.options:
             # A resumed run makes other batches, whose rounding could change a token.
             try:
-                return LLM(model, trust_remote_code=settings.trust_remote_code, batch_invariant=True)
+                return start(batch_invariant=True)
             except UnsupportedError:
-                _say("This model has no batch-invariant mode, so rounding may change an answer in spite of --seed.")
-        return LLM(model, trust_remote_code=settings.trust_remote_code)
+                _say("This model has no batch-invariant mode, so rounding may change an answer in spite of its seed.")
+        return start()
 
     async def _pump(self, llm: LLM, lines: Iterator[Line], sink: BinaryIO, progress: tqdm) -> None:
-        async with aclosing(answering.as_they_end(lines, lambda line: self._answer(llm, line))) as news:
+        async with aclosing(answering.as_they_end(lines, partial(self._answer, llm), self._in_flight)) as news:
             async for ended in news:
                 for each in sorted(ended, key=lambda each: each.line.number):
                     sink.write(self._record(each))
                     self._note(each)
                 sink.flush()
-                if self._faults_in_a_row > 2 * answering.IN_FLIGHT:  # one failed step takes all that are in flight
+                if self._faults_in_a_row > 2 * self._in_flight:  # one failed step takes all that are in flight
                     raise EngineError("The engine keeps failing, so the run ends here. With --output, it can resume.")
                 stats = llm.stats()
                 pool = f"{stats.pages_in_use:,}/{stats.pages_total:,} pages"
@@ -125,20 +113,27 @@ class _FileRun:
         entry = self._prompts.entry(line)
         if entry.problem is not None:
             return _Ended(line, entry, InvalidRequestError(entry.problem))
-        params = replace(self._settings.params, seed=self._seed(line))
         try:
+            params = self._params(line, entry)
             (output,) = await llm.agenerate([self._prompt(llm, entry)], params, use_tqdm=False)
         except Exception as error:  # a chat template can raise anything, and the other lines must not pay for it
             return _Ended(line, entry, error)
         return _Ended(line, entry, output)
+
+    def _params(self, line: Line, entry: Entry) -> SamplingParams:
+        if entry.body is None:
+            return replace(self._settings.params, seed=self._seed(line))
+        flags = self._settings.sampling | {"seed": self._seed(line)}
+        return batch_lines.params_of(entry.body, entry.kind == "messages", flags)
 
     def _prompt(self, llm: LLM, entry: Entry) -> Prompt:
         templated = llm.get_tokenizer().chat_template is not None
         if entry.kind == "messages":
             if not templated:
                 raise InvalidRequestError('The model has no chat template for "messages". Give a "prompt".')
-            return self._settings.chat(entry.prompt)
-        if entry.kind == "prompt" and templated and not self._settings.raw:
+            return batch_lines.chat_of(entry.body or {}, self._settings.chat(entry.prompt))
+        # OpenAI's completions continue the text.
+        if entry.kind == "prompt" and templated and not self._settings.raw and entry.body is None:
             return self._settings.chat([{"role": "user", "content": entry.prompt}])
         return {entry.kind: entry.prompt}
 
@@ -148,22 +143,13 @@ class _FileRun:
         return None if seed is None else seed + (line.place << 32)
 
     def _source(self, line: Line, entry: Entry) -> str:
-        return digest([line.number, self._seed(line), entry.kind, entry.prompt, entry.fields])
+        # To a batch line, a flag that is given at its default differs from one that is left out.
+        asked = [] if entry.body is None else [entry.body, self._settings.sampling]
+        return digest([line.number, self._seed(line), entry.kind, entry.prompt, entry.fields, *asked])
 
     def _record(self, ended: _Ended) -> bytes:
         line, entry, outcome = ended
-        result: dict[str, object]
-        if isinstance(outcome, Exception):
-            result = {"error": _cause(outcome)}
-        else:
-            (answer,) = outcome.outputs
-            result = {
-                "text": answer.content,
-                **({"reasoning": answer.reasoning} if answer.reasoning else {}),
-                "finish_reason": answer.finish_reason,
-                "prompt_tokens": len(outcome.prompt_token_ids),
-                "generated_tokens": len(answer.token_ids),
-            }
+        result = {"error": _cause(outcome)} if isinstance(outcome, Exception) else as_fields(outcome)
         return result_file.encode(self._digest, self._source(line, entry), line.number, entry.fields, result)
 
     def _note(self, ended: _Ended) -> None:
@@ -171,6 +157,9 @@ class _FileRun:
         for name in sorted(entry.fields.keys() & self._unheeded):
             self._unheeded.remove(name)
             _say(f'The field "{name}" is only copied to the result. It does not change the answer.')
+        if (model := str((entry.body or {}).get("model", self._settings.model))) not in self._models:
+            self._models.add(model)
+            _say(f'Lines that name the model "{model}" are answered by {self._settings.model}, as --model decides.')
         if isinstance(outcome, Exception):
             self._failed += 1
             self._faults_in_a_row += isinstance(outcome, EngineError)
@@ -178,11 +167,6 @@ class _FileRun:
         else:
             self._faults_in_a_row = 0
             self._unanswered += ends_in_reasoning(outcome)
-
-
-def ends_in_reasoning(output: RequestOutput) -> bool:
-    (answer,) = output.outputs
-    return answer.finish_reason == "length" and bool(answer.reasoning) and not answer.content
 
 
 def note_unanswered(count: int) -> None:

@@ -9,27 +9,33 @@ import typer
 from pagedllm.adapter import DEFAULT_MODEL
 from pagedllm.bench.contenders import padded_batch
 from pagedllm.bench.timing import timed
-from pagedllm.cli.file_run import Settings, answer_file, ends_in_reasoning, note_unanswered
-from pagedllm.cli.prompt_file import Format, PromptFile
+from pagedllm.cli.engine_options import with_engine_options
+from pagedllm.cli.file_run import answer_file, note_unanswered
+from pagedllm.cli.prompt_file import STANDARD, Format, PromptFile, rereadable
+from pagedllm.cli.replies import ends_in_reasoning
 from pagedllm.cli.reporting import printable
+from pagedllm.cli.settings import Settings
 from pagedllm.devices import is_gpu
 from pagedllm.engine.lifecycle import registry
 from pagedllm.engine.notices import describe_kernels
-from pagedllm.llm import LLM
+from pagedllm.llm import LLM, loaded_model
 from pagedllm.models.loading import load_model
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.defaults import end_tokens
 
 
+@with_engine_options
 def generate(
     context: typer.Context,
     prompts: Annotated[list[str] | None, typer.Argument(help="One or more prompts, answered as a batch.")] = None,
     model: Annotated[str, typer.Option(help="A hub id or folder.")] = DEFAULT_MODEL,
     dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
-    max_tokens: Annotated[int, typer.Option(help="The longest answer, with its reasoning.")] = 128,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float, typer.Option(help="Keep the likeliest tokens up to this probability.")] = 1.0,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The longest answer, with its reasoning. By default, 128.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="By default 0, which is greedy.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Keep the likeliest tokens up to this probability.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     thinking: Annotated[
@@ -42,34 +48,48 @@ def generate(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
     ] = False,
-    input: Annotated[Path | None, typer.Option(help="A file with a prompt on each line, as text or JSON.")] = None,
+    input: Annotated[
+        Path | None, typer.Option(help="A file of prompts: text, JSON or CSV. Give - for standard input.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option(help="A JSON Lines file for the results of --input. The same command resumes it.")
     ] = None,
     format: Annotated[Format | None, typer.Option(help="That of --input. By default, its name says.")] = None,
     encoding: Annotated[str, typer.Option(help="That of --input.")] = "utf-8",
+    column: Annotated[
+        str | None, typer.Option(help='The CSV column or JSON field that holds the prompts. By default, "prompt".')
+    ] = None,
+    delimiter: Annotated[str | None, typer.Option(help="That of CSV. By default, its first row shows.")] = None,
+    *,
+    options: dict[str, Any],
 ) -> None:
     """Answer prompts. The answers go to standard output, and the speed to standard error."""
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
-    settings = Settings(model, dtype, trust_remote_code, params, raw, thinking, trust_control_tokens)
+    flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+    sampling = {name: value for name, value in flags.items() if value is not None}
+    settings = Settings(model, dtype, trust_remote_code, sampling, raw, thinking, trust_control_tokens, options)
     if input is not None:
         if prompts or compare:
             context.fail("--input goes with neither prompts as arguments nor --compare.")
-        answer_file(PromptFile(input, format, encoding), None if output == Path("-") else output, settings)
-    elif not prompts:
-        context.fail("Give one or more prompts, or --input FILE.")
+        with rereadable(input) as path:
+            file = PromptFile(path, format, encoding, column, delimiter, named=input)
+            answer_file(file, None if output == STANDARD else output, settings)
+    elif not prompts or prompts == ["-"]:
+        context.fail("Give one or more prompts, --input FILE, or --input - for standard input.")
     elif raw and thinking is not None:
         context.fail("--thinking and --no-thinking need the chat template, which --raw leaves out.")
-    elif output or format or encoding != "utf-8":
-        context.fail("--output, --format and --encoding need --input.")
+    elif output or format or column or delimiter or encoding != "utf-8":
+        context.fail("--output, --format, --encoding, --column and --delimiter need --input.")
+    elif compare and settings.is_split:
+        context.fail("--compare needs the whole model in one process, so it cannot be split over ranks.")
     else:
         _answer(prompts, settings, compare)
 
 
 def _answer(prompts: list[str], settings: Settings, compare: bool) -> None:
-    params, trust_remote_code = settings.params, settings.trust_remote_code
-    loaded = load_model(settings.model, settings.dtype, trust_remote_code)
-    with LLM(loaded, trust_remote_code=trust_remote_code) as llm:
+    params, trust = settings.params, settings.trust_remote_code
+    model = settings.model if settings.is_split else load_model(settings.model, settings.dtype, trust)
+    with LLM(model, dtype=settings.dtype, trust_remote_code=trust, **settings.options) as llm:
+        loaded = loaded_model(llm)
         paged = registry.attachment(loaded).engine(loaded).model
         # Start-up is not speed. But Triton's interpreter has none, and takes seconds a step.
         if is_gpu(paged.device) or paged.kernels_name != "Triton":

@@ -1,112 +1,175 @@
-"""Reading a file of prompts, a line at a time."""
+"""Reading a file of prompts, one at a time."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from enum import StrEnum
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pagedllm.cli.entries import KINDS, Entry, from_json
+from pagedllm.cli.table import Table
 from pagedllm.errors import InvalidRequestError
 
-_KINDS = {"prompt": str, "messages": list, "prompt_token_ids": list}
+STANDARD = Path("-")
 
 
 class Format(StrEnum):
     TEXT = "text"
     JSONL = "jsonl"
+    JSON = "json"  # read as the last is: a file's opening tells an array from lines
+    CSV = "csv"
 
 
-_FORMATS = {"": Format.TEXT, ".txt": Format.TEXT, **dict.fromkeys((".jsonl", ".ndjson", ".json"), Format.JSONL)}
+_FORMATS = {
+    ".txt": Format.TEXT,
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), Format.JSONL),
+    **dict.fromkeys((".csv", ".tsv"), Format.CSV),
+}
 
 
 class Line(NamedTuple):
-    number: int  # as an editor shows it
+    number: int  # a line's as an editor shows it, a row's as a spreadsheet does, or an item's in its array
     place: int  # how many prompts come before it, which blank lines do not change
-    text: str
+    content: Any  # its text, its cells, or its value
 
 
-@dataclass(frozen=True)
-class Entry:
-    """What a line says. One that cannot be run has a `problem`, and keeps what `fields` could be read."""
-
-    fields: dict[str, Any]
-    kind: str = ""
-    prompt: Any = None
-    problem: str | None = None
+@contextmanager
+def rereadable(path: Path) -> Iterator[Path]:
+    """The prompts are read more than once, so those from a pipe are saved first."""
+    if path != STANDARD and (path.is_file() or path.is_dir() or not path.exists()):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="pagedllm-") as folder:
+        saved = Path(folder, "input")
+        with nullcontext(sys.stdin.buffer) if path == STANDARD else path.open("rb") as pipe, saved.open("wb") as file:
+            shutil.copyfileobj(pipe, file)
+        yield saved
 
 
 class PromptFile:
-    def __init__(self, path: Path, format: Format | None, encoding: str) -> None:
-        """Refuses a file that is wrong as a whole."""
+    def __init__(
+        self,
+        path: Path,
+        format: Format | None,
+        encoding: str,
+        column: str | None = None,
+        delimiter: str | None = None,
+        named: Path | None = None,
+    ) -> None:
+        """Refuses a file that is wrong as a whole. `named` is what the user called it, if `path` is a copy."""
+        named = named or path
+        self.name = "Standard input" if named == STANDARD else str(named)
         if not path.is_file():
-            raise InvalidRequestError(
-                f"{path} is not a regular file. Save the prompts in one, as they are read more than once."
-                if path.exists()
-                else f"There is no file {path}."
-            )
-        if (chosen := format or _FORMATS.get(path.suffix.lower())) is None:
-            raise InvalidRequestError(
-                f"{path} is named neither .txt nor .jsonl. If it has a prompt on each line, "
-                "give --format text or --format jsonl."
-            )
-        self.path, self._format, self._encoding = path, chosen, encoding
+            raise InvalidRequestError(f"{path} is a folder." if path.exists() else f"There is no file {path}.")
+        self.path, self._encoding, self._column = path, encoding, column
+        self._format = format or self._format_by_name(named, is_table=bool(column or delimiter))
+        if column is not None and self._format is Format.TEXT:
+            raise InvalidRequestError(f"--column is for CSV and JSON, but {self.name} is text. Give its --format.")
+        if delimiter is not None and (self._format is not Format.CSV or len(delimiter) != 1):
+            raise InvalidRequestError("--delimiter must be one character, and is only for CSV.")
+        self._table: Table | None = None
+        self._array: list[Any] | None = None
         try:
-            opening = [line.text for line in islice(self.lines(), 2)]
-            self._check_opening(opening, by_name=format is None)
-            self.count = self.last_number = 0
-            for line in self.lines():
-                self.count, self.last_number = line.place + 1, line.number
+            self._refuse_nuls()
+            opening = [text.strip() for _, text in islice(self._not_blank(), 2)]
+            if opening and self._format is Format.CSV:
+                self._table = Table(self.name, self._texts, column or "prompt", delimiter)
+            elif opening:
+                self._read_opening(opening, by_name=format is None)
         except (LookupError, UnicodeError) as error:
-            raise InvalidRequestError(f"{path} cannot be read with --encoding {encoding}: {error}") from None
+            raise InvalidRequestError(f"{self.name} cannot be read with --encoding {encoding}: {error}") from None
+        self.count = self.last_number = 0
+        for line in self.lines():
+            self.count, self.last_number = line.place + 1, line.number
+        if not self.count:
+            raise InvalidRequestError(f"{self.name} holds no prompts.")
 
     def lines(self) -> Iterator[Line]:
-        """Those that are not blank. Unlike `splitlines`, a file does not end a line at U+2028 or a form feed."""
-        # Bytes that cannot be decoded are kept, so that they fail only their own line.
-        with self.path.open(encoding=self._encoding, errors="surrogateescape") as file:
-            place = 0
-            for number, text in enumerate(file, 1):
-                text = text.removesuffix("\n").lstrip("\ufeff")  # files that were joined have marks in the middle
-                if text.strip():
-                    yield Line(number, place, text)
-                    place += 1
+        """Those that are not blank."""
+        numbered: Iterable[tuple[int, Any]] = self._not_blank()
+        if self._table is not None:
+            numbered = self._table.rows()
+        elif self._array is not None:
+            numbered = enumerate(self._array, 1)
+        return (Line(number, place, content) for place, (number, content) in enumerate(numbered))
 
     def entry(self, line: Line) -> Entry:
+        if self._array is not None:
+            return from_json(line.content, self._column)
         try:
-            line.text.encode()
+            (line.content if self._table is None else "".join(line.content)).encode()
         except UnicodeEncodeError:
             return Entry({}, problem=f"It is not valid {self._encoding}. Give the file's --encoding, such as cp1252.")
+        if self._table is not None:
+            return self._table.entry(line.content)
         if self._format is Format.TEXT:
-            return Entry({}, "prompt", line.text)
+            return Entry({}, "prompt", line.content)
         try:
-            return _entry(json.loads(line.text, strict=False))
+            return from_json(json.loads(line.content, strict=False), self._column)
         except json.JSONDecodeError as error:
             return Entry({}, problem=f"It is not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}.")
         except (ValueError, RecursionError) as error:
             return Entry({}, problem=f"Its JSON cannot be read: {error}.")
 
-    def _check_opening(self, opening: list[str], by_name: bool) -> None:
-        if not opening:
-            raise InvalidRequestError(f"{self.path} holds no prompts.")
-        if any("\0" in text for text in opening):
+    def _format_by_name(self, path: Path, is_table: bool) -> Format:
+        if not path.suffix:
+            return Format.CSV if is_table else Format.TEXT
+        if (format := _FORMATS.get(path.suffix.lower())) is None:
             raise InvalidRequestError(
-                f"{self.path} is not {self._encoding} text. Give its --encoding, such as utf-16, or save it as UTF-8."
+                f"{path} is not named .txt, .jsonl, .json or .csv. If it is one of those, give --format text, "
+                "jsonl, json or csv. Save a spreadsheet as CSV first."
             )
-        first = opening[0].strip()
+        return format
+
+    def _texts(self, errors: str = "surrogateescape") -> Iterator[str]:
+        """Unlike `splitlines`, a file does not end a line at U+2028 or a form feed.
+
+        Bytes that cannot be decoded are kept, so that they fail only their own line.
+        """
+        with self.path.open(encoding=self._encoding, errors=errors) as file:
+            for text in file:
+                yield text.lstrip("\ufeff")  # files that were joined have marks in the middle
+
+    def _not_blank(self) -> Iterator[tuple[int, str]]:
+        return ((number, text.removesuffix("\n")) for number, text in enumerate(self._texts(), 1) if text.strip())
+
+    def _refuse_nuls(self) -> None:
+        for number, text in enumerate(self._texts(), 1):
+            if "\0" in text and number <= 2:  # the first line of UTF-16 may have none before its end
+                raise InvalidRequestError(
+                    f"{self.name} has NUL characters from line {number} on, so it is not {self._encoding} text. Some "
+                    "or all of it may be UTF-16, as PowerShell's > and >> write. Save it as UTF-8, or if all of it "
+                    "is, give --encoding utf-16."
+                )
+            if "\0" in text:
+                raise InvalidRequestError(
+                    f"{self.name} has NUL characters on line {number}, which is not {self._encoding} text. "
+                    "PowerShell's >> does that: it appends UTF-16. Remove those lines, and add them again with "
+                    "Add-Content -Encoding utf8."
+                )
+
+    def _read_opening(self, opening: list[str], by_name: bool) -> None:
+        first = opening[0]
         value = _parsed(first)
         if self._format is Format.TEXT:
-            if by_name and (first in ("[", "{") or (first[0] in "[{" and _holds_prompts(value))):
+            if by_name and (first in ("[", "{") or (first[0] in "[{" and _is_prompts(value, len(opening) == 1))):
                 raise InvalidRequestError(
-                    f"{self.path} is named as text, but begins as JSON. Give --format jsonl or --format text."
+                    f"{self.name} would be read as text, but begins as JSON. Give --format jsonl or --format text."
                 )
         elif first[0] == "[" and (value is None or len(opening) == 1):
-            raise InvalidRequestError(
-                f"{self.path} is a JSON array, but each prompt must be a line of its own. Convert it with jq -c '.[]'."
-            )
+            try:
+                self._array = json.loads("".join(self._texts("strict")), strict=False)
+            except (json.JSONDecodeError, RecursionError) as error:
+                raise InvalidRequestError(f"{self.name} begins as a JSON array, but is not one: {error}.") from None
         elif first == "{":
             raise InvalidRequestError(
-                f"{self.path} spreads an object over several lines, but each must have one. Convert it with jq -c ."
+                f"{self.name} spreads an object over several lines. Give each one a line, as jq -c . does, or put "
+                "them in an array."
             )
 
 
@@ -117,34 +180,7 @@ def _parsed(text: str) -> Any:
         return None
 
 
-def _holds_prompts(value: Any) -> bool:
+def _is_prompts(value: Any, alone: bool) -> bool:
     items = value if isinstance(value, list) else [value]
-    return any(isinstance(item, dict) and item.keys() & _KINDS for item in items)
-
-
-def _entry(value: Any) -> Entry:
-    value = {"prompt": value} if isinstance(value, str) else value
-    if not isinstance(value, dict):
-        return Entry({}, problem="It must be a JSON string or object.")
-    fields = {name: item for name, item in value.items() if name not in _KINDS}
-    # A table's export gives every row every column, as null where it has none.
-    kinds = [kind for kind in _KINDS if value.get(kind) is not None]
-    if len(kinds) != 1:
-        found = " and ".join(kinds) or "none"
-        return Entry(fields, problem=f'It needs one of "prompt", "messages" and "prompt_token_ids", but has {found}.')
-    kind, prompt = kinds[0], value[kinds[0]]
-    if kind == "prompt" and prompt and isinstance(prompt, list) and isinstance(prompt[0], dict):  # as in TRL's data
-        kind = "messages"
-    if not (isinstance(prompt, _KINDS[kind]) and prompt):
-        expected = "a string" if kind == "prompt" else "a list"
-        return Entry(fields, problem=f'Its "{kind}" must be {expected} that is not empty.')
-    if kind == "messages":
-        prompt = [_without_nulls(message) for message in prompt]
-    return Entry(fields, kind, prompt)
-
-
-def _without_nulls(message: Any) -> Any:
-    """Templates ask whether a field is there, and would print a null."""
-    if not isinstance(message, dict):
-        return message
-    return {name: item for name, item in message.items() if item is not None or name == "content"}
+    texts = alone and bool(items) and all(isinstance(item, str) for item in items)
+    return texts or any(isinstance(item, dict) and item.keys() & {*KINDS, "custom_id"} for item in items)

@@ -84,7 +84,7 @@ class ResultFile:
             if record.settings != settings:
                 raise self._refusal("holds answers from another model or other settings")
             if record.number > self._prompts.last_number:
-                raise self._refusal(f"answers line {record.number}, which {self._prompts.path} does not have")
+                raise self._refusal(f"answers line {record.number}, which {self._prompts.name} does not have")
             if record.number in done:
                 raise self._refusal(f"answers line {record.number} twice")
             done.add(record.number)
@@ -93,7 +93,7 @@ class ResultFile:
             if line.number in done:
                 balance ^= int(source(line), 16)
         if balance:
-            raise self._refusal(f"answers other prompts than are on those lines of {self._prompts.path} now")
+            raise self._refusal(f"answers other prompts than are on those lines of {self._prompts.name} now")
         return done
 
     def for_appending(self) -> BinaryIO:
