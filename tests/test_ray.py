@@ -29,8 +29,22 @@ def test_the_example_keeps_its_engine_full_and_loses_no_row_when_a_replica_dies(
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
         command = [*isolation(), sys.executable, JOB, tmp_path]
-        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
+        inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+        done = subprocess.run(command, env=inherited | settings, capture_output=True, text=True, timeout=600)
     assert "all rows are there once" in done.stdout, done.stderr[-4000:]
+
+
+@pytest.mark.parametrize(("replicas", "threads"), [(1, 16), (2, 16), (3, 8), (8, 4), (99, 1)])
+def test_a_replica_shares_its_node_with_those_that_are_spread_there(replicas, threads):
+    stage = pytest.importorskip("pagedllm.ray")
+    cluster = {
+        "head": ({}, True),
+        "small": ({"CPU": 4.0}, True),
+        "big": ({"CPU": 16.0}, True),
+        "lost": ({"CPU": 8.0}, False),
+    }
+    nodes = [{"NodeID": name, "Resources": has, "Alive": alive} for name, (has, alive) in cluster.items()]
+    assert stage._share_of_cores(nodes, "big", replicas) == threads
 
 
 @pytest.fixture

@@ -16,6 +16,5 @@ answers = pagedllm.ray.generate(
     SamplingParams(temperature=0, max_tokens=64),
     column="prompt",
     replicas=1,  # one for each GPU of the cluster
-    resources={"num_cpus": 0.5},
 )
 answers.write_parquet(target)

@@ -1,5 +1,6 @@
 """A batch-inference stage for Ray Data. It needs the extra `[ray]`."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 import ray
+import torch
 from ray.data import ActorPoolStrategy, Dataset
 
 from pagedllm.checks import require, require_integer
@@ -22,6 +24,8 @@ __all__ = ["generate"]
 
 # A replica works on this many blocks at once, so that one's stragglers share their steps with the next.
 _BLOCKS_AT_ONCE = 4
+# Ray must keep CPUs for the stages that read and write, so a replica reserves less than it uses.
+_RESERVED_CPUS = 0.5
 _LOADING = ("tokenizer", "dtype", "trust_remote_code", "model_kwargs", *IMAGE_OPTIONS)
 _RESULT = pa.schema(
     [
@@ -60,7 +64,8 @@ def generate(
         enable_thinking: Whether the model reasons before it answers, where its template has the choice.
         trust_control_tokens: Whether a control token that is spelled in a row counts as one.
         replicas: How many copies of the model to run, each with an engine.
-        resources: Ray's options for a replica. By default it takes a GPU for each rank, if the cluster has any.
+        resources: Ray's options for a replica. By default it takes a GPU for each rank, if the cluster has any,
+            and otherwise runs on its share of its node's cores.
         **arguments: Those of `LLM`.
     """
     require(isinstance(model, str | os.PathLike), "model", "a hub id or a folder", type(model).__name__)
@@ -72,7 +77,10 @@ def generate(
     options = Options().updated({name: value for name, value in arguments.items() if name not in _LOADING})
     if not ray.is_initialized():
         ray.init()
-    needs = {"num_gpus": options.ranks} if ray.cluster_resources().get("GPU") else {}
+    needs = {"num_gpus": options.ranks} if ray.cluster_resources().get("GPU") else {"num_cpus": _RESERVED_CPUS}
+    needs |= resources or {}
+    # Ray gives a replica a thread for each whole CPU that it reserves, unless the environment names a number.
+    chosen = needs.get("num_gpus") or needs.get("num_cpus", 0) >= 1 or "OMP_NUM_THREADS" in os.environ
     chat = {"enable_thinking": enable_thinking, "trust_control_tokens": trust_control_tokens}
     # A reader's blocks can hold a million short rows, which would all go to one replica and be lost with it.
     return dataset.repartition(target_num_rows_per_block=options.max_num_seqs).map_batches(
@@ -86,8 +94,8 @@ def generate(
             enable_true_multi_threading=True,
         ),
         fn_constructor_args=(os.fspath(model), arguments, replace(sampling_params), column, apply_chat_template),
-        fn_constructor_kwargs=chat,
-        **{**needs, **(resources or {})},
+        fn_constructor_kwargs={"sharers": None if chosen else replicas, **chat},
+        **needs,
     )
 
 
@@ -95,8 +103,17 @@ class _Replica:
     """A block's result depends on nothing but the block, so Ray can give a dead replica's blocks to another."""
 
     def __init__(
-        self, model: str, arguments: dict[str, Any], params: SamplingParams, column: str, as_turn: bool, **chat: Any
+        self,
+        model: str,
+        arguments: dict[str, Any],
+        params: SamplingParams,
+        column: str,
+        as_turn: bool,
+        sharers: int | None = None,
+        **chat: Any,
     ) -> None:
+        if sharers is not None:
+            torch.set_num_threads(_share_of_cores(ray.nodes(), ray.get_runtime_context().get_node_id(), sharers))
         self._llm = LLM(model, **arguments)
         self._params, self._column, self._as_turn, self._chat = params, column, as_turn, chat
 
@@ -123,6 +140,13 @@ class _Replica:
 
     def _answers(self, prompts: list[Chat | Text]) -> list[Any]:
         return self._llm.generate(prompts, self._params, use_tqdm=False, return_exceptions=True)
+
+
+def _share_of_cores(nodes: list[dict[str, Any]], here: str, replicas: int) -> int:
+    """Ray Data spreads replicas evenly over the nodes."""
+    cores = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]}
+    neighbours = math.ceil(replicas / max(1, sum(count > 0 for count in cores.values())))
+    return max(1, int(cores[here] // neighbours))
 
 
 def _given(value: Any) -> Any:

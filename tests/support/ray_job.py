@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import ray
+import torch
 
 import pagedllm.ray
 import tiny
@@ -38,6 +39,7 @@ class Mortal(pagedllm.ray._Replica):
         if 300 in block["id"].to_pylist() and not (folder / "died").exists():
             (folder / "died").touch()
             os.kill(os.getpid(), signal.SIGKILL)
+        result = result.append_column("threads", pa.array([torch.get_num_threads()] * len(block)))
         return result.append_column("peak", pa.array([self.most] * len(block)))
 
 
@@ -59,4 +61,5 @@ assert [row["generated_text"] for row in rows] == [
 assert [row["id"] for row in rows if row["error"]] == [7, 31]
 assert "max_model_len" in rows[31]["error"]
 assert max(row["peak"] for row in rows) > 1
+assert {row["threads"] for row in rows} == {2}
 print("all rows are there once")
