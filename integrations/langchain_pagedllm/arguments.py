@@ -3,14 +3,17 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from pagedllm import InvalidRequestError, UnsupportedError
-from pagedllm.adapter import DECODING_NAMES, OPTION_NAMES
+from pagedllm.adapter import DECODING_NAMES, OPTION_NAMES, PIPELINE_NAMES, TEXT_NAMES, hide_token
 
 # Arguments that have one meaning here, and the values that ask for it.
 _FIXED = {"task": ("text-generation",), "backend": ("default", "pipeline")}
-_FIELD_ALIASES = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens", "stop_sequences": "stop"}
+_FIELD_ALIASES = {
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "stop_sequences": "stop",
+    "request_timeout": "timeout",
+}
 
 
 def to_fields(owner: str, fields: Collection[str], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,10 +32,11 @@ def to_fields(owner: str, fields: Collection[str], given: Mapping[str, Any]) -> 
         _put(options, name, value, f"vllm_kwargs[{name!r}]")
     for alias, name in (("trust_remote_code", "trust_remote_code"), ("dtype", "dtype"), ("torch_dtype", "dtype")):
         _put(values, name, loading.pop(alias, None), f"model_kwargs[{alias!r}]")
-    # from_pretrained would take max_length in silence, and the engine never reads it.
-    for name in loading.keys() & {*DECODING_NAMES, "max_length"}:
+    for name in loading.keys() & DECODING_NAMES:
         _put(decoding, name, loading.pop(name), f"model_kwargs[{name!r}]")
     _put(values, "cache_salt", decoding.pop("cache_salt", None), "pipeline_kwargs['cache_salt']")
+    for name in ("token", "revision"):
+        _put(loading, name, values.pop(name, None), name)
     _put(loading, "cache_dir", values.pop("download_dir", None), "download_dir")
     _put(loading, "device_map", values.pop("device_map", None), "device_map")
     _put(loading, "device_map", _device_map(values.pop("device", None)), "device")
@@ -41,25 +45,36 @@ def to_fields(owner: str, fields: Collection[str], given: Mapping[str, Any]) -> 
         if name not in OPTION_NAMES | DECODING_NAMES:
             raise InvalidRequestError(f"{owner} has no argument {name}. Its arguments are listed in docs/langchain.md.")
         _put(options if name in OPTION_NAMES else decoding, name, values.pop(name), name)
-    return values | {"model_kwargs": loading, "pipeline_kwargs": decoding, "engine_kwargs": options}
+    return values | {"model_kwargs": hide_token(loading), "pipeline_kwargs": decoding, "engine_kwargs": options}
 
 
 def to_decoding(given: Mapping[str, Any]) -> dict[str, Any]:
     """One layer of decoding settings, with the spellings that only LangChain has put in the core's words."""
     layer = {name: value for name, value in given.items() if value is not None}
     _put(layer, "stop", layer.pop("stop_sequences", None), "stop_sequences")
-    if not layer.pop("skip_prompt", True):
-        raise UnsupportedError("skip_prompt=False is not supported: the reply never holds the prompt. Leave it out.")
     if "prompt_logprobs" in layer:
         raise UnsupportedError("LangChain's results have no place for prompt_logprobs. Use pagedllm.LLM.")
     return layer
 
 
-def for_core(layers: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """`layers` with their two settings for logprobs as one, since each may come from a different layer."""
-    plain = [dict(layer) for layer in layers]
-    logprobs = alternatives = None
+def for_pipeline(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What a transformers pipeline would be called with. `layers` are pairs, as `over` makes them."""
+    arguments: dict[str, Any] = {}
+    for place, layer in enumerate(layers):
+        arguments |= {name: layer[name] for name in layer.keys() & (TEXT_NAMES if place % 2 else PIPELINE_NAMES)}
+        if layer.get("skip_prompt"):
+            arguments["return_full_text"] = False
+    return arguments
+
+
+def for_core(layers: Sequence[Mapping[str, Any]], has_pipeline: bool) -> list[dict[str, Any]]:
+    """`layers` without what a pipeline sees to, and with the two settings for logprobs as one."""
+    left_out = TEXT_NAMES - {"skip_special_tokens"} if has_pipeline else ()
+    plain = [{name: value for name, value in layer.items() if name not in left_out} for layer in layers]
+    logprobs = alternatives = None  # each may come from a different layer
     for layer in plain:
+        if not (layer.pop("skip_prompt", True) or has_pipeline):
+            raise UnsupportedError("skip_prompt=False needs pipeline= or from_model_id. Use one, or leave it out.")
         logprobs = layer.pop("logprobs", logprobs)
         if "top_logprobs" in layer and logprobs is not True:
             raise InvalidRequestError("top_logprobs needs logprobs=True beside it.")
@@ -82,6 +97,4 @@ def _put(values: dict[str, Any], name: str, value: Any, spelled: str) -> None:
 
 
 def _device_map(device: Any) -> Any:
-    if device in (-1, "cpu"):
-        return "cpu" if torch.cuda.is_available() else None  # a device_map needs accelerate
-    return f"cuda:{device}" if isinstance(device, int) else device
+    return "cpu" if device == -1 else f"cuda:{device}" if isinstance(device, int) else device

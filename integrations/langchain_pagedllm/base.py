@@ -14,13 +14,15 @@ from pydantic import Field, SecretStr
 
 from langchain_pagedllm import arguments, together
 from langchain_pagedllm.cache import KeyedCache
-from pagedllm import InvalidRequestError, LoRARequest, SamplingParams, UnsupportedError
-from pagedllm.adapter import LazyModel, check_decoding, hide_salt
+from pagedllm import InvalidRequestError, LoRARequest, SamplingParams, Stats, UnsupportedError
+from pagedllm.adapter import LazyModel, Patience, PipelineCall, Request, check_decoding, hide_salt
 
 Output = TypeVar("Output", AIMessage, str)
+Layers = list[dict[str, Any]]
 Configs = RunnableConfig | list[RunnableConfig] | None
 
-_OF_THE_RUN = {"tags", "metadata", "run_name", "run_id"}  # `generate` takes these beside the settings
+# `generate` takes these beside the settings.
+_OF_THE_RUN = {"tags", "metadata", "run_name", "run_id", "timeout", "max_retries"}
 _CHAT_FIELDS = ("enable_thinking", "trust_control_tokens")
 _DECODING_FIELDS = (
     *("max_tokens", "temperature", "do_sample", "top_p", "top_k", "min_p", "seed", "stop", "n"),
@@ -36,8 +38,8 @@ class PagedModel(BaseLanguageModel[Output]):
     tokenizer: Any = Field(default=None, repr=False)
     dtype: Any = "auto"
     trust_remote_code: bool = False
-    model_kwargs: dict[str, Any] = Field(default_factory=dict, repr=False)  # it may hold a hub token
-    """More arguments for `from_pretrained`."""
+    model_kwargs: dict[str, Any] = Field(default_factory=dict, repr=False)
+    """More arguments for `from_pretrained`. `token` and `revision` may also be given by name."""
     engine_kwargs: dict[str, Any] = Field(default_factory=dict)
     """The engine's options, which may also be given by name."""
 
@@ -68,6 +70,15 @@ class PagedModel(BaseLanguageModel[Output]):
     trust_control_tokens: bool | None = None
     """Whether a control token that is spelled in a message counts as one. By default it stays plain text."""
 
+    timeout: float | None = None
+    """Seconds after which a request is cancelled. In a stream, it is the longest wait for a token."""
+    max_retries: int | None = None
+    """How often a request is tried again after a timeout or an `EngineError`. By default, never."""
+    show_progress: bool | None = None
+    """Whether a batch that takes over a second shows a progress bar."""
+
+    as_pipeline: bool = Field(default=False, repr=False)
+    """Not for callers: `from_model_id` sets it."""
     held_model: Any = Field(default=None, exclude=True, repr=False)
     """Not for callers. It is a field because `configurable_fields` builds a new object from them for each call."""
 
@@ -78,16 +89,17 @@ class PagedModel(BaseLanguageModel[Output]):
         super().__init__(
             **arguments.to_fields(type(self).__name__, type(self).model_fields, {"model": model, **kwargs})
         )
-        for layer in arguments.for_core(self._layers()):
-            check_decoding(layer)
         name = self.model_name  # which checks the loading arguments
+        for layer in arguments.for_core(self._layers(), self._model().is_pipeline):
+            check_decoding(layer)
+        self._patience({})
         if model_id is not None and str(model_id) != name:
             raise InvalidRequestError(f"model_id is {model_id!r}, but the model that is given is {name!r}.")
 
     @classmethod
     def from_model_id(cls, model_id: str, task: str | None = None, backend: str | None = None, **kwargs: Any) -> Self:
-        """The constructor, as the Hugging Face classes spell it."""
-        return cls(model_id, task=task, backend=backend, **kwargs)
+        """As the Hugging Face classes' method does, it decodes with the defaults of a transformers pipeline."""
+        return cls(model_id, task=task, backend=backend, as_pipeline=True, **kwargs)
 
     @property
     def model_name(self) -> str:
@@ -97,6 +109,14 @@ class PagedModel(BaseLanguageModel[Output]):
     def context_window(self) -> int:
         """The most tokens that a prompt and its answer may have together. It loads the model."""
         return self._model().context_window
+
+    def stats(self) -> Stats:
+        """The state and counters of the model's engine. All are zero until a named model has loaded."""
+        return self._model().stats()
+
+    def close(self) -> None:
+        """Fail this object's calls in progress and free its memory. A later call loads the model again."""
+        self._model().close()
 
     def get_token_ids(self, text: str) -> list[int]:
         return (self.custom_get_token_ids or self._model().encode)(text)
@@ -117,6 +137,7 @@ class PagedModel(BaseLanguageModel[Output]):
             "trust_remote_code": self.trust_remote_code,
             "model_kwargs": dict(self.model_kwargs),
             "options": dict(self.engine_kwargs),
+            "pipeline_kwargs": arguments.for_pipeline([self.pipeline_kwargs]) if self.as_pipeline else None,
         }
 
     def _model(self) -> LazyModel:
@@ -125,8 +146,8 @@ class PagedModel(BaseLanguageModel[Output]):
             self.held_model = (loading, LazyModel(**loading))
         return self.held_model[1]
 
-    def _layers(self, **call: Any) -> list[dict[str, Any]]:
-        """The decoding settings, weakest first."""
+    def _layers(self, **call: Any) -> Layers:
+        """The decoding settings, weakest first, in pairs: a `pipeline_kwargs`, and those given by name beside it."""
         own: dict[str, Any] = {name: getattr(self, name) for name in _DECODING_FIELDS}
         nested: Mapping[str, Any] = call.pop("pipeline_kwargs", None) or {}
         return [*arguments.over(self.pipeline_kwargs, own), *arguments.over(nested, call)]
@@ -143,8 +164,26 @@ class PagedModel(BaseLanguageModel[Output]):
             raise InvalidRequestError(f"lora_request must be a LoRARequest, but is a {type(lora).__name__}.")
         return lora or self.lora_request
 
-    def _params(self, **call: Any) -> SamplingParams:
-        return self._model().params(*arguments.for_core(self._layers(**call)))
+    def _setting(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def _patience(self, call: dict[str, Any]) -> Patience:
+        """The call's `timeout` and `max_retries`, which are taken out of `call`, or else this object's."""
+        given = {name: call.pop(name, None) for name in ("timeout", "max_retries")}
+        return Patience(**{name: self._setting(name) if value is None else value for name, value in given.items()})
+
+    def _pipeline_call(self, layers: Layers) -> PipelineCall | None:
+        return self._model().pipeline_call(arguments.for_pipeline(layers)) if self._model().is_pipeline else None
+
+    def _params(self, layers: Layers, call: PipelineCall | None) -> SamplingParams:
+        settings = arguments.for_core(layers, call is not None)
+        # Among a pipeline's arguments, a temperature does not turn sampling on.
+        if call is not None and not any(layer.keys() & {"temperature", "do_sample"} for layer in layers[1::2]):
+            settings.append({"do_sample": call.settings["do_sample"]})
+        return self._model().params(*settings, call=call)
+
+    def _runner(self) -> together.Runner:
+        return together.Runner(self._model(), bool(self._setting("show_progress")))
 
     def _traced(self, model_type: Any, **call: Any) -> LangSmithParams:
         traced: Any = {"ls_provider": "pagedllm", "ls_model_type": model_type}
@@ -189,7 +228,7 @@ class PagedModel(BaseLanguageModel[Output]):
             return Runnable.batch(self, inputs, configs, return_exceptions=return_exceptions, **call)
         invoke = self._keyed(call).invoke
         calls = [partial(invoke, *each, **call) for each in zip(inputs, configs, strict=True)]
-        return together.run(self._model(), calls, return_exceptions)
+        return together.run(self._runner(), calls, return_exceptions)
 
     async def _abatch(
         self, inputs: list[Any], config: Configs, return_exceptions: bool, call: dict[str, Any]
@@ -199,10 +238,10 @@ class PagedModel(BaseLanguageModel[Output]):
             return await Runnable.abatch(self, inputs, configs, return_exceptions=return_exceptions, **call)
         ainvoke = (await self._akeyed(call)).ainvoke
         calls = [partial(ainvoke, *each, **call) for each in zip(inputs, configs, strict=True)]
-        return await together.arun(self._model(), calls, return_exceptions)
+        return await together.arun(self._runner(), calls, return_exceptions)
 
 
-def for_stream(request: together.Request) -> together.Request:
+def for_stream(request: Request) -> Request:
     if request.params.n != 1:
         raise UnsupportedError(f"A stream holds one answer, but n is {request.params.n}. Use generate.")
     return request

@@ -3,23 +3,24 @@
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
-from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput, ModelProfile
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, LLMResult
 from langchain_core.runnables import Runnable, RunnableBranch, RunnableConfig
 from langchain_core.runnables.config import run_in_executor
 from pydantic import Field
 
-from langchain_pagedllm import replies, results, structured, together
-from langchain_pagedllm.base import Configs, PagedModel, for_stream
+from langchain_pagedllm import counting, parsing, replies, results, structured, together
+from langchain_pagedllm.base import Configs, Layers, PagedModel, for_stream
 from langchain_pagedllm.cache import KeyedCache
+from langchain_pagedllm.closing import until_abandoned
+from langchain_pagedllm.errors import as_langchains
 from langchain_pagedllm.messages import has_images, to_dicts, with_instruction, with_pinned_images
-from langchain_pagedllm.together import Request
 from pagedllm import InvalidRequestError, LoRARequest, RequestOutput, StructuredOutputsParams, UnsupportedError
-from pagedllm.adapter import Chat, LazyModel, describe_schema, hide_salt, usage
+from pagedllm.adapter import Chat, LazyModel, Request, astream, describe_schema, hide_salt, stream, usage
 
 _TOOLS_FIRST = "First call any tools that you need. What follows is for your final answer only. "
 _LOADING_DEFAULTS: dict[str, Any] = {
@@ -39,6 +40,21 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     streaming: bool | None = None
     stream_usage: bool = True
+
+    def __init__(self, model: Any = None, **kwargs: Any) -> None:
+        super().__init__(model, **kwargs)
+        if self.profile is None:
+            del self.__dict__["profile"]  # it needs the model, so it is made when it is read
+
+    if not TYPE_CHECKING:  # or any misspelled attribute would pass
+
+        def __getattr__(self, name: str) -> Any:
+            return self._profile() if name == "profile" else super().__getattr__(name)
+
+    def stream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Iterator[AIMessageChunk]:
+        return until_abandoned(super().stream(input, config, **kwargs))
 
     def batch(
         self,
@@ -68,7 +84,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         )
         if len(messages) < 2 or self.rate_limiter:
             return generate(messages, **kwargs)
-        return self._joined(together.run(self._model(), _one_each(generate, messages, **kwargs), False))
+        return self._joined(together.run(self._runner(), _one_each(generate, messages, **kwargs), False))
 
     async def agenerate(
         self, messages: list[list[BaseMessage]], stop: list[str] | None = None, callbacks: Any = None, **kwargs: Any
@@ -77,7 +93,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         agenerate = partial(BaseChatModel.agenerate, keyed, stop=stop, callbacks=callbacks)
         if len(messages) < 2 or self.rate_limiter:
             return await agenerate(messages, **kwargs)
-        return self._joined(await together.arun(self._model(), _one_each(agenerate, messages, **kwargs), False))
+        return self._joined(await together.arun(self._runner(), _one_each(agenerate, messages, **kwargs), False))
 
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: Any = None, strict: bool | None = None, **kwargs: Any
@@ -130,12 +146,34 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         else:
             response_format = {"type": "json_schema", "json_schema": {"schema": structured.json_schema(schema)}}
             model = self.bind(response_format=response_format, **kwargs)
-        parser = structured.parser(schema, method == "function_calling", include_raw)
+        parser = parsing.Parser(schema, method == "function_calling", include_raw)
         return model | (_unless_it_calls(parser) if tools else parser)
 
     def get_num_tokens_from_messages(self, messages: list[BaseMessage], tools: Sequence[Any] | None = None) -> int:
-        """The length of the prompt that `messages` and `tools` make, with the template's own tokens."""
-        return self._model().length(self._request(messages, tools=tools).prompt) if messages else 0
+        """The length of the prompt that `messages` and `tools` make, with the template's own tokens.
+
+        System messages alone count as what they add to a prompt, which is what `trim_messages` needs.
+        """
+        return counting.count(self._model(), self._request(messages, tools=tools).prompt) if messages else 0
+
+    def _profile(self) -> ModelProfile:
+        model = self._model()
+        return {
+            "name": model.name,
+            "max_input_tokens": model.context_window - 1,
+            "max_output_tokens": model.context_window - 1,
+            "text_inputs": True,
+            "image_inputs": model.reads_images,
+            "audio_inputs": False,
+            "video_inputs": False,
+            "pdf_inputs": False,
+            "text_outputs": True,
+            "reasoning_output": model.reasons,
+            "tool_calling": model.has_chat_template,
+            "tool_choice": model.has_chat_template,
+            "structured_output": True,
+            "temperature": True,
+        }
 
     @property
     def _llm_type(self) -> str:
@@ -169,7 +207,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
             return self.llm._model()
         return super()._model()
 
-    def _layers(self, **call: Any) -> list[dict[str, Any]]:
+    def _layers(self, **call: Any) -> Layers:
         return [*(self.llm._layers() if isinstance(self.llm, PagedModel) else []), *super()._layers(**call)]
 
     def _chat_fields(self, call: dict[str, Any]) -> dict[str, Any]:
@@ -177,6 +215,10 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
 
     def _lora(self, call: dict[str, Any]) -> LoRARequest | None:
         return super()._lora(call) or (self.llm._lora({}) if isinstance(self.llm, PagedModel) else None)
+
+    def _setting(self, name: str) -> Any:
+        own = super()._setting(name)
+        return self.llm._setting(name) if own is None and isinstance(self.llm, PagedModel) else own
 
     def _is_paced(self, config: RunnableConfig) -> bool:
         return self.rate_limiter is not None or super()._is_paced(config)
@@ -199,7 +241,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         **kwargs: Any,
     ) -> ChatResult:
         request = self._request(messages, stop=stop, **kwargs)
-        return self._result(request, *together.answer(self._model(), [request]))
+        return self._result(request, *together.answer(self._runner(), [request]))
 
     async def _agenerate(
         self,
@@ -210,7 +252,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
     ) -> ChatResult:
         await self._model().allm()
         request = self._request(messages, stop=stop, **kwargs)
-        return self._result(request, *await together.aanswer(self._model(), [request]))
+        return self._result(request, *await together.aanswer(self._runner(), [request]))
 
     def _stream(
         self,
@@ -222,7 +264,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         """`BaseChatModel` tells the callbacks of each chunk."""
         request, totals = for_stream(self._request(messages, stop=stop, **kwargs)), results.StreamTotals()
         with_usage = kwargs.get("stream_usage", self.stream_usage)
-        with closing(self._model().llm().stream(request.prompt, request.params, lora_request=request.lora)) as deltas:
+        with as_langchains(), closing(stream(self._model().llm(), request)) as deltas:
             for delta in deltas:
                 yield from self._chunks(request, delta, totals, with_usage)
 
@@ -236,10 +278,11 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         llm = await self._model().allm()
         request, totals = for_stream(self._request(messages, stop=stop, **kwargs)), results.StreamTotals()
         with_usage = kwargs.get("stream_usage", self.stream_usage)
-        async with aclosing(llm.astream(request.prompt, request.params, lora_request=request.lora)) as deltas:
-            async for delta in deltas:
-                for chunk in self._chunks(request, delta, totals, with_usage):
-                    yield chunk
+        with as_langchains():
+            async with aclosing(astream(llm, request)) as deltas:
+                async for delta in deltas:
+                    for chunk in self._chunks(request, delta, totals, with_usage):
+                        yield chunk
 
     def _request(
         self,
@@ -273,8 +316,9 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
             parallel_tool_calls=choice == "auto" if parallel_tool_calls is None else parallel_tool_calls,
             **self._chat_fields(call),
         )
-        lora = self._lora(call)
-        return Request(chat, self._params(**call), lora)
+        lora, patience = self._lora(call), self._patience(call)
+        layers = self._layers(**call)
+        return Request(chat, self._params(layers, self._pipeline_call(layers)), lora, patience)
 
     def _result(self, request: Request, output: RequestOutput) -> ChatResult:
         name, counts = self.model_name, usage(output)

@@ -1,28 +1,41 @@
 """The `PagedLLM` class."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.language_models import BaseLLM, LangSmithParams, LanguageModelInput
 from langchain_core.outputs import Generation, GenerationChunk, LLMResult
 from langchain_core.prompt_values import ChatPromptValue, PromptValue, StringPromptValue
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import run_in_executor
 
 from langchain_pagedllm import results, together
 from langchain_pagedllm.base import Configs, PagedModel, for_stream
+from langchain_pagedllm.closing import until_abandoned
+from langchain_pagedllm.errors import as_langchains
 from langchain_pagedllm.messages import Turns, has_images, to_dicts
-from langchain_pagedllm.together import Request
+from langchain_pagedllm.migration import Migration, Words
 from pagedllm import CompletionOutput, InvalidRequestError, RequestOutput
-from pagedllm.adapter import Chat, Text, hide_salt, usage
+from pagedllm.adapter import Chat, Request, Text, astream, hide_salt, stream, usage
+
+
+class _Call(NamedTuple):
+    prompts: list[str]
+    requests: list[Request]
+    migration: Migration | None
 
 
 class PagedLLM(PagedModel[str], BaseLLM):
     """Text in, text out: in place of `HuggingFacePipeline` or `VLLM`, with their arguments."""
 
-    apply_chat_template: bool = True
-    """Whether text becomes a user's turn, and a chat prompt keeps its roles, where the model has a template."""
+    apply_chat_template: bool | None = None
+    """Whether text becomes a user's turn, and a chat prompt keeps its roles, where the model has a template.
+
+    By default it does. But with `pipeline=` or `from_model_id`, the default is to send and return what
+    `HuggingFacePipeline` would.
+    """
 
     def batch(
         self,
@@ -49,7 +62,7 @@ class PagedLLM(PagedModel[str], BaseLLM):
         return await super().abatch(inputs, config, **kwargs)
 
     def stream(self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[str]:
-        return super().stream(input, config, **hide_salt(kwargs))
+        return until_abandoned(super().stream(input, config, **hide_salt(kwargs)))
 
     def astream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -99,8 +112,8 @@ class PagedLLM(PagedModel[str], BaseLLM):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> LLMResult:
-        requests = self._requests(prompts, stop=stop, **kwargs)
-        return self._result(requests, together.answer(self._model(), requests))
+        call = self._call(prompts, stop=stop, **kwargs)
+        return self._result(call, together.answer(self._runner(), call.requests))
 
     async def _agenerate(
         self,
@@ -109,9 +122,8 @@ class PagedLLM(PagedModel[str], BaseLLM):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> LLMResult:
-        await self._model().allm()
-        requests = self._requests(prompts, stop=stop, **kwargs)
-        return self._result(requests, await together.aanswer(self._model(), requests))
+        call = await self._acall(prompts, stop=stop, **kwargs)
+        return self._result(call, await together.aanswer(self._runner(), call.requests))
 
     def _stream(
         self,
@@ -120,10 +132,11 @@ class PagedLLM(PagedModel[str], BaseLLM):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> Iterator[GenerationChunk]:
-        request, totals = for_stream(*self._requests([prompt], stop=stop, **kwargs)), results.StreamTotals()
-        with closing(self._model().llm().stream(request.prompt, request.params, lora_request=request.lora)) as deltas:
+        call = self._call([prompt], stop=stop, **kwargs)
+        to_chunk = self._chunker(call)
+        with as_langchains(), closing(stream(self._model().llm(), for_stream(*call.requests))) as deltas:
             for delta in deltas:
-                if chunk := self._chunk(request, delta, totals):
+                if chunk := to_chunk(delta):
                     if run_manager:
                         run_manager.on_llm_new_token(chunk.text, chunk=chunk)
                     yield chunk
@@ -135,45 +148,71 @@ class PagedLLM(PagedModel[str], BaseLLM):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> AsyncIterator[GenerationChunk]:
-        llm = await self._model().allm()
-        request, totals = for_stream(*self._requests([prompt], stop=stop, **kwargs)), results.StreamTotals()
-        async with aclosing(llm.astream(request.prompt, request.params, lora_request=request.lora)) as deltas:
-            async for delta in deltas:
-                if chunk := self._chunk(request, delta, totals):
-                    if run_manager:
-                        await run_manager.on_llm_new_token(chunk.text, chunk=chunk)
-                    yield chunk
+        call = await self._acall([prompt], stop=stop, **kwargs)
+        to_chunk = self._chunker(call)
+        with as_langchains():
+            async with aclosing(astream(await self._model().allm(), for_stream(*call.requests))) as deltas:
+                async for delta in deltas:
+                    if chunk := to_chunk(delta):
+                        if run_manager:
+                            await run_manager.on_llm_new_token(chunk.text, chunk=chunk)
+                        yield chunk
 
-    def _requests(self, prompts: list[str], apply_chat_template: bool | None = None, **call: Any) -> list[Request]:
-        fields, lora = self._chat_fields(call), self._lora(call)
-        params = self._params(**call)
+    def _call(self, prompts: list[str], apply_chat_template: bool | None = None, **call: Any) -> _Call:
+        fields, lora, patience = self._chat_fields(call), self._lora(call), self._patience(call)
+        layers = self._layers(**call)
+        pipeline = self._pipeline_call(layers)
+        params, migration = self._params(layers, pipeline), None
         wanted = self.apply_chat_template if apply_chat_template is None else apply_chat_template
-        templated = wanted and self._model().has_chat_template
-        return [
-            Request(self._templated(text, fields) if templated else Text(text, False), params, lora) for text in prompts
-        ]
+        sent: list[Any]
+        if wanted is None and pipeline is not None:
+            given = {name: value for layer in layers for name, value in layer.items()}
+            tokenizer = self._model().llm().get_tokenizer()
+            migration = Migration(pipeline, tokenizer, not given.get("skip_prompt", True), bool(given.get("stop")))
+            # A pipeline's end tokens are in stop_token_ids. `LLM` would add the tokenizer's, which stock does not.
+            params.ignore_eos |= not given.keys() & {"stop_token_ids", "structured_outputs"}
+            sent = [{"prompt_token_ids": pipeline.tokens(str(text))} for text in prompts]
+        elif wanted is not False and self._model().has_chat_template:
+            sent = [self._templated(text, fields) for text in prompts]
+        else:
+            sent = [Text(text, False) for text in prompts]
+        return _Call(prompts, [Request(prompt, params, lora, patience) for prompt in sent], migration)
+
+    async def _acall(self, prompts: list[str], **call: Any) -> _Call:
+        await self._model().allm()
+        if self._model().is_pipeline:  # which tokenises the prompts
+            return await run_in_executor(None, self._call, prompts, **call)
+        return self._call(prompts, **call)
 
     def _templated(self, text: str, fields: dict[str, Any]) -> Chat | Text:
         return Chat(text.messages, **fields) if isinstance(text, Turns) else Text(text, chat=fields)
 
-    def _result(self, requests: list[Request], outputs: list[RequestOutput]) -> LLMResult:
+    def _result(self, call: _Call, outputs: list[RequestOutput]) -> LLMResult:
         generations: list[Any] = [
-            [self._generation(request, answer) for answer in output.outputs]
-            for request, output in zip(requests, outputs, strict=True)
+            [self._generation(call, index, output, answer) for answer in output.outputs]
+            for index, output in enumerate(outputs)
         ]
         llm_output = {"model_name": self.model_name, "token_usage": results.total_usage(map(usage, outputs))}
         return LLMResult(generations=generations, llm_output=llm_output)
 
-    def _generation(self, request: Request, answer: CompletionOutput) -> Generation:
+    def _generation(self, call: _Call, index: int, output: RequestOutput, answer: CompletionOutput) -> Generation:
+        info = self._info(call.requests[index], answer)
+        if call.migration is not None:
+            return Generation(text=call.migration.whole(str(call.prompts[index]), output, answer), generation_info=info)
         results.warn_if_only_reasoning(answer)
-        return Generation(text=answer.content, generation_info=self._info(request, answer))
+        return Generation(text=answer.content, generation_info=info)
 
-    def _chunk(self, request: Request, delta: RequestOutput, totals: results.StreamTotals) -> GenerationChunk | None:
-        (answer,) = delta.outputs
-        info = self._info(request, answer)
-        if counts := totals.add(delta):
-            info["token_usage"] = counts
-        return GenerationChunk(text=answer.content, generation_info=info or None) if answer.content or info else None
+    def _chunker(self, call: _Call) -> Callable[[RequestOutput], GenerationChunk | None]:
+        totals, words = results.StreamTotals(), call.migration and Words(call.migration)
+
+        def to_chunk(delta: RequestOutput) -> GenerationChunk | None:
+            (answer,) = delta.outputs
+            text, info = words.add(delta) if words else answer.content, self._info(call.requests[0], answer)
+            if counts := totals.add(delta):
+                info["token_usage"] = counts
+            return GenerationChunk(text=text, generation_info=info or None) if text or info else None
+
+        return to_chunk
 
     def _info(self, request: Request, answer: CompletionOutput) -> dict[str, Any]:
         info = results.generation_info(answer, self.model_name, request.params.logprobs)

@@ -1,13 +1,9 @@
-"""LangChain's ways to name a schema or a tool, and the parsing of an answer that follows one."""
+"""LangChain's ways to name a schema or a tool."""
 
 import inspect
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from langchain_core.exceptions import OutputParserException
-from langchain_core.messages import AIMessage
-from langchain_core.runnables import Runnable, RunnableLambda
 from langchain_core.tools import BaseTool, StructuredTool, Tool, create_schema_from_function
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_core.utils.pydantic import is_basemodel_subclass
@@ -18,12 +14,12 @@ from pagedllm.adapter import check_schema, class_schema, is_record
 
 def json_schema(schema: Any) -> dict[str, Any]:
     """LangChain's conversion cuts recursive models short, and drops the `None` of a TypedDict's fields."""
-    if _is_pydantic(schema) and not hasattr(schema, "model_json_schema"):
+    if is_pydantic(schema) and not hasattr(schema, "model_json_schema"):
         try:
             return schema.schema()
         except RecursionError as error:
             raise InvalidRequestError(f"The schema of {schema.__name__} is nested too deeply for Pydantic.") from error
-    if _is_pydantic(schema) or is_record(schema):
+    if is_pydantic(schema) or is_record(schema):
         return class_schema(schema)
     if isinstance(schema, Mapping) and not schema.keys() & {"function", "parameters", "input_schema", "inputSchema"}:
         return dict(schema.get("schema", schema))
@@ -57,7 +53,7 @@ def tool_schema(tool: Any) -> dict[str, Any]:
         source = tool.tool_call_schema
         own = dict(source) if isinstance(source, Mapping) else json_schema(source)
         return _function(tool.name, tool.description, own)
-    if _is_pydantic(tool) or is_record(tool):
+    if is_pydantic(tool) or is_record(tool):
         own = json_schema(tool)
         return _function(own.get("title", tool.__name__), "", own)
     return convert_to_openai_tool(tool)
@@ -92,36 +88,5 @@ def to_tool_choice(choice: Any, tools: Sequence[Mapping[str, Any]]) -> Any:
     return {"type": "function", "function": {"name": choice}}
 
 
-def parser(schema: Any, from_call: bool, include_raw: bool) -> Runnable[AIMessage, Any]:
-    """LangChain's JSON parsers complete an answer that was cut short, and its `include_raw` splits a batch."""
-
-    def parse(message: AIMessage) -> Any:
-        if not include_raw:
-            return _parse(message, schema, from_call)
-        try:
-            return {"raw": message, "parsed": _parse(message, schema, from_call), "parsing_error": None}
-        except OutputParserException as error:
-            return {"raw": message, "parsed": None, "parsing_error": error}
-
-    async def aparse(message: AIMessage) -> Any:
-        return parse(message)
-
-    return RunnableLambda(parse, aparse, name="parse_structured_output")
-
-
-def _parse(message: AIMessage, schema: Any, from_call: bool) -> Any:
-    text = json.dumps(message.tool_calls[0]["args"]) if from_call and message.tool_calls else str(message.text)
-    try:
-        if not _is_pydantic(schema):
-            return json.loads(text)
-        return schema.model_validate_json(text) if hasattr(schema, "model_validate_json") else schema.parse_raw(text)
-    except ValueError as error:
-        if message.response_metadata.get("finish_reason") == "length":
-            problem = "The answer reached max_tokens before its JSON was complete. Raise max_tokens."
-        else:
-            problem = f"The answer does not fit the schema: {error}"
-        raise OutputParserException(problem, llm_output=text) from error
-
-
-def _is_pydantic(schema: Any) -> bool:
+def is_pydantic(schema: Any) -> bool:
     return isinstance(schema, type) and is_basemodel_subclass(schema)

@@ -13,16 +13,24 @@ from typing import Any, NamedTuple
 
 from langchain_core.runnables.config import ContextThreadPoolExecutor
 
-from pagedllm import LoRARequest, RequestOutput, SamplingParams
-from pagedllm.adapter import LazyModel
+from langchain_pagedllm.errors import as_langchains
+from pagedllm import RequestOutput
+from pagedllm.adapter import LazyModel, Request, agenerate, generate
 
 _MAX_THREADS = 1024  # a synchronous call waits on a thread, so a larger batch goes in several parts
 
 
-class Request(NamedTuple):
-    prompt: Any
-    params: SamplingParams
-    lora: LoRARequest | None
+class Runner(NamedTuple):
+    """A model, and whether its batches show their progress."""
+
+    model: LazyModel
+    progress: bool
+
+    def generate(self, requests: Sequence[Request], return_exceptions: bool = False) -> list[Any]:
+        return generate(self.model.llm(), requests, self.progress, return_exceptions)
+
+    async def agenerate(self, requests: Sequence[Request], return_exceptions: bool = False) -> list[Any]:
+        return await agenerate(await self.model.allm(), requests, self.progress, return_exceptions)
 
 
 @dataclass
@@ -41,26 +49,28 @@ class _Seat:
 _seat: ContextVar[_Seat | None] = ContextVar("pagedllm_seat", default=None)
 
 
-def answer(model: LazyModel, requests: Sequence[Request]) -> list[RequestOutput]:
+def answer(runner: Runner, requests: Sequence[Request]) -> list[RequestOutput]:
     """Run `requests`, with the rest of the batch if this call is part of one."""
-    if seat := _take_seat(model, requests, Future):
-        return [_checked(seat.answer.result())]
-    return model.llm().generate(**_columns(requests), use_tqdm=False)
+    with as_langchains():
+        if seat := _take_seat(runner.model, requests, Future):
+            return [_checked(seat.answer.result())]
+        return runner.generate(requests)
 
 
-async def aanswer(model: LazyModel, requests: Sequence[Request]) -> list[RequestOutput]:
-    if seat := _take_seat(model, requests, asyncio.Future):
-        return [_checked(await seat.answer)]
-    return await (await model.allm()).agenerate(**_columns(requests), use_tqdm=False)
+async def aanswer(runner: Runner, requests: Sequence[Request]) -> list[RequestOutput]:
+    with as_langchains():
+        if seat := _take_seat(runner.model, requests, asyncio.Future):
+            return [_checked(await seat.answer)]
+        return await runner.agenerate(requests)
 
 
-def run(model: LazyModel, calls: Sequence[Callable[[], Any]], return_exceptions: bool) -> list[Any]:
+def run(runner: Runner, calls: Sequence[Callable[[], Any]], return_exceptions: bool) -> list[Any]:
     """The results of `calls`, each of which may call `answer` once."""
     parts = (calls[start : start + _MAX_THREADS] for start in range(0, len(calls), _MAX_THREADS))
-    return [result for part in parts for result in _run(model, part, return_exceptions)]
+    return [result for part in parts for result in _run(runner, part, return_exceptions)]
 
 
-def _run(model: LazyModel, calls: Sequence[Callable[[], Any]], return_exceptions: bool) -> list[Any]:
+def _run(runner: Runner, calls: Sequence[Callable[[], Any]], return_exceptions: bool) -> list[Any]:
     def sit(seat: _Seat, call: Callable[[], Any]) -> Any:
         _seat.set(seat)
         try:
@@ -68,21 +78,21 @@ def _run(model: LazyModel, calls: Sequence[Callable[[], Any]], return_exceptions
         finally:
             seat.leave()
 
-    seats = [_Seat(model, Future(), Future()) for _ in calls]
+    seats = [_Seat(runner.model, Future(), Future()) for _ in calls]
     with ContextThreadPoolExecutor(len(calls)) as threads:
         try:
             futures = [threads.submit(sit, seat, call) for seat, call in zip(seats, calls, strict=True)]
             if waiting := [seat for seat in seats if seat.request.result()]:
-                columns = _columns([seat.request.result() for seat in waiting])
-                _deliver(waiting, model.llm().generate(**columns, use_tqdm=False, return_exceptions=return_exceptions))
+                _deliver(waiting, runner.generate([seat.request.result() for seat in waiting], return_exceptions))
         except BaseException as error:
             _deliver(seats, [error] * len(seats))
             if not (return_exceptions and isinstance(error, Exception)):
-                raise
+                with as_langchains():
+                    raise
     return [(return_exceptions and future.exception()) or future.result() for future in futures]
 
 
-async def arun(model: LazyModel, calls: Sequence[Callable[[], Awaitable[Any]]], return_exceptions: bool) -> list[Any]:
+async def arun(runner: Runner, calls: Sequence[Callable[[], Awaitable[Any]]], return_exceptions: bool) -> list[Any]:
     async def sit(seat: _Seat, call: Callable[[], Awaitable[Any]]) -> Any:
         _seat.set(seat)
         try:
@@ -90,13 +100,11 @@ async def arun(model: LazyModel, calls: Sequence[Callable[[], Awaitable[Any]]], 
         finally:
             seat.leave()
 
-    seats = [_Seat(model, asyncio.Future(), asyncio.Future()) for _ in calls]
+    seats = [_Seat(runner.model, asyncio.Future(), asyncio.Future()) for _ in calls]
     tasks = [asyncio.create_task(sit(seat, call)) for seat, call in zip(seats, calls, strict=True)]
     try:
         if waiting := [seat for seat in seats if await seat.request]:
-            columns = _columns([seat.request.result() for seat in waiting])
-            llm = await model.allm()
-            _deliver(waiting, await llm.agenerate(**columns, use_tqdm=False, return_exceptions=return_exceptions))
+            _deliver(waiting, await runner.agenerate([seat.request.result() for seat in waiting], return_exceptions))
     except Exception as error:
         _deliver(seats, [error] * len(seats))
     except BaseException:
@@ -129,11 +137,3 @@ def _checked(result: Any) -> Any:
     if isinstance(result, BaseException):
         raise result
     return result
-
-
-def _columns(requests: Sequence[Request]) -> dict[str, Any]:
-    return {
-        "prompts": [request.prompt for request in requests],
-        "sampling_params": [request.params for request in requests],
-        "lora_request": [request.lora for request in requests],
-    }

@@ -63,11 +63,11 @@ def test_later_settings_win_only_where_they_are_given():
 
 def test_what_the_sampler_cannot_do_is_refused_by_name():
     model = tiny.model()
-    model.generation_config.num_beams = 4
+    model.generation_config.guidance_scale = 4
     lazy = LazyModel(model, tiny.tokenizer())
-    with pytest.raises(UnsupportedError, match="num_beams=4"):
+    with pytest.raises(UnsupportedError, match="guidance_scale=4"):
         lazy.params()
-    assert lazy.params({"num_beams": 1}).temperature == 0
+    assert lazy.params({"guidance_scale": 1}).temperature == 0
     with pytest.raises(InvalidRequestError, match="no decoding setting temprature"):
         check_decoding({"temprature": 1})
     with pytest.raises(InvalidRequestError, match="max_tokens is 1 but max_new_tokens is 2"):
@@ -89,8 +89,8 @@ def test_a_pipeline_keeps_its_settings():
         == (greedy("Hello", return_tensors=True)[0]["generated_token_ids"])
     )
     assert LazyModel(pipeline(do_sample=True, temperature=0.3)).params().temperature == 0.3
-    with pytest.raises(UnsupportedError, match="max_length"):
-        LazyModel(pipeline(max_length=50))
+    with pytest.raises(UnsupportedError, match="prefix"):
+        LazyModel(pipeline(prefix="Once "))
 
 
 def test_the_identity_follows_weights_adapters_and_defaults():

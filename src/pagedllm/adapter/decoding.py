@@ -3,27 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pagedllm.adapter.salt import reveal_salt
-from pagedllm.errors import UnsupportedError
-from pagedllm.models import private_names
+from pagedllm.adapter.beams import beam_params
+from pagedllm.adapter.secrets import reveal_salt
+from pagedllm.checks import require_integer
 from pagedllm.sampling_params import SamplingParams
-from pagedllm.text.settings import DECODING_NAMES, from_config, in_our_words, to_params
+from pagedllm.text import settings
+from pagedllm.text.settings import from_config, to_params
 
-__all__ = ["DECODING_NAMES", "check_decoding", "from_config", "from_pipeline", "sampling_params"]
+__all__ = ["DECODING_NAMES", "check_decoding", "from_config", "in_our_words", "sampling_params"]
+
+DECODING_NAMES = settings.DECODING_NAMES | {"max_length"}
 
 
-def check_decoding(settings: Mapping[str, Any]) -> None:
+def check_decoding(layer: Mapping[str, Any]) -> None:
     """Refuse by name what `sampling_params` would, without a model."""
-    sampling_params({"max_tokens": 2**31}, settings)
+    sampling_params({"max_tokens": 2**31}, layer)
 
 
-def from_pipeline(pipeline: Any) -> dict[str, Any]:
-    """The settings that a transformers pipeline would decode with, in our words."""
-    config, arguments = private_names.pipeline_settings(pipeline)
-    if config.max_new_tokens is None and config.max_length != pipeline.model.generation_config.max_length:
-        raise UnsupportedError("PagedLLM cannot decode with the pipeline's max_length. Give it max_new_tokens.")
-    settings = from_config(config) | in_our_words({name: arguments[name] for name in arguments.keys() - {"tokenizer"}})
-    return settings | in_our_words({"eos_token_id": config.eos_token_id, "do_sample": bool(config.do_sample)})
+def in_our_words(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a caller's settings that have a value."""
+    rest = dict(layer)
+    require_integer("max_length", length := rest.pop("max_length", None), 1, optional=True)
+    return settings.in_our_words(rest) | ({} if length is None else {"max_length": length})
 
 
 def sampling_params(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> SamplingParams:
@@ -31,4 +32,7 @@ def sampling_params(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> 
     merged = dict(defaults)
     for layer in layers:
         merged |= in_our_words(layer)
-    return to_params(merged | {"cache_salt": reveal_salt(merged.get("cache_salt"))})
+    merged["cache_salt"] = reveal_salt(merged.get("cache_salt"))
+    require_integer("num_beams", beams := merged.get("num_beams", 1), 1)
+    params = to_params(merged | {"num_beams": 1})
+    return params if beams == 1 else beam_params(params, merged)

@@ -12,6 +12,8 @@ from weakref import WeakValueDictionary
 import torch
 
 from pagedllm.adapter import decoding
+from pagedllm.adapter.pipelines import PipelineCall, new_pipeline
+from pagedllm.adapter.secrets import hide_token, reveal_token
 from pagedllm.checks import require
 from pagedllm.engine.lifecycle import registry
 from pagedllm.engine.off_loop import off_loop
@@ -21,8 +23,9 @@ from pagedllm.lora_request import LoRARequest
 from pagedllm.models import loading
 from pagedllm.models.processors import find_preprocessors
 from pagedllm.options import Options
-from pagedllm.outputs import RequestOutput
+from pagedllm.outputs import RequestOutput, Stats
 from pagedllm.sampling_params import SamplingParams
+from pagedllm.text.forms.form import form_of
 from pagedllm.text.images.pictures import Pinned, pin
 from pagedllm.text.images.settings import IMAGE_OPTIONS, ImageSettings
 from pagedllm.text.prompts import Chat, Text, encode_prompt, write
@@ -40,7 +43,9 @@ class LazyModel:
 
     Args:
         model: A hub id, a folder, a loaded model, an `LLM` or a text-generation pipeline.
-        options: Those of `LLM`. The other arguments are `LLM`'s too.
+        options: Those of `LLM`.
+        pipeline_kwargs: If given, the model decodes as a pipeline that is made with them would. The other arguments
+            are `LLM`'s.
     """
 
     def __init__(
@@ -51,6 +56,7 @@ class LazyModel:
         trust_remote_code: bool = False,
         model_kwargs: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
+        pipeline_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self._options = dict(options or {})
         self._for_images = (
@@ -58,13 +64,18 @@ class LazyModel:
         )
         self._is_split = Options().updated({n: x for n, x in self._options.items() if n not in IMAGE_OPTIONS}).ranks > 1
         self._dtype = loading.parse_dtype(dtype)
-        self._model_kwargs = dict(model_kwargs or {})
+        self._model_kwargs = hide_token(model_kwargs or {})
         self._trust_remote_code = trust_remote_code
         self._lock = threading.Lock()
         self._llm: LLM | None = None
-        self._pipeline_settings: dict[str, Any] = {}
+        self._owns_llm = not isinstance(model, LLM)
+        self._pipeline: Any = None
+        self._pipeline_kwargs = pipeline_kwargs
         self._window = 0
 
+        if not isinstance(model, str | os.PathLike | None):
+            for name in sorted(self._model_kwargs.keys() & {"revision", "token"}):
+                raise InvalidRequestError(f"{name} is for loading, but the model is already loaded. Leave it out.")
         if isinstance(model, LLM):
             extras = {"tokenizer": tokenizer is not None, "dtype": dtype != "auto", "model_kwargs": model_kwargs}
             for name in (*(name for name, given in extras.items() if given), *self._options):
@@ -74,7 +85,8 @@ class LazyModel:
                 raise InvalidRequestError("The LLM has no tokenizer. Pass tokenizer= to it.")
         elif hasattr(model, "task") and not isinstance(model, torch.nn.Module):
             require(model.task == "text-generation", "The pipeline's task", '"text-generation"', model.task)
-            self._pipeline_settings = decoding.from_pipeline(model)
+            self._pipeline, self._pipeline_kwargs = model, None
+            decoding.sampling_params(PipelineCall(model, {}).settings)
             model, tokenizer = model.model, model.tokenizer if tokenizer is None else tokenizer
         elif model is None:
             model = DEFAULT_MODEL
@@ -95,22 +107,21 @@ class LazyModel:
         if not isinstance(self._model, str):
             raise TypeError("A PagedLLM on a loaded model cannot be pickled. Give it a hub id or a folder.")
         arguments = (self._tokenizer, self._dtype, self._trust_remote_code, self._model_kwargs, self._options)
-        return LazyModel, (self._model, *arguments)
+        return LazyModel, (self._model, *arguments, self._pipeline_kwargs)
 
     def llm(self) -> LLM:
         if self._llm is not None:  # without the lock, which a fork could leave held
             return self._llm
         with self._lock:
+            arguments = reveal_token(self._model_kwargs)
             if self._llm is None and self._is_split:
-                named = (self._model, self._tokenizer, self._dtype, self._trust_remote_code, self._model_kwargs)
+                named = (self._model, self._tokenizer, self._dtype, self._trust_remote_code, arguments)
                 # A tokenizer's repr leaves out its chat template. The LLM holds it, so its id stays its own.
                 which = self._tokenizer if isinstance(self._tokenizer, str | os.PathLike) else id(self._tokenizer)
                 self._llm = self._shared(lambda: LLM(*named, **self._options), which, sorted(self._options.items()))
             elif self._llm is None:
                 model = self._load() if isinstance(self._model, str) else self._model
-                found = find_preprocessors(
-                    self._tokenizer, loading.unwrap(model), self._trust_remote_code, self._model_kwargs
-                )
+                found = find_preprocessors(self._tokenizer, loading.unwrap(model), self._trust_remote_code, arguments)
                 if found.tokenizer is None:
                     raise InvalidRequestError("The model names no tokenizer. Pass tokenizer= beside it.")
                 self._llm = LLM(model, found, **self._options)
@@ -123,11 +134,43 @@ class LazyModel:
     async def aidentity(self, lora: LoRARequest | None = None) -> str:
         return await off_loop(lambda: self.identity(lora))
 
-    def params(self, *settings: Mapping[str, Any]) -> SamplingParams:
-        """The model's `generation_config`, then each of `settings` over it, where it gives a value."""
-        config = loaded_model(self.llm()).generation_config
-        length = {"max_tokens": min(_ANSWER_TOKENS, self.context_window // 2)}
-        return decoding.sampling_params(length | decoding.from_config(config) | self._pipeline_settings, *settings)
+    def stats(self) -> Stats:
+        """It loads nothing."""
+        if (llm := self._llm) is not None:
+            return llm.stats()
+        held = None if isinstance(self._model, str) else registry.find(loading.unwrap(self._model))
+        return Stats() if held is None else held.stats()
+
+    def close(self) -> None:
+        """Fail the calls in progress and free the memory. A later call starts afresh. A caller's `LLM` stays open."""
+        if not self._owns_llm:
+            return
+        with self._lock:
+            llm, self._llm, self._window = self._llm, None, 0
+            if self._pipeline_kwargs is not None:
+                self._pipeline = None
+        if llm is not None and not self._is_split:  # other adapters may share that one, and it ends with the last
+            llm.close()
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self._pipeline is not None or self._pipeline_kwargs is not None
+
+    def pipeline_call(self, arguments: Mapping[str, Any]) -> PipelineCall:
+        llm, pipeline = self.llm(), self._pipeline
+        if pipeline is None:
+            pipeline = new_pipeline(loaded_model(llm), llm.get_tokenizer(), self._pipeline_kwargs or {})
+            self._pipeline = pipeline
+        return PipelineCall(pipeline, arguments, llm.get_tokenizer())
+
+    def params(self, *settings: Mapping[str, Any], call: PipelineCall | None = None) -> SamplingParams:
+        """The model's `generation_config`, a pipeline's settings, then each of `settings` where it has a value."""
+        defaults = decoding.from_config(loaded_model(self.llm()).generation_config)
+        piped = (call or self.pipeline_call({})).settings if self.is_pipeline else {}
+        # As on stock, any count of new tokens wins over max_length. So ours must not stand in its way.
+        if all(layer.get("max_length") is None for layer in (piped, *settings)):
+            defaults.setdefault("max_tokens", min(_ANSWER_TOKENS, self.context_window // 2))
+        return decoding.sampling_params(defaults | piped, *settings)
 
     @property
     def context_window(self) -> int:
@@ -137,6 +180,15 @@ class LazyModel:
     @property
     def has_chat_template(self) -> bool:
         return self.llm().get_tokenizer().chat_template is not None
+
+    @property
+    def reads_images(self) -> bool:
+        return self._for_images and new_vision(self.llm()).processor is not None
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the chat template knows reasoning."""
+        return bool(form_of(self.llm().get_tokenizer()).turn.opens)
 
     def encode(self, text: str) -> list[int]:
         """The tokens of `text` alone, for counting."""
@@ -164,7 +216,7 @@ class LazyModel:
             (_place(model.name_or_path), registry.attachment(model).version) if in_workers else None,
             sorted(decoding.from_config(model.generation_config).items()),
             model.generation_config.eos_token_id,
-            sorted(self._pipeline_settings.items()),
+            self.is_pipeline and self.pipeline_call({}).describe(),
             (tokenizer.name_or_path, len(tokenizer), tokenizer.eos_token_id, tokenizer.chat_template),
             self.context_window,
             new_vision(llm).describe(),
@@ -174,7 +226,7 @@ class LazyModel:
     def _load(self) -> Any:
         model = self._shared(
             lambda: loading.load_model(
-                self._model, self._dtype, self._trust_remote_code, self._model_kwargs, self._for_images
+                self._model, self._dtype, self._trust_remote_code, reveal_token(self._model_kwargs), self._for_images
             ),
             self._for_images,
         )

@@ -82,11 +82,6 @@ def test_a_named_model_pickles(folder):
     assert llm.invoke("Hi") == pickle.loads(pickle.dumps(llm)).invoke("Hi")
 
 
-def test_a_hub_token_is_not_traced():
-    llm = PagedLLM("not/loaded", model_kwargs={"token": "hf_private"})
-    assert "hf_private" not in repr((llm, str(llm), llm.to_json()))
-
-
 @pytest.mark.parametrize("kind", [PagedLLM, ChatPagedLLM])
 @pytest.mark.parametrize(
     ("arguments", "named"),
@@ -100,9 +95,13 @@ def test_a_hub_token_is_not_traced():
         ({"logit_bias": {"one": 2}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_tokens": 3, "max_new_tokens": 4}, "max_new_tokens"),
-        ({"pipeline_kwargs": {"num_beams": 4}}, "num_beams"),
+        ({"pipeline_kwargs": {"num_beams": 0}}, "num_beams"),
+        ({"num_beams": 4, "presence_penalty": 1.0}, "presence_penalty"),
+        ({"timeout": 0}, "timeout"),
+        ({"max_retries": -1}, "max_retries"),
+        ({"pipeline_kwargs": {"truncation": True}}, "truncation"),
         ({"pipeline_kwargs": {"return_full_text": True}}, "return_full_text"),
-        ({"model_kwargs": {"max_length": 64}}, "max_length"),
+        ({"model_kwargs": {"max_length": 0}}, "max_length"),
         ({"vllm_kwargs": {"quantization": "awq"}}, "quantization"),
         ({"device": 0, "device_map": "auto"}, "device"),
         ({"model_id": "another/model"}, "model_id"),

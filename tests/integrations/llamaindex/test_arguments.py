@@ -40,6 +40,7 @@ def loads(monkeypatch):
     [
         {"completion_to_prompt": lambda text: f"Q: {text} A:", "messages_to_prompt": lambda chat: f"[{chat[0]}]"},
         {"query_wrapper_prompt": "Q: {query_str} A:", "messages_to_prompt": lambda chat: f"[{chat[0]}]"},
+        {"messages_to_prompt": lambda chat: f"[{chat[0]}]"},
     ],
 )
 def test_the_arguments_of_huggingfacellm_give_its_answers(folder, own_format):
@@ -124,7 +125,7 @@ def test_adapters_on_one_model_share_its_engine(make, model, tokenizer):
         PagedLLM(pagedllm.LLM(model, tokenizer), max_tokens=8),
         PagedLLM(pipeline=pipeline("text-generation", model, tokenizer=tokenizer), max_tokens=8, do_sample=False),
     ]
-    assert len({each.complete("Hi").text for each in adapters}) == 1
+    assert len({each.complete("Hi", formatted=True).text for each in adapters}) == 1
     assert pagedllm.stats(model).generated_tokens == 24
 
 
@@ -170,3 +171,33 @@ def test_a_template_in_chat_template_kwargs_is_the_one_in_use(make, tokenizer, s
     make(chat_template_kwargs={"chat_template": template}).complete("[Q]Hi[A]")
 
     assert [text.removeprefix("<s>") for text in sent] == ["[Q]Be brief.\n\nHi[A]", "[Q]Hi[A]"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 3, "length_penalty": 0.5}, {"max_length": 9}])
+def test_a_migration_sends_a_string_raw_and_answers_as_huggingfacellm(folder, settings):
+    stock = pytest.importorskip("llama_index.llms.huggingface").HuggingFaceLLM
+    arguments = {"model_name": folder, "tokenizer_name": folder, "max_new_tokens": 8, "generate_kwargs": settings}
+    ours, theirs, shots = PagedLLM(**arguments), stock(**arguments), "a=1 b=2 c="
+    expected = theirs.complete(shots).text.rstrip("\ufffd")
+
+    texts = [ours.complete(shots).text, ours.predict(PromptTemplate(shots)), list(ours.stream_complete(shots))[-1].text]
+
+    assert [text.rstrip("\ufffd") for text in texts] == [expected] * 3
+    assert ours.stats().steps > 0
+    assert PagedLLM(**arguments, template_text=True).complete(shots).text.rstrip("\ufffd") != expected
+    assert not PagedLLM.from_json(ours.to_json()).template_text
+    assert PagedLLM.from_json(PagedLLM(folder).to_json()).template_text
+    assert PagedLLM(model_name=folder).metadata.num_output == stock.model_fields["max_new_tokens"].default
+
+
+def test_max_length_includes_the_prompt(make):
+    assert make(max_new_tokens=None, max_length=40).complete("Hi").raw["usage"]["total_tokens"] == 40
+
+
+def test_metadata_follows_the_fields_that_shape_a_prompt(make, tokenizer):
+    llm = make()
+    window = llm.metadata.context_window
+    llm.chat_template_kwargs["mood"] = "12345"
+    assert llm.metadata.context_window == window - 5
+    tokenizer.chat_template += "123"
+    assert llm.metadata.context_window == window - 8

@@ -4,16 +4,27 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from llama_index.core.constants import DEFAULT_NUM_OUTPUTS
 from llama_index.core.prompts import PromptTemplate
 from transformers import AutoTokenizer
 
 from pagedllm import InvalidRequestError, UnsupportedError
-from pagedllm.adapter import DECODING_NAMES, DEFAULT_MODEL, OPTION_NAMES, LazyModel, check_decoding
+from pagedllm.adapter import (
+    DECODING_NAMES,
+    DEFAULT_MODEL,
+    OPTION_NAMES,
+    LazyModel,
+    Patience,
+    check_decoding,
+    hide_token,
+    reveal_token,
+)
 
 # None of these can change an answer: only token ids reach the model, and nothing is padded or swapped out.
 _WITHOUT_EFFECT = {"tokenizer_outputs_to_remove"}
 _TOKENIZER_WITHOUT_EFFECT = {"max_length", "padding_side"}
 _VLLM_WITHOUT_EFFECT = {"swap_space"}
+_FOR_LOADING = {"device_map": "device_map", "download_dir": "cache_dir", "revision": "revision", "token": "token"}
 
 
 def parse(
@@ -24,9 +35,16 @@ def parse(
     if rest.pop("api_url", ""):
         raise UnsupportedError("PagedLLM runs the model in this process, so it has no use for api_url. Leave it out.")
 
+    # HuggingFaceLLM's spellings mark a migration. `from_dict` gives them too, but always with template_text.
+    is_named_as_before = bool(rest.keys() & {"model_name", "tokenizer_name"})
     fields: dict[str, Any] = {}
+    Patience(rest.get("timeout"), rest.get("max_retries"))
     lazy = _model(model, tokenizer, rest, fields)
     _decoding(rest, fields)
+    if "template_text" not in rest and (is_named_as_before or lazy.is_pipeline):
+        fields["template_text"] = False
+        if not lazy.is_pipeline and fields["max_new_tokens"] is None:
+            fields["max_new_tokens"] = DEFAULT_NUM_OUTPUTS
     # HuggingFaceLLM's default wrapper changes nothing, and must not be taken for the model's prompt format.
     wrapper = rest.pop("query_wrapper_prompt", "{query_str}")
     if getattr(wrapper, "template", wrapper) != "{query_str}":
@@ -65,7 +83,7 @@ def _model(model: Any, tokenizer: Any, rest: dict[str, Any], fields: dict[str, A
     trust = any([rest.pop("trust_remote_code", False), loading.pop("trust_remote_code", False)])
     if rest.get("device_map") == "auto":  # which is where a model goes anyway
         del rest["device_map"]
-    for name, key in (("device_map", "device_map"), ("download_dir", "cache_dir")):
+    for name, key in _FOR_LOADING.items():
         if name in rest:
             if not _is_name(model):
                 raise InvalidRequestError(f"{name} is for loading, but the model is already loaded.")
@@ -84,16 +102,18 @@ def _model(model: Any, tokenizer: Any, rest: dict[str, Any], fields: dict[str, A
         if not _is_name(source):
             raise InvalidRequestError("tokenizer_kwargs is for loading a tokenizer by name. Give tokenizer_name too.")
         # Left unsaid, transformers would ask at the terminal whether the tokenizer's own code may run.
-        tokenizer = AutoTokenizer.from_pretrained(source, **{"trust_remote_code": trust, **settings})
+        places = ("cache_dir", "token", *(("revision",) if source == model else ()))
+        shared = {name: loading[name] for name in places if name in loading} | {"trust_remote_code": trust}
+        tokenizer = AutoTokenizer.from_pretrained(source, **reveal_token(shared | settings))
 
     lazy = LazyModel(model, tokenizer, dtype or "auto", trust, loading, options)
     fields.update(
         model_name=label or lazy.name,
         tokenizer_name=tokenizer_name and os.fspath(tokenizer_name),
-        tokenizer_kwargs=settings,
+        tokenizer_kwargs=hide_token(settings),
         dtype=dtype or "auto",
         trust_remote_code=trust,
-        model_kwargs=loading,
+        model_kwargs=hide_token(loading),
         vllm_kwargs=options,
     )
     return lazy

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import aclosing, closing, contextmanager
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from llama_index.core.base.llms.types import (
     ChatMessage,
@@ -30,13 +30,14 @@ from llama_index.llms.pagedllm.prompts import CHAT_ARGUMENTS, PromptFormat
 from llama_index.llms.pagedllm.responses import Answer
 from llama_index.llms.pagedllm.salt import hiding_salt
 from llama_index.llms.pagedllm.streams import aeach, areported, each, reported
-from pagedllm import InvalidRequestError, LoRARequest, PagedLLMError, SamplingParams, UnsupportedError
-from pagedllm.adapter import Chat, LazyModel, Text
+from pagedllm import InvalidRequestError, LoRARequest, PagedLLMError, SamplingParams, Stats, UnsupportedError
+from pagedllm.adapter import Chat, LazyModel, Patience, Request, Text, agenerate, astream, generate, stream
 
 Model = TypeVar("Model", bound=BaseModel)
 CallSettings = dict[str, Any] | None
 
 _CHAT_FIELDS = ("enable_thinking", "trust_control_tokens")  # which a completion takes too, since it becomes a turn
+_OF_THE_REQUEST = ("lora_request", "timeout", "max_retries")
 
 
 @hiding_salt
@@ -55,11 +56,14 @@ class PagedLLM(FunctionCallingLLM):
     cache_salt: SecretStr | None = Field(None, repr=False, description="Keeps a tenant's cached prefixes its own.")
     lora_request: LoRARequest | None = Field(None, description="The adapter to run with, unless a call names another.")
     apply_chat_template: bool = Field(True, description="Whether prompts go through the tokenizer's chat template.")
+    template_text: bool = Field(True, description="Whether a string becomes a user's turn. If not, it is sent raw.")
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, description="Variables for that template.")
     enable_thinking: bool | None = Field(None, description="Whether the model reasons first, where it can choose.")
     trust_control_tokens: bool = Field(False, description="Whether a control token spelled in a message counts as one.")
     is_chat_model: bool | None = Field(None, description="Whether LlamaIndex sends its prompts as messages.")
     set_global_tokenizer: bool = Field(True, description="Whether to replace LlamaIndex's default tokenizer.")
+    timeout: float | None = Field(None, description="Seconds after which a request is cancelled.")
+    max_retries: int | None = Field(None, description="Further attempts after a timeout or an EngineError.")
 
     # How the model is loaded, kept so that `from_dict` can load it again.
     model_name: str = Field(frozen=True)
@@ -71,6 +75,7 @@ class PagedLLM(FunctionCallingLLM):
     vllm_kwargs: dict[str, Any] = Field(frozen=True)
 
     _model: LazyModel = PrivateAttr()
+    _uncounted: tuple[object, int] = PrivateAttr((None, 0))  # a format's key, and its `uncounted_tokens`
 
     def __init__(self, model: Any = None, tokenizer: Any = None, **kwargs: Any) -> None:
         lazy, fields = arguments.parse(model, tokenizer, kwargs, type(self).model_fields)
@@ -88,6 +93,10 @@ class PagedLLM(FunctionCallingLLM):
         """`from_dict` refuses the mask, where it would go on in silence without a salt that was left out."""
         return str(SecretStr("salt"))
 
+    @field_serializer("model_kwargs", "tokenizer_kwargs")
+    def _without_token(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in given.items() if name != "token"}
+
     @classmethod
     def class_name(cls) -> str:
         return "PagedLLM"
@@ -104,9 +113,14 @@ class PagedLLM(FunctionCallingLLM):
                 "The model's is used.",
                 stacklevel=2,
             )
+        # A query engine reads this three times for each query, and measuring takes milliseconds.
+        key, (measured, uncounted) = form.key, self._uncounted
+        if key is None or key != measured:
+            uncounted = form.uncounted_tokens(self._model.encode)
+            self._uncounted = (key, uncounted)
         return LLMMetadata(
-            context_window=self._window() - form.uncounted_tokens(self._model.encode),
-            num_output=cast(int, self._params({}).max_tokens),
+            context_window=self._window() - uncounted,
+            num_output=self._params({}).max_tokens or self._most_by_default(),
             is_chat_model=form.takes_messages,
             is_function_calling_model=form.templates_chats,
             model_name=self.model_name,
@@ -116,51 +130,59 @@ class PagedLLM(FunctionCallingLLM):
         """What callbacks are told. The inherited one reads `metadata`, and would load the model on the event loop."""
         return {"class_name": self.class_name(), "model_name": self.model_name}
 
+    def stats(self) -> Stats:
+        """The state and counters of the model's engine. All are zero until a named model has loaded."""
+        return self._model.stats()
+
+    def close(self) -> None:
+        """Fail this object's calls in progress and free its memory. A later call loads the model again."""
+        self._model.close()
+
     # Text and chat
 
     @llm_completion_callback()
     def complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
-        request, options, answer = self._text_request(prompt, formatted, kwargs)
-        return answer.completion(self._model.llm().generate([request], **options, use_tqdm=False)[0])
+        request, answer = self._text_request(prompt, formatted, kwargs)
+        return answer.completion(generate(self._model.llm(), [request])[0])
 
     @llm_chat_callback()
     def chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
-        request, options, answer = self._chat_request(messages, kwargs)
-        return answer.chat(self._model.llm().generate([request], **options, use_tqdm=False)[0])
+        request, answer = self._chat_request(messages, kwargs)
+        return answer.chat(generate(self._model.llm(), [request])[0])
 
     @reported(llm_completion_callback())
     def stream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponseGen:
-        request, options, answer = self._text_request(prompt, formatted, kwargs, streams=True)
-        return each(answer.completion, self._model.llm().stream(request, **options))
+        request, answer = self._text_request(prompt, formatted, kwargs, streams=True)
+        return each(answer.completion, stream(self._model.llm(), request))
 
     @reported(llm_chat_callback())
     def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseGen:
-        request, options, answer = self._chat_request(messages, kwargs, streams=True)
-        return each(answer.chat, self._model.llm().stream(request, **options))
+        request, answer = self._chat_request(messages, kwargs, streams=True)
+        return each(answer.chat, stream(self._model.llm(), request))
 
     @llm_completion_callback()
     async def acomplete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
         llm = await self._model.allm()
-        request, options, answer = self._text_request(prompt, formatted, kwargs)
-        return answer.completion((await llm.agenerate([request], **options, use_tqdm=False))[0])
+        request, answer = self._text_request(prompt, formatted, kwargs)
+        return answer.completion((await agenerate(llm, [request]))[0])
 
     @llm_chat_callback()
     async def achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
         llm = await self._model.allm()
-        request, options, answer = self._chat_request(messages, kwargs)
-        return answer.chat((await llm.agenerate([request], **options, use_tqdm=False))[0])
+        request, answer = self._chat_request(messages, kwargs)
+        return answer.chat((await agenerate(llm, [request]))[0])
 
     @areported(llm_completion_callback())
     async def astream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponseAsyncGen:
         llm = await self._model.allm()
-        request, options, answer = self._text_request(prompt, formatted, kwargs, streams=True)
-        return aeach(answer.completion, llm.astream(request, **options))
+        request, answer = self._text_request(prompt, formatted, kwargs, streams=True)
+        return aeach(answer.completion, astream(llm, request))
 
     @areported(llm_chat_callback())
     async def astream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseAsyncGen:
         llm = await self._model.allm()
-        request, options, answer = self._chat_request(messages, kwargs, streams=True)
-        return aeach(answer.chat, llm.astream(request, **options))
+        request, answer = self._chat_request(messages, kwargs, streams=True)
+        return aeach(answer.chat, astream(llm, request))
 
     # Prompt templates, which is how query engines call
 
@@ -267,7 +289,7 @@ class PagedLLM(FunctionCallingLLM):
             raise InvalidRequestError(f"{output_cls.__name__} is the structure, so structured_outputs cannot be given.")
         messages = prompt.format_messages(llm=self, **prompt_args)
         converting.check_blocks(messages)
-        decoding = {name: value for name, value in settings.items() if name not in (*CHAT_ARGUMENTS, "lora_request")}
+        decoding = {name: value for name, value in settings.items() if name not in (*CHAT_ARGUMENTS, *_OF_THE_REQUEST)}
         room = self._model.context_window - (self._params(decoding).max_tokens or 0)
         asked, settings["structured_outputs"] = structured.ask(output_cls, messages, form, room)
         return asked, settings
@@ -320,36 +342,34 @@ class PagedLLM(FunctionCallingLLM):
         layers = (self.generate_kwargs, {"max_tokens": self.max_new_tokens, "cache_salt": self.cache_salt}, settings)
         arguments.check_settings(settings)
         params = self._model.params(*layers)
-        if not any(layer.get(name) for layer in layers for name in ("max_tokens", "max_new_tokens")):
-            # Refining needs room for a chunk, the answer so far and the new answer, and LlamaIndex pads by 500.
-            params.max_tokens = min(params.max_tokens or self._window(), max(1, self._window() // 4))
+        if not any(layer.get(name) for layer in layers for name in ("max_tokens", "max_new_tokens", "max_length")):
+            params.max_tokens = params.max_tokens and min(params.max_tokens, self._most_by_default())
         return params
 
-    def _options(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """The arguments of `LLM.generate` that `settings` and the fields make."""
-        lora = settings.pop("lora_request", None)
-        return {"sampling_params": self._params(settings), "lora_request": self.lora_request if lora is None else lora}
+    def _most_by_default(self) -> int:
+        """Refining needs room for a chunk, the answer so far and the new answer, and LlamaIndex pads by 500."""
+        return max(1, self._window() // 4)
+
+    def _request(self, prompt: Chat | Text, settings: dict[str, Any]) -> Request:
+        given = {name: settings.pop(name, None) for name in _OF_THE_REQUEST}
+        lora, timeout, retries = (getattr(self, name) if value is None else value for name, value in given.items())
+        return Request(prompt, self._params(settings), lora, Patience(timeout, retries))
 
     def _text_request(
         self, prompt: str, formatted: bool, settings: dict[str, Any], streams: bool = False
-    ) -> tuple[Chat | Text, dict[str, Any], Answer]:
+    ) -> tuple[Request, Answer]:
         own = {name: value for name in _CHAT_FIELDS if (value := settings.pop(name, None)) is not None}
-        options, form = self._options(settings), (self.model_copy(update=own) if own else self)._format()
-        return (
-            form.text(prompt, formatted),
-            options,
-            Answer(self.model_name, options["sampling_params"].max_tokens, streams),
-        )
+        form = (self.model_copy(update=own) if own else self)._format()
+        request = self._request(form.text(prompt, formatted), settings)
+        return request, Answer(self.model_name, request.params.max_tokens, streams)
 
     def _chat_request(
         self, messages: Sequence[ChatMessage], settings: dict[str, Any], streams: bool = False
-    ) -> tuple[Chat | Text, dict[str, Any], Answer]:
+    ) -> tuple[Request, Answer]:
         tools = {name: value for name in CHAT_ARGUMENTS if (value := settings.pop(name, None)) is not None}
-        options = self._options(settings)
-        answer = Answer(
-            self.model_name, options["sampling_params"].max_tokens, streams, tools.get("parallel_tool_calls", True)
-        )
-        return self._format().chat(messages, **tools), options, answer
+        request = self._request(self._format().chat(messages, **tools), settings)
+        several_calls = tools.get("parallel_tool_calls", True)
+        return request, Answer(self.model_name, request.params.max_tokens, streams, several_calls)
 
 
 def _as_counted(prompt_args: dict[str, Any]) -> dict[str, Any]:

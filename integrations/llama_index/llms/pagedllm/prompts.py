@@ -46,7 +46,17 @@ class PromptFormat:
         """Whether LlamaIndex's prompts should come as messages rather than as text."""
         if self.is_chat_model is not None:
             return self.is_chat_model
-        return not self._has_own_text_format and (self._has_template or self._has_own_chat_format)
+        has_format = self._has_template or self._has_own_chat_format
+        return has_format and self.llm.template_text and not self._has_own_text_format
+
+    @property
+    def key(self) -> object:
+        """Equal for formats that write the same; `None` where the user's code has a say, since that may change."""
+        llm = self.llm
+        if self._has_own_text_format or self._has_own_chat_format or llm.output_parser is not None:
+            return None
+        template = (self.apply_chat_template, self.tokenizer.chat_template, self.template_arguments)
+        return repr((template, self.takes_messages, llm.system_prompt, llm.enable_thinking, llm.trust_control_tokens))
 
     def text(self, prompt: str, formatted: bool) -> Chat | Text:
         if isinstance(prompt, Written):
@@ -56,7 +66,7 @@ class PromptFormat:
         if self._has_own_text_format:
             wrap = self.llm.completion_to_prompt or default_completion_to_prompt
             return self._in_own_format(lambda texts: wrap(self.llm._extend_prompt(texts[0])), [prompt])
-        if not self._has_template:
+        if not (self._has_template and self.llm.template_text):
             return Text(self.llm._extend_prompt(prompt), as_turn=False)
         # Anybody can write text that looks templated, so that must not be a way around the system prompt.
         if not self.llm.system_prompt and is_templated(self.tokenizer, prompt, self.template_arguments):

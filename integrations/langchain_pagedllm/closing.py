@@ -1,0 +1,32 @@
+"""Stopping the model when a chain's synchronous stream is closed.
+
+LangChain does not pass `close` on. A later step, such as a parser, reads its input to the end for its trace instead,
+and the only sign of that is on the stack. Should that sign go, the model runs on to its end and nothing else changes.
+"""
+
+import inspect
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any, TypeVar
+
+Chunk = TypeVar("Chunk")
+
+
+def until_abandoned(chunks: Any) -> Generator[Chunk]:
+    with closing(chunks):
+        for chunk in chunks:
+            yield chunk
+            if _is_only_for_a_trace():
+                raise GeneratorExit  # and not an ordinary end, or a cut answer would pass for a whole one
+
+
+def _is_only_for_a_trace() -> bool:
+    """Whether the step that asks for a chunk has given up its own unfinished output."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "tee_peer":  # behind that, another branch may still read
+        if frame.f_code.co_name == "_transform_stream_with_config":
+            output = frame.f_locals.get("iterator")
+            if inspect.isgenerator(output) and inspect.getgeneratorstate(output) == inspect.GEN_SUSPENDED:
+                return True
+        frame = frame.f_back
+    return False
