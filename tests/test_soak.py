@@ -2,6 +2,7 @@
 
 import pytest
 
+pytest.importorskip("fastapi")
 pytest.importorskip("langchain_core")
 pytest.importorskip("llama_index.core")
 

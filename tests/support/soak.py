@@ -38,6 +38,7 @@ from pagedllm.errors import PoolGrowthError
 from pagedllm.runner.pool import page_bytes
 from pagedllm.runner.runner import Runner
 from soak_calls import MOST_TOKENS, Calls, questions, takes_pictures
+from soak_clients import ServerFailedError
 
 THREADS = COROUTINES = 32
 _ROUND = 500
@@ -70,7 +71,7 @@ class Soak:
         size = pages * page_bytes(paged, 16, paged.device)
         registry.find(model).configure({"kv_cache_memory_bytes": size, "cpu_offload_kv_bytes": 2 * size})
         self._calls = Calls(model, self._llm)
-        self._names = [name for name in vars(Calls) if not name.startswith("_")]
+        self._names = [name for name in dir(Calls) if not name.startswith("_")]
         if not takes_pictures(model):
             self._names.remove("generate_pictures")
         self._due = deque()  # faults for the next steps
@@ -159,9 +160,14 @@ class Soak:
 
         work = [*[thread] * THREADS, lambda: asyncio.run(coroutines())]
         threads = [threading.Thread(target=target, daemon=True) for target in work]
-        for each in threads:
-            each.start()
-        self._wait(lambda: not any(each.is_alive() for each in threads), "Calls hang.")
+        with self._calls._serving(self._note_logged):
+            for each in threads:
+                each.start()
+            self._wait(lambda: not any(each.is_alive() for each in threads), "Calls hang.")
+
+    def _note_logged(self, error):
+        if not _is_injected(error):
+            self.problems.append(f"The server failed: {''.join(traceback.format_exception(error))}")
 
     @contextlib.contextmanager
     def _noting(self, name):
@@ -169,8 +175,7 @@ class Soak:
         try:
             yield
         except BaseException as error:
-            injected = isinstance(error.__cause__, InjectedError) or "ran out of memory" in str(error)
-            outcome = "failed by a fault" if isinstance(error, EngineError) and injected else "wrong"
+            outcome = "failed by a fault" if _is_injected(error) or isinstance(error, ServerFailedError) else "wrong"
             if outcome == "wrong":
                 self.problems.append(f"{name}: {traceback.format_exc()}")
         self._outcomes.append((name, outcome))
@@ -227,6 +232,11 @@ class Soak:
             f"{live} requests stayed alive.": not live,
         }
         self.problems += [complaint for complaint, holds in checks.items() if not holds]
+
+
+def _is_injected(error):
+    injected = isinstance(error.__cause__, InjectedError) or "ran out of memory" in str(error)
+    return isinstance(error, EngineError) and injected
 
 
 def _memory():

@@ -14,6 +14,7 @@ from transformers import pipeline
 import pictures
 import tiny
 from pagedllm import InvalidRequestError, LoRARequest
+from soak_clients import Clients
 
 MOST_TOKENS = 24
 _UNWANTED_TOKENS = 150  # asked for by a caller that will give up
@@ -83,7 +84,7 @@ def questions(model, tokenizer, adapters, count, seed):
     return found
 
 
-class Calls:
+class Calls(Clients):
     """Each public method takes a question and a length, and raises if it gets what stock would not give."""
 
     def __init__(self, model, llm):

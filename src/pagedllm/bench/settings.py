@@ -31,6 +31,7 @@ class WorkloadName(StrEnum):
     DRAFT = "draft"
     CALLS = "calls"
     FRAMEWORKS = "frameworks"
+    HTTP = "http"
     RANKS = "ranks"
     MOE = "moe"
     HYBRID = "hybrid"
@@ -65,6 +66,7 @@ _ON_REQUEST = (
     WorkloadName.DRAFT,
     WorkloadName.CALLS,
     WorkloadName.FRAMEWORKS,
+    WorkloadName.HTTP,
     WorkloadName.RANKS,
     WorkloadName.MOE,
     WorkloadName.HYBRID,

@@ -20,6 +20,7 @@ from pagedllm.bench import (
     fp8,
     frameworks,
     grpo,
+    http,
     layer_kinds,
     layers,
     overheads,
@@ -40,7 +41,7 @@ SMALL_MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceT
 
 # A loss of a few percent shows only over several rounds.
 _UNMATCHED_ROUNDS = 6
-_NEED_TEMPLATE = ("rag", "quotes", "unmatched", "chat", "frameworks")
+_NEED_TEMPLATE = ("rag", "quotes", "unmatched", "chat", "frameworks", "http")
 _NEED_TEXT = (*_NEED_TEMPLATE, "calls", *everyday.ON_TEXT)
 
 
@@ -151,6 +152,9 @@ class Suite:
             if settings.runs("frameworks"):
                 self._report.say(f"\nframeworks: {_with_dtype(title, model)}")
                 frameworks.compare(model, tokenizer, settings.repeats, self._report)
+            if settings.runs("http"):
+                self._report.say(f"\nhttp: {_with_dtype(title, model)}")
+                http.compare(model, tokenizer, settings.repeats, self._report)
         if settings.runs("calls"):
             self._report.say(f"\ncalls: {_with_dtype(title, model)}")
             calls.compare(model, tokenizer, settings.repeats, self._report)

@@ -32,6 +32,9 @@ GPU_LAYERS = _at_most(LoRA=1.15, NF4=0.5)
 # Times as fast as stock, or multiples of the time without the cache or the streamers.
 EVERYDAY = {"image": Target(5), "scoring": Target(5), **_at_most(carried=1.1, streamers=1.1)}
 
+# The share of `LLM.chat`'s throughput that streaming clients get.
+HTTP = Target(0.9)
+
 
 def over_openvino(workload: str, dtype: torch.dtype) -> Target:
     if dtype == torch.bfloat16 and cpu.has_amx():

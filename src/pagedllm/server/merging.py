@@ -1,0 +1,45 @@
+"""Several streams as one."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+async def merged(streams: Sequence[AsyncGenerator[Item]]) -> AsyncGenerator[tuple[int, Item]]:
+    """Each item with its stream's place. None is given until every stream has one, so an early error comes first."""
+    inbox: asyncio.Queue[tuple[int, Item] | Exception | None] = asyncio.Queue()
+
+    async def follow(place: int, stream: AsyncGenerator[Item]) -> None:
+        try:
+            async with aclosing(stream):
+                async for item in stream:
+                    inbox.put_nowait((place, item))
+        except Exception as error:
+            inbox.put_nowait(error)
+        else:
+            inbox.put_nowait(None)
+
+    tasks = [asyncio.create_task(follow(*each)) for each in enumerate(streams)]
+    silent, live = set(range(len(streams))), len(streams)
+    held: list[tuple[int, Item]] = []
+    try:
+        while live:
+            if isinstance(news := await inbox.get(), Exception):
+                raise news
+            if news is None:
+                live -= 1
+                continue
+            silent.discard(news[0])
+            held.append(news)
+            if not silent:
+                for each in held:
+                    yield each
+                held.clear()
+                await asyncio.sleep(0)  # a backlog must not keep the loop from the other clients
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
