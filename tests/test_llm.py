@@ -369,3 +369,26 @@ def test_async_calls_follow_the_callers_autocast(llm):
     exact = score(llm.generate(*call))
     with torch.autocast("cpu", torch.bfloat16):
         assert score(asyncio.run(llm.agenerate(*call))) == pytest.approx(score(llm.generate(*call)), abs=1e-4) != exact
+
+
+def test_reset_prefix_cache_empties_the_pool_and_the_host_tier(model):
+    llm = LLM(model, kv_cache_memory_bytes=4 * tiny.PAGE_BYTES, cpu_offload_kv_bytes=2**20)
+    rows = tiny.prompts(40, 40, 40)
+    before = [llm.generate(row, tiny.greedy(4)) for row in rows]
+    assert llm.stats().host_pages > 0 < llm.stats().pages_cached
+
+    assert llm.reset_prefix_cache()
+    assert llm.stats().host_pages == llm.stats().pages_cached == 0
+    for row, outputs in zip(rows, before, strict=True):
+        (output,) = llm.generate(row, tiny.greedy(4))
+        assert (output.num_cached_tokens, answers([output])) == (0, answers(outputs))
+
+
+def test_reset_prefix_cache_does_not_harm_a_call_in_progress(llm, model):
+    (row,) = tiny.prompts(40)
+    stream = llm.stream(row, tiny.greedy(200))
+    tokens = next(stream).outputs[0].token_ids
+    llm.reset_prefix_cache()
+    tokens += [token for delta in stream for token in delta.outputs[0].token_ids]
+    assert tokens[:60] == tiny.solo(model, row, 60)
+    assert llm.stats().pages_cached == 0

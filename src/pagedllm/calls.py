@@ -142,7 +142,7 @@ class Calls:
         grammars = Grammars(tokenizer, limits.vocab_size, ends)
         setting = Setting(tokenizer, limits, ends, call.new_salt(engine), streams, grammars)
         vision = Vision(self.preprocessors, self.images.with_arguments(batch.overrides.processor_arguments))
-        encoder = Encoder(tokenizer, limits, vision, partial(_look, model, engine), batch.overrides.tokens)
+        encoder = Encoder(tokenizer, limits, vision, partial(_look, model, engine), batch.overrides)
         with self._tracking(batch, engine):
             batch.prepare(setting, encoder, partial(adapters.choose, model, engine, active=batch.active))
         return engine

@@ -298,6 +298,7 @@ _ATTRIBUTES = {
     "shutdown_weight_transfer_engine start_draft_weight_update start_weight_update update_weight_version "
     "update_weights": _TRAIN,
     "release_kv_cache_memory sleep wake_up": "close() frees the memory. Make another LLM when you need it.",
+    "from_engine_args": "Give the arguments to LLM itself.",
     "get_metrics": "Call stats().",
     "start_profile stop_profile": "Use torch.profiler.",
     "reset_mm_cache": "Leave it out: images are remembered by their pixels, so none is ever stale.",

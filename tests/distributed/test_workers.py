@@ -13,7 +13,7 @@ import torch
 
 import ranks
 import tiny
-from pagedllm import LLM, EngineError, InvalidRequestError, UnsupportedError
+from pagedllm import LLM, BeamSearchParams, EngineError, InvalidRequestError, UnsupportedError
 from pagedllm.engine.lifecycle import parallel
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="workers inherit a socket")
@@ -39,6 +39,12 @@ def test_a_split_model_answers_as_one_process_and_each_rank_holds_its_share(kind
     with LLM(ranks.save(kind, tmp_path), **sizes, kv_cache_memory_bytes=pool, **ranks.SMALL_POOL) as llm:
         ranks.assert_answers_as_one_process(llm, kind)
         assert llm.stats().preemptions > 0
+        search = (tiny.prompts(20, 3), BeamSearchParams(2, 4))
+        split, whole = (each.beam_search(*search) for each in (llm, LLM(ranks.model(kind))))
+        assert [[beam.tokens for beam in x.sequences] for x in split] == [
+            [beam.tokens for beam in x.sequences] for x in whole
+        ]
+        assert llm.reset_prefix_cache()
 
         share = sum(parameter.nbytes for parameter in ranks.model(kind).parameters()) / (shards * stages)
         for report in workers(llm).ask("report"):

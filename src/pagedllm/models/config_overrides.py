@@ -29,7 +29,7 @@ def overridden(config: Any, changes: Any) -> Any:
         if isinstance(own, PreTrainedConfig):
             value = overridden(own, value)
         elif name in _ROPE and isinstance(value, Mapping):
-            value = {key: own[key] for key in _KEPT_OF_ROPE if key in (own or {})} | dict(value)
+            value = {key: kept for key, kept in (own or {}).items() if key in _KEPT_OF_ROPE} | dict(value)
         setattr(config, name, value)
         if name in _ROPE:
             config.standardize_rope_params()

@@ -27,6 +27,7 @@ from transformers.models.auto.modeling_auto import (
 from pagedllm.checks import require
 from pagedllm.devices import default_device, has_gpu
 from pagedllm.errors import InvalidRequestError, UnsupportedError
+from pagedllm.models import mistral_tokenizers
 
 _PLACES = ("cache_dir", "local_files_only", "token")
 _VERSIONS = ("revision", "subfolder")
@@ -157,6 +158,7 @@ def find_tokenizer(given: Any, model: Any, trust_remote_code: bool, model_kwargs
     tokenizer, arguments = locate(given, model, model_kwargs)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_tokenizer(tokenizer, trust_remote_code=trust_remote_code, **arguments)
+    tokenizer = mistral_tokenizers.converted(tokenizer)
     if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
         raise UnsupportedError(
             f"LLM needs a tokenizer built on the tokenizers library, not a {type(tokenizer).__name__}."
@@ -171,6 +173,6 @@ def _load_tokenizer(name: str | os.PathLike[str], **arguments: Any) -> Any:
     except ValueError as error:
         raise InvalidRequestError(f"{advice} transformers says: {error}") from error
     # From a folder without tokenizer files, transformers may build one that knows no words.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+    if hasattr(tokenizer, "backend_tokenizer") and len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InvalidRequestError(advice)
     return tokenizer

@@ -36,6 +36,9 @@ def find_preprocessors(
         tokenizer = given.tokenizer if isinstance(given, ProcessorMixin) else given
         return Preprocessors(loading.find_tokenizer(tokenizer, model, trust_remote_code, model_kwargs), None, lack)
     tokenizer = loading.find_tokenizer(processor.tokenizer, model, trust_remote_code, model_kwargs)
+    if tokenizer is not processor.tokenizer:  # Mistral's own would read a template's control tokens as text
+        processor = copy.copy(processor)
+        processor.tokenizer = tokenizer
     if processor.chat_template not in (None, tokenizer.chat_template):
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = processor.chat_template

@@ -16,7 +16,7 @@ class Overrides(NamedTuple):
     """How one call wants its prompts encoded."""
 
     tokens: TokenOptions = TokenOptions()
-    processor_arguments: Mapping[str, Any] = {}  # a prompt's own come before these
+    processor_arguments: Mapping[str, Any] = {}  # as in vLLM, they replace a prompt's own
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,14 @@ class Encoder:
     vision: Vision
     # Runs the vision tower on a processor's output. Features are shared only under the same salt.
     look: Callable[[Mapping[str, Any], bytes], tuple[list[int], Columns]]
-    options: TokenOptions
+    overrides: Overrides
 
     def encode(self, name: str, prompt: Prompt, salt: bytes) -> Encoded:
-        adds = self.options.add_special_tokens
+        if self.overrides.processor_arguments and isinstance(prompt, Mapping):
+            prompt = {key: value for key, value in prompt.items() if key != "mm_processor_kwargs"}
+        adds = self.overrides.tokens.add_special_tokens
         encoded = encode_prompt(self.tokenizer, name, prompt, self.limits.check_text, self.vision, adds)
-        kept = self.options.cut(encoded.tokens, self.limits.max_model_len)
+        kept = self.overrides.tokens.cut(encoded.tokens, self.limits.max_model_len)
         if encoded.inputs is None:
             return encoded._replace(tokens=kept)
         if len(kept) < len(encoded.tokens):
