@@ -96,7 +96,7 @@ def test_a_named_model_pickles(folder):
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_tokens": 3, "max_new_tokens": 4}, "max_new_tokens"),
         ({"pipeline_kwargs": {"num_beams": 0}}, "num_beams"),
-        ({"num_beams": 4, "presence_penalty": 1.0}, "presence_penalty"),
+        ({"num_beams": 4, "logit_bias": {5: 1.0}}, "logit_bias"),
         ({"timeout": 0}, "timeout"),
         ({"max_retries": -1}, "max_retries"),
         ({"pipeline_kwargs": {"truncation": True}}, "truncation"),
