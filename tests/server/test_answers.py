@@ -39,6 +39,12 @@ def api(model):
         yield api
 
 
+@pytest.fixture(scope="module")
+def reasoner():
+    with served(reciter.llm(*reciter.THOUGHT, "Four.")) as api:
+        yield api
+
+
 def stock_text(model, ids, count):
     return tiny.tokenizer().decode(tiny.solo(model, ids, count), skip_special_tokens=True).rstrip("\ufffd")
 
@@ -177,26 +183,25 @@ def test_a_malformed_call_is_text(api):
     assert "{oops}" in choice.message.content
 
 
-@pytest.mark.parametrize("thought", [(), reciter.THOUGHT])
-def test_a_strict_tool_is_called_as_its_schema_says_or_not_at_all(thought):
+@pytest.mark.parametrize("thought", ["", "<think>Hm.</think>"])
+def test_a_strict_tool_is_called_as_its_schema_says_or_not_at_all(reasoner, thought):
+    def reply(text, tool):
+        with dictated(reasoner.llm, thought + text):
+            return reasoner.chat(tools=[tool], max_tokens=200).choices[0].message
+
     strict = openai.pydantic_function_tool(Paint)
-    start, end = (CALL % "|").split("|")
-    with served(reciter.llm(*thought, start, "green", end)) as api:
-        loose, held = (api.chat(tools=[tool], max_tokens=99).choices[0].message for tool in (PAINT, strict))
-    with served(reciter.llm(*thought, "No", " need.")) as api:
-        answer = api.chat(tools=[strict], max_tokens=99).choices[0]
-
-    assert loose.tool_calls[0].function.arguments == '{"colour": "green"}'
-    Paint.model_validate_json(held.tool_calls[0].function.arguments)
-    assert (answer.message.content, answer.finish_reason) == ("No need.", "stop")
+    assert reply(CALL % "green", PAINT).tool_calls[0].function.arguments == '{"colour": "green"}'
+    assert reply(CALL % "blue", strict).tool_calls[0].function.arguments == '{"colour": "blue"}'
+    Paint.model_validate_json(reply(CALL % "green", strict).tool_calls[0].function.arguments)
+    assert reply("No <tool> {needed}.\n", strict).content == "No <tool> {needed}.\n"
+    assert "<tool_call>" not in reply("Well, " + CALL % "green", strict).content
 
 
-def test_reasoning_is_kept_apart_and_can_be_turned_off():
-    with served(reciter.llm(*reciter.THOUGHT, "Four.")) as api:
-        message, chunks = api.chat(reasoning_effort="low").choices[0].message, list(api.chat(stream=True))
-        offs = {"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}
-        plain = [api.ask(CHAT, {"messages": HI, "temperature": 0, **off})[1]["choices"][0]["message"] for off in offs]
-        lengths = [api.chat([*HI, turn, *HI]).usage.prompt_tokens for turn in (message, plain[0])]
+def test_reasoning_is_kept_apart_and_can_be_turned_off(reasoner):
+    message, chunks = reasoner.chat(reasoning_effort="low").choices[0].message, list(reasoner.chat(stream=True))
+    offs = {"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}
+    plain = [reasoner.ask(CHAT, {"messages": HI, "temperature": 0, **off})[1]["choices"][0]["message"] for off in offs]
+    lengths = [reasoner.chat([*HI, turn, *HI]).usage.prompt_tokens for turn in (message, plain[0])]
 
     assert (message.reasoning, message.reasoning_content, message.content) == ("Two and two.", "Two and two.", "Four.")
     assert (joined(chunks, "reasoning"), joined(chunks)) == ("Two and two.", "Four.")
@@ -210,6 +215,8 @@ def test_roles_parts_and_variables_reach_the_template(api, model):
     reply = api.chat(messages, extra_body={"chat_template_kwargs": {"mood": ", gladly"}})
     ids = tiny.tokenizer().encode(text, add_special_tokens=False)
     assert reply.choices[0].message.content.rstrip("\ufffd") == stock_text(model, ids, 12)
+    begun = api.chat([*HI, {"role": "assistant", "content": "Well"}], extra_body={"continue_final_message": True})
+    assert begun.usage.prompt_tokens == len("user: Hi there" + "assistant: Well") + 2
 
 
 def test_an_image_is_read_from_a_data_url_and_from_nowhere_else(tmp_path):
@@ -239,7 +246,7 @@ def test_adapters_are_the_models_that_the_operator_named(tmp_path, caplog):
         assert api.client.models.retrieve("team/sql").id == "team/sql"
         texts = [api.chat(model=name).choices[0].message.content.rstrip("\ufffd") for name in ("model", "team/sql")]
         assert joined(api.chat(model="team/sql", stream=True)).rstrip("\ufffd") == texts[1]
-        with pytest.raises(openai.NotFoundError, match="model_not_found"):
+        with pytest.raises(openai.NotFoundError, match="There is no model"):
             api.chat(model=lora.lora_path)
         (tmp_path / "sql").rename(tmp_path / "gone")
         status, body = api.ask(CHAT, {"model": "team/sql", "messages": HI})

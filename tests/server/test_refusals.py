@@ -113,7 +113,7 @@ def test_bodies_and_paths_that_make_no_sense_get_openais_errors(api):
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(api, stream):
     with api.begin(CHAT, ENDLESS | {"n": 4, "stream": stream}):
         tiny.eventually(lambda: api.llm.stats().running == 4)
-        with pytest.raises(openai.RateLimitError, match="queue_full"):
+        with pytest.raises(openai.RateLimitError, match="queue is full"):
             api.chat()
         assert api.ask("/health")[0] == 200
     tiny.eventually(lambda: not tiny.engine_threads())

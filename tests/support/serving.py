@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from pagedllm.text.constraints import Forced
+from pagedllm.text.job import Job
 
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
@@ -54,8 +54,31 @@ def served(llm, **settings):
         yield Served(url, llm, settings.get("api_key"))
 
 
+class _Wish:
+    """These tokens, for as long as the request's own grammar allows them."""
+
+    def __init__(self, tokens, grammar):
+        self._tokens, self._grammar = list(tokens), grammar
+
+    def allowed(self):
+        own = self._grammar and self._grammar.allowed()
+        if not self._tokens or (own and not int.from_bytes(own, "little") >> self._tokens[0] & 1):
+            self._tokens = []
+            return own
+        return (1 << self._tokens[0]).to_bytes(self._tokens[0] // 8 + 1, "little")
+
+    def advance(self, token):
+        del self._tokens[:1]
+        return bool(self._grammar and self._grammar.advance(token))
+
+
 def dictated(llm, text):
-    """The model writes `text` and stops."""
-    tokenizer = llm.get_tokenizer()
+    """The model writes `text` and stops, if no grammar keeps it from that."""
+    tokenizer, constraints = llm.get_tokenizer(), Job._constraints
     tokens = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
-    return mock.patch("pagedllm.text.job.Job._constraints", return_value=lambda: Forced(tokens, None))
+
+    def wishes(*arguments):
+        start = constraints(*arguments)
+        return lambda: _Wish(tokens, start and start())
+
+    return mock.patch.object(Job, "_constraints", wishes)

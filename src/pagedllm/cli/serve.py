@@ -30,6 +30,7 @@ def serve(
     dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
     tokenizer: Annotated[str | None, typer.Option(help="A hub id or folder. By default, the model's own.")] = None,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of the model on the hub.")] = None,
+    chat_template: Annotated[str | None, typer.Option(help="A Jinja file, in place of the model's own.")] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
     ] = False,
@@ -56,7 +57,7 @@ def serve(
             f"Set {access.KEY_VARIABLE}, or pass --api-key."
         )
     images = {"limit_mm_per_prompt": limit_mm_per_prompt, "mm_processor_kwargs": mm_processor_kwargs}
-    loading = None if revision is None else {"revision": revision}
+    loading = {"revision": revision, "chat_template": chat_template, **images}
     with (
         listening.listen(host, port) as listener,
         LLM(
@@ -64,8 +65,7 @@ def serve(
             tokenizer,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
-            model_kwargs=loading,
-            **images,
+            **loading,
             **options,
         ) as llm,
     ):

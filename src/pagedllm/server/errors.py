@@ -6,9 +6,10 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from pagedllm.errors import InvalidRequestError, LimitError, UnsupportedError
+from pagedllm.errors import InvalidRequestError, TooLongError, UnsupportedError
 from pagedllm.lora_request import LoRARequest
 
+_TOO_LONG = "context_length_exceeded"
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -43,7 +44,8 @@ def for_client(error: Exception, private: Iterable[str]) -> ApiError:
         return error
     message = str(error)
     if isinstance(error, InvalidRequestError | UnsupportedError) and not any(each in message for each in private):
-        overflows = isinstance(error, LimitError) and ("max_model_len" in message or "KV pool" in message)
-        return ApiError(400, message, code="context_length_exceeded" if overflows else None)
+        if isinstance(error, TooLongError):  # LangChain looks for the code in the message
+            return ApiError(400, f"{_TOO_LONG}: {message}", code=_TOO_LONG)
+        return ApiError(400, message)
     logging.getLogger("pagedllm").error("The server could not answer a request.", exc_info=error)
     return ApiError(500, "The server could not answer. Its log says why.")
