@@ -160,7 +160,7 @@ def test_a_tekken_file_gives_a_tokenizer_with_its_bos_and_eos(tmp_path):
     tiny.model("mistral", vocab_size=300).save_pretrained(tmp_path)
     words = [{"rank": n, "token_bytes": base64.b64encode(bytes([n])).decode(), "token_str": None} for n in range(256)]
     sizes = {"num_vocab_tokens": 256, "default_vocab_size": 300, "default_num_special_tokens": 44}
-    names = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>", "[TOOL_CALLS]"]
+    names = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>", "[TOOL_CALLS]", "[PREFIX]", "[SUFFIX]"]
     names += [f"[{end}{name}]" for name in ("AVAILABLE_TOOLS", "TOOL_RESULTS") for end in ("", "/")]
     special = [{"rank": rank, "token_str": name, "is_control": True} for rank, name in enumerate(names)]
     tekken = {"config": {"pattern": r"\S+|\s+", "version": "v3", **sizes}, "vocab": words, "special_tokens": special}

@@ -18,7 +18,7 @@ from pagedllm.engine.lifecycle import registry
 from pagedllm.engine.off_loop import off_loop
 from pagedllm.engine.requests.limits import Limits
 from pagedllm.engine.requests.request import Request
-from pagedllm.errors import EngineError
+from pagedllm.errors import EngineError, UnsupportedError
 from pagedllm.lora_request import LoRARequest
 from pagedllm.models.processors import Preprocessors
 from pagedllm.models.watching.changes import autocast_dtype
@@ -116,6 +116,11 @@ class Calls:
 
     def search(self, batch: Batch, width: int, at_once: int | None, use_tqdm: Progress) -> list[Any]:
         """For a batch of beam searches, of which at most so many run `at_once`."""
+        if self.attachment.peers is not None and self.attachment.options.pipeline_parallel_size > 1:
+            raise UnsupportedError(
+                "Under torchrun every rank runs beam_search, but only the last stage has the logits. Use "
+                "tensor_parallel_size, or start the script with plain python."
+            )
 
         def step(engine: Engine, requests: list[Request]) -> None:
             batch.requests = requests

@@ -1,12 +1,14 @@
 """A process that holds one rank's part of a model, and runs the plans that its parent sends."""
 
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -86,9 +88,12 @@ class Worker:
         kv_bytes = 0 if self._runner is None else self._runner.kv_bytes
         return RankReport(sum(storages.values()), kv_bytes, self._model.fused, self._links.traffic, self._busy_seconds)
 
-    def _reply(self, result: Pending) -> None:
+    def _reply(self, pending: Pending) -> None:
         try:
-            self._parent.send(result())
+            result = pending()
+            result = replace(result, logits={index: rows.cpu() for index, rows in result.logits.items()})
+            # `send` would share a tensor's memory, which works only among multiprocessing's own children.
+            self._parent.send_bytes(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
         except BaseException as error:
             _fail(self._parent, error)
 
