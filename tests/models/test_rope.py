@@ -66,7 +66,14 @@ def test_what_stock_would_compute_with_other_frequencies_is_refused():
     model.generate(**call, max_new_tokens=7, prompt_lookup_num_tokens=3)
     with pytest.raises(UnsupportedError, match="assisted decoding"):
         model.generate(**call, max_new_tokens=8, prompt_lookup_num_tokens=3)
-    short, long = (model.generate(**call, max_new_tokens=n, return_dict_in_generate=True)[tiny.CACHE] for n in (7, 8))
+
+    def cache(tokens, **more):
+        return model.generate(**call | more, max_new_tokens=tokens, return_dict_in_generate=True)[tiny.CACHE]
+
+    ours, theirs = cache(12), cache(12, backend="transformers")
+    torch.testing.assert_close(ours.layers[1].keys, theirs.layers[1].keys, atol=1e-4, rtol=0)
+    pagedllm.enable(model, kv_cache_memory_bytes=8 * tiny.PAGE_BYTES)  # a cache is then computed when it is read
+    short, long = cache(7), cache(8)
     assert short.get_seq_length() == 24
     with pytest.raises(UnsupportedError, match="own frequencies"):
         long.get_seq_length()
