@@ -118,7 +118,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(api, stre
         assert api.ask("/health")[0] == 200
     tiny.eventually(lambda: not tiny.engine_threads())
     assert api.llm.stats().pages_in_use == 0
-    assert len(api.chat(n=4).choices) == 4
+    assert [api.ask(CHAT, SHORT | {"n": 4, "stream": stream})[0] for _ in range(5)] == [200] * 5
 
 
 def test_a_failure_is_logged_and_tells_the_client_nothing(api, caplog):

@@ -37,7 +37,9 @@ class Exchange(Response):
         try:
             with self._room.share() as share:
                 body = await self._body(Request(scope, receive), share)
-                await _unless_left(receive, asyncio.create_task(self._answer(body, share, send_if_there)))
+                last = await _unless_left(receive, asyncio.create_task(self._answer(body, share, send_if_there)))
+            # Only now, so that the client's next request finds this one's place free.
+            await send_if_there({"type": "http.response.body", "body": last})
             return
         except ClientDisconnect:
             if self._has_begun:
@@ -63,15 +65,16 @@ class Exchange(Response):
             raise ApiError(408, f"A request's body must arrive within {limits.BODY_SECONDS:g} seconds.") from None
         return b"".join(pieces)
 
-    async def _answer(self, body: bytes, share: Share, send: Send) -> None:
+    async def _answer(self, body: bytes, share: Share, send: Send) -> bytes:
+        """Sends all but the response's last piece, which it returns."""
         asked = await asyncio.to_thread(self._service.read, self._reader, body)
         self._room.set_answers(share, len(asked.order.prompts) * asked.order.params.n)
         if asked.streams:
             await self._stream(self._service.events(asked), send)
-        else:
-            whole = Response(await self._service.whole(asked), media_type="application/json")
-            await self._begin(whole.raw_headers, send)
-            await send({"type": "http.response.body", "body": whole.body})
+            return b"data: [DONE]\n\n"
+        whole = await self._service.whole(asked)
+        await self._begin([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(whole))], send)
+        return whole
 
     async def _stream(self, events: AsyncGenerator[bytes], send: Send) -> None:
         """The status waits for the first event, so that a request which `LLM` refuses gets an HTTP error."""
@@ -81,14 +84,13 @@ class Exchange(Response):
                     await self._begin(_STREAM_HEADERS, send)
                 if each:
                     await send({"type": "http.response.body", "body": each, "more_body": True})
-        await send({"type": "http.response.body"})
 
     async def _begin(self, headers: list[tuple[bytes, bytes]], send: Send) -> None:
         self._has_begun = True
         await send({"type": "http.response.start", "status": 200, "headers": list(headers)})
 
 
-async def _unless_left(receive: Receive, work: asyncio.Task[None]) -> None:
+async def _unless_left(receive: Receive, work: asyncio.Task[bytes]) -> bytes:
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -102,4 +104,4 @@ async def _unless_left(receive: Receive, work: asyncio.Task[None]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
     if work.cancelled():
         raise ClientDisconnect
-    work.result()
+    return work.result()

@@ -87,7 +87,6 @@ class Service:
                 yield b"".join(event(head | {"choices": [choice]}) for choice in choices)
         if asked.with_usage:
             yield event(head | {"choices": [], "usage": replies.usage(latest.values(), generated)})
-        yield b"data: [DONE]\n\n"
 
 
 def _public_name(source: str) -> str:
