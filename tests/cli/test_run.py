@@ -3,10 +3,13 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+from typer.testing import CliRunner
 
 import tiny
+from pagedllm.cli import app
 
 pytestmark = pytest.mark.slow
 
@@ -27,17 +30,37 @@ if __name__ == "__main__":
 
 
 @pytest.fixture
-def python(tmp_path):
+def python(tmp_path, monkeypatch):
     tiny.model().save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "HF_DATASETS_OFFLINE": "1",
-        "HF_DATASETS_CACHE": str(tmp_path / "cache"),
-    }
-    return lambda *words: subprocess.run(
-        [sys.executable, *words], capture_output=True, text=True, cwd=tmp_path, env=environment
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    return lambda *words, env=None: subprocess.run(
+        [sys.executable, *words], capture_output=True, text=True, cwd=tmp_path, env=env
     )
+
+
+@pytest.fixture
+def run(python, monkeypatch):
+    """`pagedllm run`, which starts its script beside this process and not in its place. That saves importing torch."""
+    done = []
+    monkeypatch.setattr(os, "execve", lambda _, command, env: done.append(python(*command[1:], env=env)))
+
+    def run(*words):
+        outcome = CliRunner().invoke(app, ["run", *words])
+        return done.pop() if done else outcome
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [(("python", "main.py"), "no console script"), (("-tp", "2", "-m", "main"), "every model")]
+)
+def test_mistakes_are_found_before_the_script_starts(run, words, cause):
+    done = run(*words)
+    assert done.exit_code in (1, 2)
+    assert cause in done.stderr
 
 
 def test_a_script_runs_unchanged_and_a_report_follows(python, tmp_path):
@@ -52,7 +75,38 @@ def test_a_script_runs_unchanged_and_a_report_follows(python, tmp_path):
     assert re.search(report, paged.stderr)
 
 
-def test_lm_eval_gives_the_same_outputs(python, tmp_path):
+FAMILY = """
+import multiprocessing, subprocess, sys
+
+def answer(*_):
+    import torch, transformers
+    model = transformers.AutoModelForCausalLM.from_pretrained("model")
+    model.generate(torch.tensor([[5, 6, 7]] * 3), max_new_tokens=4, min_new_tokens=4)
+    return sys.modules["pagedllm"].stats(model).peak_running
+
+def answer_and_fork():
+    answer()
+    with multiprocessing.get_context("fork").Pool(1) as pool:  # which kills its worker
+        print("at once:", pool.map(answer, [0]))
+
+if __name__ == "__main__" and sys.argv[1:]:
+    child = multiprocessing.get_context("spawn").Process(target=answer_and_fork)
+    child.start()
+elif __name__ == "__main__":
+    subprocess.run([sys.executable, __file__, "again"])
+    print("torch" in sys.modules)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_the_processes_that_a_script_starts_get_its_options_and_one_report(run, tmp_path):
+    (tmp_path / "family.py").write_text(FAMILY)
+    done = run("--max-num-seqs", "2", "-m", "family")
+    assert done.stdout == "at once: [2]\nFalse\n", done.stderr[-3000:]
+    assert re.findall("calls of generate.*", done.stderr) == ["calls of generate, in 2 processes: 2 paged, 0 on stock."]
+
+
+def test_lm_eval_gives_the_same_outputs(python, run, tmp_path):
     documents = [{"question": f"What is {n} times {n * 37}?", "answer": "no"} for n in range(8)]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, documents)))
     task = {
@@ -69,15 +123,15 @@ def test_lm_eval_gives_the_same_outputs(python, tmp_path):
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks" / "local.yaml").write_text(json.dumps(task))
 
-    def evaluate(name, *runner):
+    def evaluate(name, start):
         options = "--model hf --model_args pretrained=model --device cpu --batch_size 4 --tasks tasks/local.yaml"
-        done = python(*runner, "-m", "lm_eval", *options.split(), "--log_samples", "--output_path", name)
+        done = start("lm_eval", *options.split(), "--log_samples", "--output_path", name)
         assert done.returncode == 0, done.stderr[-3000:]
         (samples,) = (tmp_path / name).rglob("samples_*.jsonl")
         return [json.loads(line)["resps"] for line in samples.read_text().split("\n") if line], done.stderr
 
-    expected, _ = evaluate("stock")
-    actual, report = evaluate("paged", "-m", "pagedllm", "run")
+    expected, _ = evaluate("stock", partial(python, "-m"))
+    actual, report = evaluate("paged", run)
     assert actual == expected
     assert len({str(answer) for answer in actual}) > 4
     assert "2 paged, 0 on stock" in report

@@ -1,36 +1,22 @@
 """Which backend a call gets, and a record of what became of the calls."""
 
 import re
-import threading
 import warnings
-from collections import Counter
 from typing import Any
 
+from pagedllm.backend import everywhere
 from pagedllm.checks import require
-from pagedllm.engine.counters import Counters
 from pagedllm.engine.lifecycle import registry
 
 
-class Tally:
-    """While there is one, "auto" is every model's default."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.paged = 0
-        self.fallbacks: Counter[str] = Counter()
-        self.counters: dict[int, Counters] = {}  # of each engine, kept beyond its model's life
-
-
-_tally: Tally | None = None
-
-
-def enable_everywhere() -> Tally:
-    global _tally
-    _tally = Tally()
-    return _tally
-
-
 def choose(model: Any, given: Any, config: Any) -> str:
+    backend = _backend(model, given, config)
+    if backend != "transformers" and (run := everywhere.current) is not None:
+        run.adopt(registry.attachment(model))
+    return backend
+
+
+def _backend(model: Any, given: Any, config: Any) -> str:
     # A draft model works on a cache that the main call keeps for it.
     if getattr(config, "is_assistant", False):
         return "transformers"
@@ -46,16 +32,19 @@ def choose(model: Any, given: Any, config: Any) -> str:
             )
             return str(backend)
     held = registry.find(model)
-    enabled = _tally is not None if held is None or held.enabled is None else held.enabled
+    enabled = everywhere.current is not None if held is None or held.enabled is None else held.enabled
     return "auto" if enabled else "transformers"
 
 
 def note_paged(model: Any) -> None:
-    if _tally is not None:
-        counters = registry.attachment(model).counters
-        with _tally.lock:
-            _tally.paged += 1
-            _tally.counters[id(counters)] = counters
+    if (run := everywhere.current) is not None:
+        run.tally.count("paged")
+
+
+def note_ended(model: Any, result: Any) -> Any:
+    if (run := everywhere.current) is not None:
+        run.tally.count_steps(registry.attachment(model))
+    return result
 
 
 def note_fallback(model: Any, message: str) -> None:
@@ -64,8 +53,7 @@ def note_fallback(model: Any, message: str) -> None:
     cause = re.sub(r"\d[\d,]*", "", message)  # two prompts that are too long are one cause
     first = cause not in warned
     warned.setdefault(cause, message)
-    if _tally is not None:
-        with _tally.lock:
-            _tally.fallbacks[warned[cause]] += 1
+    if (run := everywhere.current) is not None:
+        run.tally.count("fallbacks", warned[cause])
     if first:
         warnings.warn(f"{message} Such calls run on stock transformers.", stacklevel=4)

@@ -1,35 +1,56 @@
-"""Switching a model's default backend, and looking at its engine."""
+"""Switching the default backend of one model or of all, and looking at a model's engine."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
-from pagedllm.engine.lifecycle import registry
-from pagedllm.models.loading import unwrap
+from pagedllm.backend import everywhere
+from pagedllm.backend.holders import attachment_in
 from pagedllm.options import Options
 from pagedllm.outputs import Stats
 
 Model = TypeVar("Model")
 
+_EVERY_MODEL: Any = ...  # not `None`, which is more likely a variable that was never set
 
-def enable(model: Model, **options: Any) -> Model:
-    """Make `backend="auto"` the default of this model's `generate`, and return the model, unchanged.
+
+@overload
+def enable(model: Model, **options: Any) -> Model: ...
+@overload
+def enable(**options: Any) -> None: ...
+def enable(model: Any = _EVERY_MODEL, **options: Any) -> Any:
+    """Make `backend="auto"` the default of this model's `generate`, and return what was given, unchanged.
+
+    `model` may also be what holds one: a pipeline, an `LLM`, or an object of LangChain's or LlamaIndex's.
+    Without it, this does what `pagedllm run` does: it holds for every model, here and in the Python processes that
+    are started from now on, and a report follows at `disable()` or at exit.
 
     `options` are those of `LLM`. Those not named keep their values, and new ones apply once the engine is idle.
     """
-    held = registry.attachment(unwrap(model))
+    if model is _EVERY_MODEL:
+        everywhere.start(options)
+        return None
+    held = attachment_in(model, load=True)
     held.configure(options)
     held.enabled = True
     return model
 
 
-def disable(model: Any) -> None:
-    """Undo `enable`, stop the model's engine and free its memory. Calls in progress raise `EngineError`."""
-    held = registry.attachment(unwrap(model))
+def disable(model: Any = _EVERY_MODEL) -> None:
+    """Undo `enable(model)`, stop the model's engine and free its memory. Calls in progress raise `EngineError`.
+
+    Without a model, undo `enable()` and print its report. Calls in progress then run to their end.
+    """
+    if model is _EVERY_MODEL:
+        everywhere.stop()
+        return
+    held = attachment_in(model)
     held.enabled = False
-    held.options = Options()
+    split = held.options.tensor_parallel_size, held.options.pipeline_parallel_size  # fixed when the model was loaded
+    held.options, held.named = Options(tensor_parallel_size=split[0], pipeline_parallel_size=split[1]), set()
+    if everywhere.current is not None:
+        everywhere.current.models.pop(held, None)
     held.release("pagedllm.disable was called on the model while this request ran.")
 
 
 def stats(model: Any) -> Stats:
-    """The state and counters of the model's engine. All are zero before its first call."""
-    held = registry.find(unwrap(model))
-    return Stats() if held is None else held.stats()
+    """The state and counters of the engine of a model, or of what holds one. All are zero before its first call."""
+    return attachment_in(model).stats()

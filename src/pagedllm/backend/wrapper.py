@@ -35,7 +35,7 @@ def install() -> None:
         require_salt(cache_salt)
         ticket = pipelines.take_ticket()
         if ticket is not None and ticket.run is not None:
-            return ticket.run.result()
+            return choice.note_ended(self, ticket.run.result())
 
         backend = choice.choose(self, backend, config)
         if backend != "transformers":
@@ -59,7 +59,7 @@ def install() -> None:
                 choice.note_paged(self)
                 if ticket is not None:
                     ticket.redeem_later(started)
-                return started.result() if isinstance(started, FreeRun) else started
+                return choice.note_ended(self, started.result() if isinstance(started, FreeRun) else started)
         if ticket is not None:
             raise facade.NeedsLockstepError
         return without_recording(lambda: stock(self, *args, **kwargs))

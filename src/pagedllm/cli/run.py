@@ -2,23 +2,48 @@
 
 import os
 import sys
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from pagedllm.backend import following
+from pagedllm.cli.engine_options import with_engine_options
+from pagedllm.cli.reporting import printable, reporting_errors
 
+# What a console script's own file does, but on this Python, which is known to have pagedllm.
+_CONSOLE_SCRIPT = """
+import sys
+from importlib.metadata import entry_points
+del sys.argv[0]
+sys.exit(entry_points(group="console_scripts")[sys.argv[0]].load()())
+"""
+
+
+@reporting_errors
+@with_engine_options
 def run(
-    script: Annotated[str, typer.Argument(help="A Python file, or with -m a module.")],
+    script: Annotated[
+        str, typer.Argument(help="A Python file, a console script such as lm_eval, or with -m a module.")
+    ],
     arguments: Annotated[list[str] | None, typer.Argument(help="The script's own.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    *,
+    options: dict[str, Any],
 ) -> None:
-    """Run a script unchanged, with backend="auto" as every model's default."""
-    if not (module or Path(script).exists()):
-        typer.echo(f"Error: there is no file {script}.", err=True)
+    """Run a script unchanged, with backend="auto" as every model's default. The engine's flags come before it."""
+    if module:
+        start = ["-m", script]
+    elif not Path(script).is_file() and script in entry_points(group="console_scripts").names:
+        start = ["-P", "-c", _CONSOLE_SCRIPT, script]
+    elif Path(script).exists():
+        start = ["--", script]
+    else:
+        cause = f"there is no file {script}, and no console script of that name in this Python's environment"
+        typer.echo(printable(f"Error: {cause}. Give a Python file's path, with no python before it."), err=True)
         raise typer.Exit(2)
+    environment = dict(os.environ)
+    following.begin(environment, options)
     # A fresh interpreter: this one has imported libraries that read the environment, which the script may set first.
-    launcher = str(Path(__file__).with_name("launcher.py"))
-    os.execv(
-        sys.executable, [sys.executable, "-P", launcher, "module" if module else "file", script, *(arguments or [])]
-    )
+    os.execve(sys.executable, [sys.executable, *start, *(arguments or [])], environment)

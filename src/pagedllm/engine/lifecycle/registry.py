@@ -48,6 +48,7 @@ class Attachment:
 
     def __init__(self) -> None:
         self.options = Options()
+        self.named: set[str] = set()  # the options that were set for this model, and so win over those for every model
         self.enabled: bool | None = None  # None until enable or disable is called
         self.owned = False  # `LLM` loaded the model, so no code of the user's needs its GPU
         self.private = False  # the user has no way to reach its weights
@@ -118,6 +119,8 @@ class Attachment:
             elif self._vouchers is not None:
                 self._vouchers.add(by)
         self.options = updated
+        # An `LLM`'s word ends with it, so it must not keep alive one that was given for every model.
+        self.named |= options.keys() - ({"per_token_hooks"} if by is not None and updated.per_token_hooks else set())
 
     def withdraw(self, by: object) -> None:
         if (vouchers := self._vouchers) is not None:
