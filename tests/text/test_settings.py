@@ -155,8 +155,9 @@ def test_the_rest_are_refused_by_name_at_every_entry_point(llm, model, name):
     configure(model, do_sample=True, **{name: REFUSED[name]})
     with pytest.raises(UnsupportedError, match=f"{name}=.*generation_config. Pass SamplingParams"):
         ours(llm)
-    with pytest.raises(UnsupportedError, match=f"{name}=.*Pass {name}="):
-        LazyModel(llm).params()
+    if name != "num_beams":  # the frameworks' classes give that to stock's own search
+        with pytest.raises(UnsupportedError, match=f"{name}=.*Pass {name}="):
+            LazyModel(llm).params()
     assert llm.generate({"prompt_token_ids": ROW}, tiny.greedy(12))[0].outputs[0].token_ids == ANSWER
 
 
@@ -178,5 +179,5 @@ def test_frameworks_take_the_three_vocabularies(llm, model):
     params = LazyModel(llm).params({"bad_words_ids": [[5, 6]], "max_completion_tokens": 7}, {"logit_bias": {"8": 2}})
     assert (params.suppress_tokens, params.bad_words_ids) == ([4], [[5, 6]])
     assert (params.max_tokens, params.logit_bias) == (7, {8: 2.0})
-    with pytest.raises(InvalidRequestError, match="no decoding setting max_length"):
-        check_decoding({"max_length": 9})
+    with pytest.raises(InvalidRequestError, match="no decoding setting longest"):
+        check_decoding({"longest": 9})
