@@ -12,6 +12,7 @@ MOST_PROMPTS = 256
 MOST_LOGPROBS = 20
 MOST_VALUES = 2_000_000  # in a body. Python's JSON parser holds up every thread while it runs.
 LONGEST_SETTING = 200_000  # characters. `LLM` checks the settings again on the event loop.
+RANGES = {"temperature": (0, 2), "repetition_penalty": (0.01, 100)}  # the first is OpenAI's
 BODY_SECONDS = 60.0
 _FULL_BODIES = 16
 

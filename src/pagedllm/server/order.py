@@ -7,10 +7,11 @@ from typing import Any
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.server.errors import bad
 from pagedllm.server.fields import Fields
-from pagedllm.server.limits import LONGEST_SETTING, MOST_N
+from pagedllm.server.limits import LONGEST_SETTING, MOST_N, RANGES
 from pagedllm.server.replies import Reply
 from pagedllm.text import settings
 from pagedllm.text.prompts import Prompt
+from pagedllm.text.tokenizing import check_unicode
 
 # A list of its own, so that a setting which `LLM` gains is not at once open to clients.
 _DECODING = (
@@ -50,14 +51,22 @@ def decoding(body: Fields) -> dict[str, Any]:
     body.refuse(_REFUSED)
     given = {name: value for name in _DECODING if (value := body.take(name)) is not None}
     for name, value in given.items():
-        if len(json.dumps(value)) > LONGEST_SETTING:
-            raise bad(name, f"may have at most {LONGEST_SETTING:,} characters as JSON.")
-        numbers = value.values() if isinstance(value, dict) else [value]
-        if any(isinstance(number, int) and not -(2**63) <= number < 2**63 for number in numbers):
-            raise bad(name, "must fit in 64 bits.")
+        _check(name, value)
     if given.get("top_p") == 0:  # OpenAI allows it, and it leaves only the likeliest token
         given |= {"top_p": 1, "top_k": 1}
     return settings.in_our_words(given | {"n": body.count("n", 1, MOST_N), "structured_outputs": _structure(body)})
+
+
+def _check(name: str, value: Any) -> None:
+    text = json.dumps(value, ensure_ascii=False)
+    if len(text) > LONGEST_SETTING:
+        raise bad(name, f"may have at most {LONGEST_SETTING:,} characters as JSON.")
+    check_unicode(name, text)
+    numbers = value.values() if isinstance(value, dict) else [value]
+    if any(isinstance(number, int) and not -(2**63) <= number < 2**63 for number in numbers):
+        raise bad(name, "must fit in 64 bits.")
+    if name in RANGES and isinstance(value, int | float) and not RANGES[name][0] <= value <= RANGES[name][1]:
+        raise bad(name, "must be from {} to {}.".format(*RANGES[name]))
 
 
 def _structure(body: Fields) -> dict[str, Any] | None:
