@@ -54,9 +54,8 @@ def parse(
     return lazy, rest | fields
 
 
-def check_settings(settings: Mapping[str, Any]) -> None:
-    """Refuse decoding settings that are wrong, or whose results a LlamaIndex response has no place for."""
-    check_decoding(settings)
+def check_one_answer(settings: Mapping[str, Any]) -> None:
+    """Refuse decoding settings whose results a LlamaIndex response has no place for."""
     for name, allowed in (("n", 1), ("num_return_sequences", 1), ("prompt_logprobs", None)):
         if settings.get(name) not in (None, allowed):
             raise UnsupportedError(
@@ -124,7 +123,8 @@ def _decoding(rest: dict[str, Any], fields: dict[str, Any]) -> None:
     settings = dict(rest.pop("generate_kwargs", {}))
     for name in DECODING_NAMES & rest.keys():
         settings[name] = _one({name: rest.pop(name), f"generate_kwargs' {name}": settings.get(name)})
-    check_settings(settings)
+    check_decoding(settings)
+    check_one_answer(settings)
     length = _one(
         {name: settings.pop(name, None) for name in ("max_tokens", "max_new_tokens", "max_completion_tokens")}
     )

@@ -120,7 +120,7 @@ class PagedLLM(FunctionCallingLLM):
             self._uncounted = (key, uncounted)
         return LLMMetadata(
             context_window=self._window() - uncounted,
-            num_output=self._params({}).max_tokens or self._most_by_default(),
+            num_output=self.max_new_tokens or self._params({}).max_tokens or self._most_by_default(),
             is_chat_model=form.takes_messages,
             is_function_calling_model=form.templates_chats,
             model_name=self.model_name,
@@ -340,7 +340,7 @@ class PagedLLM(FunctionCallingLLM):
 
     def _params(self, settings: dict[str, Any]) -> SamplingParams:
         layers = (self.generate_kwargs, {"max_tokens": self.max_new_tokens, "cache_salt": self.cache_salt}, settings)
-        arguments.check_settings(settings)
+        arguments.check_one_answer(settings)
         params = self._model.params(*layers)
         if not any(layer.get(name) for layer in layers for name in ("max_tokens", "max_new_tokens", "max_length")):
             params.max_tokens = params.max_tokens and min(params.max_tokens, self._most_by_default())

@@ -12,6 +12,7 @@ from llama_index.core import Settings
 from pagedllm.adapter import LazyModel
 
 _WORD_CHARACTERS, _WORDS_KEPT = 32, 2**15
+_TEXT_CHARACTERS, _TEXTS_KEPT = 100_000, 16
 
 
 class ModelTokens:
@@ -28,7 +29,7 @@ class ModelTokens:
     def __call__(self, text: str) -> list[int]:
         for model in self._first:
             return model.encode(text)
-        return list(self._count(text) if len(text) <= _WORD_CHARACTERS else self._count.__wrapped__(text))
+        return self._count(text)
 
     def add(self, tokenizer: Any) -> None:
         key = tokenizer.name_or_path or id(tokenizer)
@@ -39,10 +40,18 @@ class ModelTokens:
 
 
 def _counter(tokenizers: dict[str | int, Any]) -> Any:
-    @lru_cache(_WORDS_KEPT)  # to pack a prompt, LlamaIndex counts each of its words
-    def count(text: str) -> list[int]:
+    """To pack a prompt, LlamaIndex counts its context, or each word of it, and then packs it again."""
+
+    def encode(text: str) -> list[int]:
         encoded = (each(text, add_special_tokens=False, verbose=False) for each in tokenizers.values())
         return max((each["input_ids"] for each in encoded), key=len)
+
+    of_word, of_text = lru_cache(_WORDS_KEPT)(encode), lru_cache(_TEXTS_KEPT)(encode)
+
+    def count(text: str) -> list[int]:
+        if len(text) > _TEXT_CHARACTERS:
+            return encode(text)
+        return list(of_word(text) if len(text) <= _WORD_CHARACTERS else of_text(text))
 
     return count
 
