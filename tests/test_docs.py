@@ -13,7 +13,14 @@ import tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PUBLIC = ["pagedllm", "pagedllm.prometheus", "pagedllm.ray", "langchain_pagedllm", "llama_index.llms.pagedllm"]
+PUBLIC = [
+    "pagedllm",
+    "pagedllm.prometheus",
+    "pagedllm.ray",
+    "pagedllm.server",
+    "langchain_pagedllm",
+    "llama_index.llms.pagedllm",
+]
 
 
 def code_of(page):
