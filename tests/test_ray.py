@@ -92,6 +92,7 @@ def test_a_row_is_run_again_if_its_workers_were_replaced_under_it(replica, monke
         ({"sampling_params": SamplingParams(n=2)}, "n must be 1"),
         ({"replicas": 0}, "replicas"),
         ({"max_seqs": 3}, "no option max_seqs"),
+        ({"revision": 3}, "revision must be a string"),
         ({"model": object()}, "hub id"),
     ],
 )

@@ -14,10 +14,10 @@ from ray.data import ActorPoolStrategy, Dataset
 from pagedllm.checks import require, require_integer
 from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError
 from pagedllm.llm import LLM
+from pagedllm.opening import Opening
 from pagedllm.options import Options
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
-from pagedllm.text.images.settings import IMAGE_OPTIONS
 from pagedllm.text.prompts import Chat, Text
 
 __all__ = ["generate"]
@@ -26,7 +26,7 @@ __all__ = ["generate"]
 _BLOCKS_AT_ONCE = 4
 # Ray must keep CPUs for the stages that read and write, so a replica reserves less than it uses.
 _RESERVED_CPUS = 0.5
-_LOADING = ("tokenizer", "dtype", "trust_remote_code", "model_kwargs", *IMAGE_OPTIONS)
+_LOADING = ("tokenizer", "dtype", "trust_remote_code", "model_kwargs")
 _RESULT = pa.schema(
     [
         ("generated_text", pa.string()),
@@ -74,11 +74,14 @@ def generate(
         given = getattr(sampling_params, name)
         require(given == plain, name, f"{plain}, since a row has a place for one text", given)
     require_integer("replicas", replicas, 1)
-    options = Options().updated({name: value for name, value in arguments.items() if name not in _LOADING})
+    keywords = {name: value for name, value in arguments.items() if name not in _LOADING}
+    options = Options().updated(Opening("auto", False, arguments.get("model_kwargs"), keywords).options)
     if not ray.is_initialized():
         ray.init()
-    needs = {"num_gpus": options.ranks} if ray.cluster_resources().get("GPU") else {"num_cpus": _RESERVED_CPUS}
-    needs |= resources or {}
+    needs: dict[str, Any] = (
+        {"num_gpus": options.ranks} if ray.cluster_resources().get("GPU") else {"num_cpus": _RESERVED_CPUS}
+    )
+    needs.update(resources or {})
     # Ray gives a replica a thread for each whole CPU that it reserves, unless the environment names a number.
     chosen = needs.get("num_gpus") or needs.get("num_cpus", 0) >= 1 or "OMP_NUM_THREADS" in os.environ
     chat = {"enable_thinking": enable_thinking, "trust_control_tokens": trust_control_tokens}

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import tiny
 from pagedllm import LLM
 from pagedllm.cli import answering, app, file_run
+from pagedllm.cli.fingerprint import model_identity
 from pagedllm.cli.prompt_file import PromptFile
 from pagedllm.engine.stepper import Stepper
 
@@ -106,6 +107,8 @@ def test_bad_lines_are_reported_and_the_rest_are_answered(run, asked):
         b'{"id": 7, "question": "Hi"}': 'needs one of "prompt"',
         b'{"prompt": "Hi", "messages": []}': "has prompt and messages",
         b'{"prompt": ""}': "not empty",
+        b'"H\\u0000i"': "NUL characters",
+        b'{"messages": [{"role": "user", "content": [{"type": "text", "text": "\\u0000"}]}]}': "NUL characters",
         b"[1]": "string or object",
         b'"caf\xe9"': "--encoding",
         b'{"prompt_token_ids": [9999]}': "The prompt holds token id 9999",
@@ -126,14 +129,14 @@ def test_bad_lines_are_reported_and_the_rest_are_answered(run, asked):
         assert cause in result["error"]
         assert f"line {number}: {result['error']}" in done.stderr
     assert '"max_tokens" is only copied' in done.stderr
-    assert "10 of 14 prompts failed" in done.stderr
+    assert "12 of 16 prompts failed" in done.stderr
 
     asked.clear()
-    Path("in.jsonl").write_bytes(b"\n".join([*lines, *[b'"Mended"'] * 11]))
+    Path("in.jsonl").write_bytes(b"\n".join([*lines, *[b'"Mended"'] * 13]))
     assert run(input="in.jsonl").exit_code == 0
     assert results()[:4] == first[:4]
-    assert [answer(result) for result in results()[4:]] == [stock(turn("Mended"))] * 11
-    assert len(asked) == 11
+    assert [answer(result) for result in results()[4:]] == [stock(turn("Mended"))] * 13
+    assert len(asked) == 13
 
 
 def test_a_prompt_may_be_a_conversation(run):
@@ -270,6 +273,19 @@ def test_a_file_of_the_first_format_still_resumes(run, monkeypatch):
     Path("out.jsonl").write_text('{"pagedllm": "1:27c3e59c9b49:49a76a8b0214", "line": 2, "id": 1, "text": "Hi"}\n')
     done = run("--model", "old", *SEEDED, input="old.jsonl")
     assert done.exit_code == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "usual"), [("pytorch_model.bin", "model.safetensors"), ("tekken.json", "tokenizer.json")]
+)
+def test_a_folder_is_known_by_the_files_that_are_loaded(tmp_path, name, usual):
+    def identity(content):
+        (tmp_path / name).write_text(content)
+        return model_identity(str(tmp_path))
+
+    assert identity("before") != identity("after")
+    (tmp_path / usual).touch()
+    assert identity("before") == identity("after")
 
 
 def test_two_runs_do_not_share_a_file(run):

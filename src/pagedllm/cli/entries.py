@@ -6,6 +6,9 @@ from typing import Any
 KINDS = {"prompt": str, "messages": list, "prompt_token_ids": list}
 _URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 _LABELS = ("user", "metadata", "safety_identifier")  # of a body: they say whose it is, and nothing of its answer
+_NULS = (
+    "Its text has NUL characters (\\u0000), as when UTF-16 has been read as UTF-8. Remove them, or convert it again."
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,16 @@ def _checked(fields: dict[str, Any], kind: str, prompt: Any, name: str, body: di
         return Entry(fields, problem=f'Its "{name}" must be {expected} that is not empty.')
     if kind == "messages":
         prompt = [_without_nulls(message) for message in prompt]
-    return Entry(fields, kind, prompt, body=body)
+    return Entry(fields, kind, prompt, _NULS if _has_nuls(prompt) else None, body)
+
+
+def _has_nuls(prompt: Any) -> bool:
+    """JSON can spell one, where the file itself has none."""
+    contents = (
+        [prompt] if isinstance(prompt, str) else [each.get("content") for each in prompt if isinstance(each, dict)]
+    )
+    parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
+    return any(isinstance(text, str) and "\0" in text for text in (*contents, *(part.get("text") for part in parts)))
 
 
 def _batch_line(fields: dict[str, Any]) -> Entry:

@@ -84,7 +84,7 @@ class _FileRun:
         settings, prompts = self._settings, self._prompts
         trust = settings.trust_remote_code
         model = settings.model if settings.is_split else load_model(settings.model, settings.dtype, trust)
-        start = partial(LLM, model, dtype=settings.dtype, trust_remote_code=trust, **settings.options)
+        start = partial(LLM, model, **settings.for_llm)
         bodies = (prompts.entry(line).body or () for line in prompts.lines())
         seeded = settings.params.seed is not None or any("seed" in body for body in bodies)
         if seeded and "batch_invariant" not in settings.options:

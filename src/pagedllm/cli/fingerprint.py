@@ -10,6 +10,8 @@ from typing import Any
 from transformers.utils import cached_file
 
 _MODEL_FILES = ("*.safetensors", "*config.json", "chat_template.*", "tokenizer.*")
+# The second counts only in a folder without the first. It is then what is loaded, and older digests stay as they are.
+_STAND_INS = {"*.safetensors": "*model*.bin", "tokenizer.json": "tekken.json"}
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
@@ -20,7 +22,8 @@ def digest(value: Any) -> str:
 def model_identity(model: str) -> Any:
     """A folder's contents, since training rewrites it and people move it; or a hub id and its commit."""
     if os.path.isdir(model):
-        files = (path for pattern in _MODEL_FILES for path in Path(model).glob(pattern))
+        stand_ins = (second for first, second in _STAND_INS.items() if not any(Path(model).glob(first)))
+        files = (path for pattern in (*_MODEL_FILES, *stand_ins) for path in Path(model).glob(pattern))
         return {path.name: _sample(path) for path in files if path.is_file()}
     for name in ("config.json", "adapter_config.json"):
         with contextlib.suppress(OSError):  # loading will say what is wrong

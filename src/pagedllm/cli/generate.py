@@ -88,7 +88,7 @@ def generate(
 def _answer(prompts: list[str], settings: Settings, compare: bool) -> None:
     params, trust = settings.params, settings.trust_remote_code
     model = settings.model if settings.is_split else load_model(settings.model, settings.dtype, trust)
-    with LLM(model, dtype=settings.dtype, trust_remote_code=trust, **settings.options) as llm:
+    with LLM(model, **settings.for_llm) as llm:
         loaded = loaded_model(llm)
         paged = registry.attachment(loaded).engine(loaded).model
         # Start-up is not speed. But Triton's interpreter has none, and takes seconds a step.

@@ -41,6 +41,11 @@ class Settings:
         """Such a model is loaded by its workers, so `LLM` must be given its name."""
         return Options().updated(self.options).ranks > 1
 
+    @property
+    def for_llm(self) -> dict[str, Any]:
+        dtype = self.dtype if self.is_split else "auto"  # otherwise the model is loaded first
+        return {"dtype": dtype, "trust_remote_code": self.trust_remote_code, **self.options}
+
     def chat(self, messages: Conversation) -> Chat:
         return Chat(messages, enable_thinking=self.thinking, trust_control_tokens=self.trust_control_tokens)
 
