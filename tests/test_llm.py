@@ -246,6 +246,7 @@ def test_other_mistakes_are_named(llm, model):
         (lambda: llm.generate(PROMPTS, {"temperature": 0}), "sampling_params must be"),
         (lambda: llm.generate(PROMPTS, edited), "top_p"),
         (lambda: llm.generate(PROMPTS, SamplingParams(stop_token_ids=[999])), "stop_token_ids.*999"),
+        (lambda: llm.generate(PROMPTS, SamplingParams(bad_words=["\ud800"])), "bad_words is not valid Unicode"),
         (lambda: llm.chat("Hi"), "list of one or more messages"),
         (lambda: llm.chat([]), "list of one or more messages"),
         (lambda: LLM(model).generate("Hi"), "needs a tokenizer"),

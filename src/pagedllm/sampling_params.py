@@ -13,6 +13,7 @@ _MOST_BEAMS, _LARGEST_LENGTH_PENALTY = 1000, 20
 _MOST_STOPS = _LONGEST_STOP = 10_000
 _MOST_SEQUENCES, _LONGEST_SEQUENCE = 100_000, 1000
 _MOST_TOKENS = 10_000_000  # far more than any vocabulary
+_LARGEST_FACTOR = 1e30  # the sampler divides by these in fp32
 LARGEST_BIAS = 1e30  # sums of these stay finite in fp32
 _FLAGS = (
     "ignore_eos",
@@ -146,13 +147,13 @@ class SamplingParams:
             require(self.min_tokens <= self.max_tokens, "min_tokens", expected, self.min_tokens)
 
         for name, holds, expected in (
-            ("temperature", lambda value: value >= 0, "a number of at least 0"),
+            ("temperature", lambda value: 0 <= value <= _LARGEST_FACTOR, "from 0 to 1e30"),
             ("top_p", lambda value: 0 < value <= 1, "above 0 and at most 1"),
             ("typical_p", lambda value: 0 < value <= 1, "above 0 and at most 1"),
             ("min_p", lambda value: 0 <= value <= 1, "from 0 to 1"),
             ("presence_penalty", lambda value: abs(value) <= 2, "from -2 to 2"),
             ("frequency_penalty", lambda value: abs(value) <= 2, "from -2 to 2"),
-            ("repetition_penalty", lambda value: value > 0, "a number above 0"),
+            ("repetition_penalty", lambda value: 1 / _LARGEST_FACTOR <= value <= _LARGEST_FACTOR, "from 1e-30 to 1e30"),
         ):
             value = getattr(self, name)
             require(is_number(value) and holds(value), name, expected, value)

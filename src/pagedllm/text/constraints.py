@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pagedllm.engine.requests.spec import Constraint
+from pagedllm.errors import InvalidRequestError
 from pagedllm.text.forms.turn import Turn
 
 Start = Callable[[], Constraint]
@@ -29,6 +30,8 @@ class Either:
 
     def advance(self, token: int) -> bool:
         self._options = [option for option, mask in zip(self._options, self._masks, strict=True) if mask >> token & 1]
+        if not self._options:  # it must fail this request, and not the next step
+            raise InvalidRequestError("A token outside the grammar was drawn. Use milder penalties and temperature.")
         return any([option.advance(token) for option in self._options])  # noqa: C419 - each must be told
 
 

@@ -13,6 +13,7 @@ from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import Sampling
 from pagedllm.text.prompts import require_tokenizer
 from pagedllm.text.settings import StockParams
+from pagedllm.text.tokenizing import check_unicode
 
 # By the id of a call's own copy of its params, so that its prompts share one tokenising of `bad_words`.
 _made: dict[int, Biases] = {}
@@ -88,6 +89,7 @@ def _biases(params: SamplingParams, tokenizer: Any, stop_tokens: frozenset[int])
 
 def _spellings(word: str, tokenizer: Any) -> Iterator[Tokens]:
     """A word has other tokens after a space than at the start of a line."""
+    check_unicode("A word of bad_words", word)
     bare = word.lstrip(" ") or word
     for text in dict.fromkeys((word, bare, f" {bare}")):
         if not (tokens := tokenizer.encode(text, add_special_tokens=False)):
