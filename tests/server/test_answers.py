@@ -269,6 +269,14 @@ def test_the_answers_follow_a_model_that_is_being_trained():
     assert texts[0] != texts[1]
 
 
+def test_clients_draw_anew_and_leave_the_training_loops_generator_alone(api):
+    before, asked = torch.get_rng_state(), {"temperature": 2, "extra_body": {"ignore_eos": True}, "logprobs": 0}
+    whole = [choice.logprobs.token_logprobs for _ in "ab" for choice in api.complete(["Hi"] * 2, **asked).choices]
+    list(api.chat(temperature=1, stream=True))
+    assert len(set(map(tuple, whole))) == 4
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_langchains_chat_openai_invokes_streams_and_calls_tools(api):
     langchain = pytest.importorskip("langchain_openai")
     chat = langchain.ChatOpenAI(base_url=api.url, api_key="none", model="model", temperature=0, max_retries=0)

@@ -1,6 +1,8 @@
 """Bad requests, limits, clients that leave, and who is answered."""
 
 import asyncio
+import contextlib
+import json
 import threading
 from unittest import mock
 
@@ -9,10 +11,13 @@ import pytest
 import tiny
 from pagedllm import LLM, InvalidRequestError
 from pagedllm.runner.runner import Runner
+from pagedllm.text.job import Job
 from serving import CHAT, HI, TEXT, Served, openai, served, server
 
 SHORT = {"messages": HI, "max_tokens": 2, "temperature": 0}
 ENDLESS = {"messages": HI, "ignore_eos": True}
+SCOPE = {"type": "http", "method": "GET", "scheme": "http", "query_string": b"", "root_path": ""}
+SCOPE |= {"headers": [(b"host", b"localhost")], "server": ("127.0.0.1", 80), "client": ("127.0.0.1", 9)}
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +27,7 @@ def llm():
 
 @pytest.fixture(scope="module")
 def api(llm):
-    with served(llm, max_queue=4, max_body_bytes=3_000_000) as api:
+    with served(llm, max_queue=8, max_body_bytes=3_000_000) as api:
         yield api
 
 
@@ -39,11 +44,19 @@ REFUSED = [
     ({"bad_words": ["\ud800"]}, "bad_words"),
     ({"max_completion_tokens": 3}, "max_completion_tokens"),
     ({"n": 129}, "n must"),
-    ({"n": 5}, "the queue holds 4"),
+    ({"n": 5}, "may take 4, half of the queue"),
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     ({"logit_bias": {"999": 1}}, "logit_bias"),
     ({"stop_token_ids": [1] * 100_000}, "stop_token_ids"),
+    ({"stop": ["a"] * 65}, "stop may"),
+    ({"stop": "a" * 1001}, "stop may"),
+    ({"bad_words": ["a" * 11] * 1000}, "bad_words may"),
+    ({"best_of": 2}, "best_of"),
+    ({"n": 4, "structured_outputs": {"regex": "a" * 1_000_000}}, "each of 4 answers"),
+    ({"n": 4, "tools": [{"type": "function", "function": {"name": "a" * 1_000_000}}]}, "each of 4 answers"),
+    ({"structured_outputs": {"choice": ["\ud800"]}}, "structured_outputs"),
+    ({"chat_template_kwargs": {"role": "user"}}, "chat_template_kwargs.role"),
     ({"reasoning_effort": "high"}, "reasoning_effort"),
     ({"stream_options": {"usage": True}}, "stream_options.usage"),
     ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
@@ -81,6 +94,12 @@ def test_a_bad_field_is_an_http_error_that_names_it(api, stream):
     assert api.llm.stats().steps == steps
     status, body = api.ask(TEXT, {"prompt": ["fine", [5] * 100_000], "stream": stream})
     assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+    assert "prompt 1 has" in body["error"]["message"]
+    for fields, words in (
+        ({"prompt": ["a"] * 4, "allowed_token_ids": [5] * 20_000}, "once for each prompt"),
+        ({"prompt": "a" * 700_000, "echo": True, "n": 4}, "echo would repeat"),
+    ):
+        assert words in api.ask(TEXT, fields | {"stream": stream})[1]["error"]["message"]
     tiny.eventually(lambda: not tiny.engine_threads())
 
 
@@ -103,6 +122,8 @@ def test_each_of_openais_fields_is_known_and_takes_no_nonsense_in_silence(api):
 def test_bodies_and_paths_that_make_no_sense_get_openais_errors(api):
     for body in b"", b"[]", b"{", b"\xff", b'{"n": NaN}', b'{"n": 1, "n": 2}', b"[" * 100_000:
         assert api.ask(CHAT, body)[0] == 400, body[:20]
+    for depth in range(950, 1000):  # some of these are parsed, but are too deep to be written again
+        assert api.ask(TEXT, b'{"prompt": "a", "stop": %b}' % (b"[" * depth + b"]" * depth))[0] == 400
     assert api.ask(CHAT, b"", {"Content-Length": "3000001"})[0] == 413
     assert api.ask(CHAT, iter([b" " * 1_000_001] * 3))[0] == 413
     assert api.ask(CHAT, b"[" * 2_000_001)[0] == 413
@@ -114,8 +135,9 @@ def test_bodies_and_paths_that_make_no_sense_get_openais_errors(api):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(api, stream):
-    with api.begin(CHAT, ENDLESS | {"n": 4, "stream": stream}):
-        tiny.eventually(lambda: api.llm.stats().running == 4)
+    half = ENDLESS | {"n": 4, "stream": stream}
+    with api.begin(CHAT, half), api.begin(CHAT, half):
+        tiny.eventually(lambda: api.llm.stats().running == 8)
         with pytest.raises(openai.RateLimitError, match="queue is full"):
             api.chat()
         assert api.ask("/health")[0] == 200
@@ -153,6 +175,54 @@ def test_others_are_answered_while_one_prompt_is_being_prepared(api):
         assert waiting.getresponse().status == 200
 
 
+def test_a_stream_of_many_prompts_leaves_threads_for_others(llm):
+    make, entered, go = Job.__init__, [], threading.Event()
+
+    def slowly(job, setting, name, prompt, *more):
+        if prompt.text == "slow":
+            entered.append(job)
+            assert go.wait(60)
+        make(job, setting, name, prompt, *more)
+
+    many = {"prompt": ["slow"] * 40, "stream": True, "max_tokens": 1}
+    with served(llm) as api, mock.patch.object(Job, "__init__", slowly), api.begin(TEXT, many) as waiting:
+        try:
+            tiny.eventually(lambda: len(entered) >= 2)
+            assert (api.ask(CHAT, SHORT)[0], len(entered)) == (200, 2)
+        finally:
+            go.set()
+        assert waiting.getresponse().read().count(b'"finish_reason":"') == 40
+
+
+def test_a_client_that_stops_reading_is_cancelled(llm):
+    inbox = [{"type": "http.request", "body": json.dumps(ENDLESS | {"stream": True}).encode()}]
+    never = asyncio.Event().wait
+
+    async def receive():
+        return inbox.pop() if inbox else await never()
+
+    async def send(message):
+        if message["type"] == "http.response.body":
+            await never()
+        assert message["status"] == 200
+
+    with mock.patch("pagedllm.server.limits.READING_SECONDS", 0.01):
+        asyncio.run(asyncio.wait_for(server.app(llm)(SCOPE | {"method": "POST", "path": CHAT}, receive, send), 30))
+    tiny.eventually(lambda: not tiny.engine_threads())
+
+
+def test_answers_that_a_shutdown_cuts_off_get_an_error(llm, caplog):
+    with contextlib.ExitStack() as connections:
+        with mock.patch("pagedllm.server.listening._GRACE_SECONDS", 0.01), served(llm) as api:
+            whole, stream = (connections.enter_context(api.begin(CHAT, ENDLESS | {"stream": s})) for s in (False, True))
+            events = stream.getresponse()
+            tiny.eventually(lambda: llm.stats().running == 2)
+        assert whole.getresponse().status == 503
+        assert b"The server is shutting down." in events.read().split(b"\n\n")[-2]
+    assert "Traceback" not in caplog.text
+    tiny.eventually(lambda: not tiny.engine_threads())
+
+
 def test_without_a_key_no_other_site_is_answered(api):
     port = api.address.rpartition(":")[2]
     for headers in {}, {"Host": f"localhost:{port}"}, {"Host": "[::1]"}, {"Origin": f"http://{api.address}"}:
@@ -177,9 +247,7 @@ def status_of(app, path, **scope):
     async def send(message):
         sent.append(message)
 
-    usual = {"type": "http", "method": "GET", "scheme": "http", "query_string": b"", "root_path": "", "path": path}
-    local = {"headers": [(b"host", b"localhost")], "server": ("127.0.0.1", 80), "client": ("127.0.0.1", 9)}
-    asyncio.run(app(usual | local | scope, asyncio.Event().wait, send))
+    asyncio.run(app(SCOPE | {"path": path} | scope, asyncio.Event().wait, send))
     return sent[0]["status"]
 
 
@@ -194,7 +262,7 @@ def test_another_address_needs_a_key_however_the_app_is_run(llm, way):
         return inner if way == "alone" else outer
 
     keyless, keyed, far = built(), built(api_key="k"), ("192.0.2.1", 80)
-    assert status_of(keyless, "/v1/models") == 200
+    assert status_of(keyless, "/v1/models") == status_of(keyed, "/health", method="HEAD") == 200
     assert status_of(keyless, "/v1/models", server=("socket", None), client=None) == 200
     for scope in {"server": far}, {"client": far}, {"server": None}, {"headers": [(b"host", b"site.test")]}:
         assert status_of(keyless, "/v1/models", **scope) == 403
@@ -217,6 +285,7 @@ def test_a_key_guards_all_but_health(monkeypatch):
         assert api.ask("/health") == (200, {"status": "ok"})
         llm.close()
         assert api.ask("/health")[0] == 503
+        assert api.ask(CHAT, SHORT, {"Authorization": "Bearer sesame"})[0] == 503
 
 
 def test_a_bad_setting_is_refused_when_the_app_is_made(llm, tmp_path):

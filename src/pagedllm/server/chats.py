@@ -6,7 +6,7 @@ from pagedllm.server import messages, template_variables, tools
 from pagedllm.server.errors import bad
 from pagedllm.server.fields import Fields
 from pagedllm.server.limits import MOST_LOGPROBS
-from pagedllm.server.order import Order, decoding
+from pagedllm.server.order import Order, check_form, decoding
 from pagedllm.server.replies import ChatReply
 from pagedllm.text.chats import Chat
 from pagedllm.text.settings import to_params
@@ -40,6 +40,7 @@ def read(body: Fields, tokenizer: Any, streams: bool) -> Order:
     )
     logprobs = _logprobs(body)
     named = {"max_tokens": None, **decoding(body), "logprobs": logprobs}
+    check_form("tools", offered, named["n"])
     if "structured_outputs" not in named:
         named["structured_outputs"] = tools.strict_form(tokenizer, chat)
     return Order([chat], to_params(named), ChatReply(logprobs or 0, one_call=several is False))

@@ -31,26 +31,41 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_if_there(message: Message) -> None:
-            with suppress(OSError):  # some servers raise it once the client has left, which `receive` tells too
-                await send(message)
+            try:
+                async with asyncio.timeout(limits.READING_SECONDS):
+                    await send(message)
+            except TimeoutError:  # it would hold its place in the queue for ever
+                raise ClientDisconnect from None
+            except OSError:  # some servers raise it once the client has left, which `receive` tells too
+                pass
 
+        with suppress(ClientDisconnect):
+            await self._respond(scope, receive, send_if_there)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with self._room.share() as share:
                 body = await self._body(Request(scope, receive), share)
-                last = await _unless_left(receive, asyncio.create_task(self._answer(body, share, send_if_there)))
+                last = await _unless_left(receive, asyncio.create_task(self._answer(body, share, send)))
             # Only now, so that the client's next request finds this one's place free.
-            await send_if_there({"type": "http.response.body", "body": last})
-            return
+            await send({"type": "http.response.body", "body": last})
         except ClientDisconnect:
-            if self._has_begun:
-                return
-            error = ApiError(499, "The client has left.")  # for a middleware that waits for a response
+            if not self._has_begun:  # for a middleware that waits for a response
+                await self._fail(ApiError(499, "The client has left."), scope, receive, send)
+        except asyncio.CancelledError:
+            # It must not wait for a client that does not read.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0):
+                    await self._fail(ApiError(503, "The server is shutting down."), scope, receive, send)
+            raise
         except Exception as cause:
-            error = for_client(cause, self._service.private)
+            await self._fail(for_client(cause, self._service.private), scope, receive, send)
+
+    async def _fail(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
         if self._has_begun:
-            await send_if_there({"type": "http.response.body", "body": event(error.body())})
+            await send({"type": "http.response.body", "body": event(error.body())})
         else:
-            await error_response(error)(scope, receive, send_if_there)
+            await error_response(error)(scope, receive, send)
 
     async def _body(self, request: Request, share: Share) -> bytes:
         if (length := request.headers.get("content-length", "")).isdecimal():

@@ -16,7 +16,7 @@ def parse(body: bytes) -> "Fields":
         raise ApiError(413, f"A request's body may have at most {MOST_VALUES:,} commas and opening brackets.")
     try:
         given = json.loads(body, parse_constant=_refuse_constant, object_pairs_hook=_without_repeats)
-    except (RecursionError, ValueError) as error:
+    except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}") from None
     if not isinstance(given, dict):
         raise ApiError(400, "The body must be a JSON object.")

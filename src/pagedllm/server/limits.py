@@ -11,9 +11,14 @@ MOST_N = 128
 MOST_PROMPTS = 256
 MOST_LOGPROBS = 20
 MOST_VALUES = 2_000_000  # in a body. Python's JSON parser holds up every thread while it runs.
-LONGEST_SETTING = 200_000  # characters. `LLM` checks the settings again on the event loop.
+LONGEST_SETTING = 200_000  # characters, for all prompts. `LLM` checks each one's settings again on the event loop.
+# Strings, and their characters in all. The engine's thread goes through them at each token of each answer.
+LISTS = {"stop": (64, 1000), "bad_words": (1000, 10_000)}
+LONGEST_FORM = 4_000_000  # characters of schemas and grammars, for all answers. Each has a copy of the parser.
+MOST_ECHOED = 2_000_000  # in the answers after a prompt's first, which cost the client no time
 RANGES = {"temperature": (0, 2), "repetition_penalty": (0.01, 100)}  # the first is OpenAI's
 BODY_SECONDS = 60.0
+READING_SECONDS = 60.0  # for a client whose connection's buffers are full
 _FULL_BODIES = 16
 
 
@@ -45,8 +50,10 @@ class Room:
             self._held.body_bytes -= share.body_bytes
 
     def set_answers(self, share: Share, count: int) -> None:
-        if count > (most := self._most_answers):
-            raise ApiError(400, f"n times the number of prompts is {count:,}, but the queue holds {most:,}.", "n")
+        most = self._most_answers
+        if count > (half := -(-most // 2)):  # or one request could have all others refused
+            message = f"n times the number of prompts is {count:,}, but a request may take {half:,}, half of the queue."
+            raise ApiError(400, message, "n")
         if self._held.answers + count - share.answers > most:
             raise _full(f"{most:,} answers")
         self._held.answers += count - share.answers

@@ -1,13 +1,14 @@
 """Running an app on uvicorn."""
 
+import asyncio
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 _BACKLOG = 2048
 _GRACE_SECONDS = 5  # for the answers in progress, once the server is told to stop
@@ -28,9 +29,13 @@ def base_url(listener: socket.socket) -> str:
 
 
 def new_server(app: ASGIApp, quiet: bool) -> uvicorn.Server:
+    async def calmly(scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(asyncio.CancelledError):  # uvicorn would log a traceback for each answer that it cuts off
+            await app(scope, receive, send)
+
     logs: dict[str, Any] = {"log_config": None} if quiet else {}
     config = uvicorn.Config(
-        app,
+        calmly,
         backlog=_BACKLOG,
         timeout_graceful_shutdown=_GRACE_SECONDS,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,

@@ -7,14 +7,19 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
+_STARTING = 2  # streams at once. Each takes a thread to start, and all clients share a few.
+
 
 async def merged(streams: Sequence[AsyncGenerator[Item]]) -> AsyncGenerator[tuple[int, Item]]:
     """Each item with its stream's place. None is given until every stream has one, so an early error comes first."""
     inbox: asyncio.Queue[tuple[int, Item] | Exception | None] = asyncio.Queue()
+    turns = asyncio.Semaphore(_STARTING)
 
     async def follow(place: int, stream: AsyncGenerator[Item]) -> None:
         try:
             async with aclosing(stream):
+                async with turns:
+                    inbox.put_nowait((place, await anext(stream)))
                 async for item in stream:
                     inbox.put_nowait((place, item))
         except Exception as error:

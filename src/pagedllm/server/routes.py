@@ -9,8 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
-from pagedllm.errors import EngineError
-from pagedllm.llm import LLM, loaded_model
+from pagedllm.llm import LLM
 from pagedllm.prometheus import Collector
 from pagedllm.server import chats, completions
 from pagedllm.server.access import Access, find_key
@@ -58,7 +57,7 @@ def app(
             async def guarded(request: Request) -> Response:
                 try:
                     access.check(request, needs_key)
-                    if method not in (None, request.method):
+                    if method not in (None, "GET" if request.method == "HEAD" else request.method):
                         raise ApiError(405, f"This path takes {method}.")
                     return await handler(request)
                 except Exception as error:
@@ -89,10 +88,7 @@ def app(
 
     @route("GET", "/health", needs_key=False)
     async def health(request: Request) -> Response:
-        try:
-            loaded_model(llm)
-        except EngineError:
-            raise ApiError(503, "The model has been closed.") from None
+        service.check_open()
         return json_response({"status": "ok"})
 
     @route("GET", "/metrics")

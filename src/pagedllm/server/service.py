@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -9,6 +10,7 @@ from contextlib import aclosing
 from typing import Any, NamedTuple
 
 from pagedllm.checks import require
+from pagedllm.errors import EngineError, InvalidRequestError
 from pagedllm.llm import LLM, adapter_key, loaded_model
 from pagedllm.lora_request import LoRARequest
 from pagedllm.outputs import RequestOutput
@@ -44,6 +46,12 @@ class Service:
         self.loras: dict[str, LoRARequest | None] = {self.name: None, **loras}
         self.private = private_phrases(source, loras.values())
 
+    def check_open(self) -> None:
+        try:
+            loaded_model(self._llm)
+        except EngineError:
+            raise ApiError(503, "The model has been closed.") from None
+
     def check_name(self, name: str) -> str:
         if name not in self.loras:
             message = f"There is no model {fields.shown(name)} here. There is {', '.join(map(repr, self.loras))}."
@@ -52,15 +60,19 @@ class Service:
 
     def read(self, reader: Reader, content: bytes) -> Asked:
         """It may take a while, so it is not for the event loop."""
-        with fields.parse(content) as body:
-            name = self.check_name(body.take("model", str, default=self.name))
-            streams, with_usage = stream_settings(body)
-            return Asked(name, reader(body, self._llm.get_tokenizer(), streams), streams, with_usage)
+        self.check_open()
+        try:
+            with fields.parse(content) as body:
+                name = self.check_name(body.take("model", str, default=self.name))
+                streams, with_usage = stream_settings(body)
+                return Asked(name, reader(body, self._llm.get_tokenizer(), streams), streams, with_usage)
+        except RecursionError:
+            raise ApiError(400, "The body is nested too deeply.") from None
 
     async def whole(self, asked: Asked) -> bytes:
         order, reply, lora = asked.order, asked.order.reply, self.loras[asked.model]
         head = _head(asked, reply.whole_kind)
-        results = await self._llm.agenerate(order.prompts, order.params, lora_request=lora, use_tqdm=False)
+        results = await self._llm.agenerate(order.prompts, order.seeded(), lora_request=lora, use_tqdm=False)
 
         def write() -> bytes:
             answers = [(result, answer) for result in results for answer in result.outputs]
@@ -75,7 +87,10 @@ class Service:
         """The first comes only once `LLM` has accepted every prompt."""
         order, reply, lora = asked.order, asked.order.reply, self.loras[asked.model]
         head = _head(asked, reply.chunk_kind) | ({"usage": None} if asked.with_usage else {})
-        streams = [self._llm.astream(prompt, order.params, lora_request=lora) for prompt in order.prompts]
+        streams = [
+            _numbered(place, self._llm.astream(prompt, params, lora_request=lora))
+            for place, (prompt, params) in enumerate(zip(order.prompts, order.seeded(), strict=True))
+        ]
         latest: dict[int, RequestOutput] = {}
         generated = 0
         async with aclosing(merged(streams)) as deltas:
@@ -87,6 +102,17 @@ class Service:
                 yield b"".join(event(head | {"choices": [choice]}) for choice in choices)
         if asked.with_usage:
             yield event(head | {"choices": [], "usage": replies.usage(latest.values(), generated)})
+
+
+async def _numbered(place: int, stream: AsyncGenerator[RequestOutput]) -> AsyncGenerator[RequestOutput]:
+    """To `LLM`, the prompt of every stream is prompt 0."""
+    try:
+        async with aclosing(stream):
+            async for result in stream:
+                yield result
+    except InvalidRequestError as error:
+        error.args = (re.sub(r"\bprompt 0\b", f"prompt {place}", str(error), count=1),)
+        raise
 
 
 def _public_name(source: str) -> str:

@@ -1,8 +1,11 @@
 """What a client may tell the chat template: values for its own variables, and never a template."""
 
+import functools
 import inspect
 import re
 from typing import Any
+
+from jinja2 import Environment, meta
 
 from pagedllm.server.errors import bad
 from pagedllm.server.fields import Fields, shown
@@ -10,9 +13,10 @@ from pagedllm.text.forms.form import form_of
 from pagedllm.text.templates import Template
 
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
-_RENDERERS_OWN = ("self", "messages", "conversations", "raise_exception", "strftime_now", "namespace", "range", "dict")
+_RENDERERS_OWN = ("self", "messages", "conversations", "raise_exception", "strftime_now")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _LONGEST = 1000
+_GENERATION = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # a tag of transformers' own
 
 
 def read(body: Fields, tokenizer: Any) -> tuple[dict[str, Any], bool | None]:
@@ -57,4 +61,11 @@ def _check(tokenizer: Any, name: str, value: Any) -> None:
 
 
 def _reads(tokenizer: Any, name: str) -> bool:
-    return name in re.findall(r"\w+", Template(tokenizer, {}).source)
+    return name in _variables(Template(tokenizer, {}).source)
+
+
+@functools.lru_cache(maxsize=8)
+def _variables(source: str) -> set[str]:
+    """Those that the template expects to be given. It is parsed, and not run."""
+    environment = Environment(extensions=["jinja2.ext.loopcontrols"])
+    return meta.find_undeclared_variables(environment.parse(_GENERATION.sub("", source)))
