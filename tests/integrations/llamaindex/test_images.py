@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+from importlib.metadata import version
 
 import pytest
 
@@ -38,7 +39,9 @@ def test_every_source_gives_stocks_answer(built, tmp_path):
     A.save(tmp_path / "a.png")
     llm = PagedLLM(str(tmp_path), max_new_tokens=8, allowed_local_media_path=str(tmp_path))
     expected, content = seeing.stock_text(*built, [turn(A, "What is it?")]).strip(), seeing.saved(A)
-    sources = [{"image": content}, {"image": io.BytesIO(content)}, {"url": seeing.data_url(A)}]
+    sources = [{"image": content}, {"url": seeing.data_url(A)}]
+    if version("llama-index-core") != "0.14.5":  # whose ImageBlock takes no open file
+        sources.append({"image": io.BytesIO(content)})
     for source in (*sources, {"path": tmp_path / "a.png"}):
         assert llm.chat(asking(**source)).message.content.strip() == expected
     assert asyncio.run(llm.achat(asking(image=content))).message.content.strip() == expected
