@@ -41,6 +41,19 @@ def test_a_revision_is_found_in_the_download_dir(tmp_path):
     assert (answer(llm), llm.get_tokenizer().chat_template) == (tiny.solo(tiny.model(seed=1), ROW, 8), "v2")
     llm = LLM("some/model", tokenizer_revision="v2", **place)
     assert (answer(llm), llm.get_tokenizer().chat_template) == (tiny.solo(tiny.model(), ROW, 8), "v2")
+    assert LLM("some/model", "some/model", revision="v2", **place).get_tokenizer().chat_template == "v2"
+
+
+def test_a_token_with_a_line_break_is_refused_but_not_shown(tmp_path):
+    for arguments in ({"hf_token": "hf_made_up\n"}, {"model_kwargs": {"token": "hf_made_up\n"}}):
+        with pytest.raises(InvalidRequestError, match="token holds whitespace") as caught:
+            LLM(tmp_path, **arguments)
+        assert "made_up" not in str(caught.value)
+
+
+def test_ngram_is_no_draft_models_name():
+    llm = LLM(tiny.model(), spec_model="ngram", spec_tokens=2)
+    assert llm._attachment.options.speculative_config == {"method": "ngram", "num_speculative_tokens": 2}
 
 
 def test_a_bin_file_gives_its_weights_and_runs_no_code(tmp_path):
@@ -139,9 +152,10 @@ def test_a_chat_template_is_a_text_or_a_file_and_leaves_the_tokenizer_alone(tmp_
         ({"generation_config": "a/folder"}, "generation_config must be"),
         ({"override_generation_config": {"top_p": 7}}, "top_p must be"),
         ({"seed": "1"}, "seed must be"),
+        ({"attention_config": {"use_non_causal": True}}, "use_non_causal=True"),
         ({"gpu_memory_utilization": 10**5000}, "is too large to print"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_mistake_is_named_before_any_weight_is_read(tmp_path, arguments, message):
     tiny.model().config.save_pretrained(tmp_path)

@@ -64,3 +64,8 @@ def test_an_impossible_setting_is_named(setting):
 @pytest.mark.parametrize("kind", [TypedDict("Pet", {"name": str}), dataclasses.make_dataclass("Pet", [("name", str)])])
 def test_any_class_may_give_an_answers_form(kind):
     assert SamplingParams(structured_outputs=kind).structured_outputs.json is kind
+
+
+def test_json_object_is_a_flag():
+    with pytest.raises(InvalidRequestError, match="json_object must be True or False"):
+        SamplingParams(structured_outputs={"json_object": "no"})

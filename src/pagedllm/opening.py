@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,7 +35,7 @@ class _Own:
     code_revision: str | None = None
     tokenizer_revision: str | None = None
     download_dir: str | os.PathLike[str] | None = None
-    hf_token: bool | str | None = None
+    hf_token: bool | str | None = field(default=None, repr=False)
     hf_overrides: Any = None
     quantization: str | None = None
     skip_tokenizer_init: bool = False
@@ -63,7 +63,7 @@ class Opening:
     def __init__(
         self, dtype: str | torch.dtype, trust_remote_code: bool, model_kwargs: Any, keywords: Mapping[str, Any]
     ) -> None:
-        rest = vllm_names.ENGINE.sift(keywords)
+        rest = vllm_names.sift_engine(keywords)
         self._own = own = _Own.take_from(rest)
         self._dtype, self._trust = dtype, trust_remote_code
         self._model_kwargs = _model_kwargs(model_kwargs, own)
@@ -101,7 +101,7 @@ class Opening:
     def preprocessors(self, given: Any, model: Any) -> Preprocessors:
         if self._own.skip_tokenizer_init:
             return Preprocessors(None, None, "skip_tokenizer_init leaves the processor out too.")
-        places = self._model_kwargs | {"tokenizer_revision": self._own.tokenizer_revision}
+        places = self._model_kwargs | {"tokenizer_revision": self._own.tokenizer_revision or self._own.revision}
         found = find_preprocessors(given, model, self._trust, places)
         if self._template is None or found.tokenizer is None:
             return found
@@ -130,6 +130,9 @@ def _model_kwargs(given: Any, own: _Own) -> dict[str, Any]:
     for name, theirs in _HUB.items():
         if (value := getattr(own, name)) is not None and arguments.setdefault(theirs, value) != value:
             raise InvalidRequestError(f"{name} is given, and model_kwargs has another {theirs}. Give one.")
+    # The HTTP client would refuse such a token too, but would print it.
+    if isinstance(token := arguments.get("token"), str) and not all("!" <= letter <= "~" for letter in token):
+        raise InvalidRequestError("The hub token holds whitespace or a character beyond ASCII. Strip it.")
     return arguments
 
 
@@ -140,6 +143,8 @@ def _engine_options(given: dict[str, Any]) -> dict[str, Any]:
             config = options.get("speculative_config") or {}
             require(isinstance(config, Mapping) and key not in config, "speculative_config", f"without {key}", config)
             options["speculative_config"] = {**config, key: value}
+    if isinstance(config := options.get("speculative_config"), Mapping) and config.get("model") in ("ngram", "[ngram]"):
+        options["speculative_config"] = {"method": "ngram"} | {key: x for key, x in config.items() if key != "model"}
     if (size := options.pop("kv_offloading_size", None)) is not None:
         require(is_number(size) and 0 <= size < 2**30, "kv_offloading_size", "a number of GiB", size)
         if "cpu_offload_kv_bytes" in options:

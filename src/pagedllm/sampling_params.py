@@ -48,6 +48,7 @@ class StructuredOutputsParams:
         require(len(given) == 1, "structured_outputs", "one of json, regex, choice, grammar and json_object", given)
         schema = isinstance(self.json, Mapping | str | None) or _is_class(self.json)
         require(schema, "json", "a JSON schema or a class", self.json)
+        require(isinstance(self.json_object, bool | None), "json_object", "True or False", self.json_object)
         require(isinstance(self.regex, str | None), "regex", "a string", self.regex)
         require(isinstance(self.grammar, str | None), "grammar", "a string", self.grammar)
         if (choice := self.choice) is not None:

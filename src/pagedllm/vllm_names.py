@@ -205,6 +205,16 @@ ENGINE = Names(
     ),
 )
 
+_ATTENTION = Names(refused=(Refusal("use_non_causal", "Attention is always as the model's config has it."),))
+
+
+def sift_engine(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`attention_config` chooses kernels, but for one key, which changes what a token attends to."""
+    if isinstance(attention := given.get("attention_config"), Mapping):
+        _ATTENTION.sift(attention)
+    return ENGINE.sift(given)
+
+
 CALL = Names(
     accepted="priority",
     refused=(

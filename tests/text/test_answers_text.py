@@ -70,15 +70,45 @@ def test_the_forms_of_a_prompt(llm):
     ("options", "kept"),
     [
         ({"add_special_tokens": False, "truncate_prompt_tokens": 3, "truncation_side": "right"}, slice(1, 4)),
-        ({"truncate_prompt_tokens": 5}, slice(-5, None)),
-        ({"truncate_prompt_tokens": -1}, slice(-63, None)),
-        ({"truncation": True, "max_length": 7}, slice(-7, None)),
+        ({"add_special_tokens": False, "truncate_prompt_tokens": 5}, slice(-5, None)),
+        ({"truncate_prompt_tokens": 5, "truncation_side": "left"}, slice(-5, None)),
     ],
     ids=str,
 )
 def test_tokenization_kwargs(llm, options, kept):
     text = "abcdefghijk" * 9
     assert llm.generate(text, tokenization_kwargs=options)[0].prompt_token_ids == TOKENIZER.encode(text)[kept]
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [
+        ({"truncate_prompt_tokens": 5}, 5),
+        ({"truncate_prompt_tokens": -1}, 63),
+        ({"truncation": True, "max_length": 7}, 7),
+    ],
+    ids=str,
+)
+def test_a_text_of_any_length_is_cut_as_the_tokenizer_cuts_it(llm, options, length):
+    text, tokenizer = "abcdefghijk" * 10_000, tiny.tokenizer()
+    tokenizer.truncation_side = "left"
+    expected = tokenizer.encode(text[-99:], truncation=True, max_length=length)
+    tokens = TOKENIZER.encode(text[:99])
+    outputs = llm.generate([text, tokens], tokenization_kwargs=options)
+    assert [output.prompt_token_ids for output in outputs] == [expected, tokens[-length:]]
+    assert expected[0] == tiny.BOS
+
+
+def test_an_answer_of_fixed_length_has_no_end_token_even_if_that_is_ignored(llm):
+    for least, expected in ((0, 3), (3, 0)):
+        params = tiny.greedy(3, min_tokens=least, logit_bias={tiny.EOS: 100})
+        (answer,) = llm.generate("Hi", params)[0].outputs
+        assert (answer.token_ids.count(tiny.EOS), len(answer.token_ids)) == (expected, 3)
+
+
+def test_content_may_be_none_or_a_list_of_strings(llm):
+    chat = [{"role": "user", "content": ["a", "b"]}, {"role": "assistant", "content": None}, *ASK]
+    assert llm.chat(chat)[0].prompt == "<s>user: a\nb</s>assistant: </s>user: Hi</s>assistant:"
 
 
 @pytest.mark.parametrize(
@@ -96,6 +126,12 @@ def test_a_chat_is_written_as_transformers_writes_it(llm, arguments):
     expected = TOKENIZER.apply_chat_template(chat, **arguments)["input_ids"]
     assert llm.chat(chat, **arguments)[0].prompt_token_ids == expected
     assert list(llm.stream(chat, **arguments))[-1].prompt_token_ids == expected
+
+
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_an_open_message_of_any_role_keeps_the_space_that_continues_it(llm, role):
+    (output,) = llm.chat([{"role": role, "content": "x"}], dictated(TOKENIZER, " ab"), continue_final_message=True)
+    assert output.outputs[0].text == " ab"
 
 
 def test_mistakes_are_named(llm):

@@ -107,6 +107,12 @@ def test_multi_modal_data_gives_stocks_tokens(llm):
     ]
 
 
+def test_a_stack_of_arrays_is_several_images(llm):
+    arrays = [np.asarray(A), np.asarray(picture(3))]
+    stacked, listed = llm.generate([with_image("<image><image>", x) for x in (np.stack(arrays), arrays)], GREEDY)
+    assert tokens_of(stacked) == tokens_of(listed)
+
+
 def test_the_async_forms_take_images(llm):
     chat = [turn(B, "Async?")]
 
@@ -211,7 +217,7 @@ def test_a_checkpoint_loads_with_its_processor(tmp_path):
         (with_image("<image>" * 65, [A] * 65), "65 images, but may have 64"),
         (with_image("<image>" * 64, [A] * 64), "with its images has 1,02. tokens"),
         (with_image("<image>", 3), "image 0 of prompt 0 must be a PIL image"),
-        (with_image("<image>", np.zeros((2, 8, 8, 3))), "several images as a list"),
+        (with_image("<image>", [np.zeros((2, 8, 8, 3))]), "several images as a list"),
         (with_image("<image>\ud800", A), "not valid Unicode"),
         ({"prompt": "Hi", "multi_modal_data": A}, "must be a dict"),
         ({"prompt_token_ids": [3], "multi_modal_data": {"image": A}}, "images go with text"),

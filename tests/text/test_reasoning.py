@@ -106,3 +106,11 @@ def test_a_generation_prompt_need_not_be_how_the_history_starts_a_turn(template,
     assert (answer.reasoning, answer.content) == ("Hm.", "Yes.")
     params = SamplingParams(n=8, seed=0, max_tokens=20, structured_outputs={"choice": ["Yes."]})
     assert {answer.content for answer in llm.chat(ASK, params)[0].outputs} == {"Yes."}
+
+
+def test_a_call_that_an_open_message_begins_is_read_whole():
+    start, end = (CALL % "Oslo").split('"to"')
+    chat, arguments = [*ASK, {"role": "assistant", "content": f"Well.{start}"}], {"tools": [{"name": "go"}]}
+    result, _ = dictation.chat(make_llm("chooses"), chat, f'"to"{end}', continue_final_message=True, **arguments)
+    (answer,) = result.outputs
+    assert (dictation.calls(answer), answer.invalid_tool_calls, answer.content) == ([("go", {"to": "Oslo"})], [], "")

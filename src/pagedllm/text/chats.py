@@ -66,6 +66,8 @@ def write_chat(tokenizer: Any, name: str, chat: Chat, vision: Vision) -> Written
     check_count(name, len(calls), "tool calls", _MOST_MESSAGES)
     check_data(name, calls, _LONGEST_CHAT)  # their arguments may have been text until now
     offer = make_offer(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+    last = messages[-1].get("content") if arguments.get("continue_final_message") else None
+    continued = "".join(content.texts_of(last)) if isinstance(last, str) else ""
 
     # Before fitting, which may write markers of its own into the messages.
     shield, shown = None, offer
@@ -85,7 +87,7 @@ def write_chat(tokenizer: Any, name: str, chat: Chat, vision: Vision) -> Written
         raise
     text, plain = shield.uncover(text) if shield else (text, [])
     # The template has written the special tokens.
-    return Written(text, False, offer, form, plain, template, shield, images, chat.processor_arguments)
+    return Written(text, False, offer, form, plain, template, shield, images, chat.processor_arguments, continued)
 
 
 def is_conversation(value: Any) -> bool:

@@ -31,6 +31,8 @@ def take_images(name: str, messages: Messages) -> tuple[Messages, list[Any]]:
     images: list[Any] = []
 
     def taken(part: Any) -> str | int:
+        if isinstance(part, str):
+            return part
         if is_image(part):
             images.append(image_of(name, part))
             return len(images) - 1
@@ -71,7 +73,9 @@ def image_of(name: str, part: Mapping[str, Any]) -> Any:
 
 def as_string(message: Mapping[str, Any], keeps_parts: bool) -> Mapping[str, Any]:
     """For a message from `take_images`. Without `keeps_parts` texts are joined: most templates would print a list."""
-    parts = message.get("content")
+    parts = message.get("content", "")
+    if parts is None:  # a template would print the word
+        return {**message, "content": ""}
     if not isinstance(parts, list):
         return message
     if all(isinstance(part, str) for part in parts) and (len(parts) < 2 or not keeps_parts):

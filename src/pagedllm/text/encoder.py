@@ -31,9 +31,11 @@ class Encoder:
     def encode(self, name: str, prompt: Prompt, salt: bytes) -> Encoded:
         if self.overrides.processor_arguments and isinstance(prompt, Mapping):
             prompt = {key: value for key, value in prompt.items() if key != "mm_processor_kwargs"}
-        adds = self.overrides.tokens.add_special_tokens
-        encoded = encode_prompt(self.tokenizer, name, prompt, self.limits.check_text, self.vision, adds)
-        kept = self.overrides.tokens.cut(encoded.tokens, self.limits.max_model_len)
+        options = self.overrides.tokens
+        check = self.limits.check_text if options.most_tokens is None else None
+        encoded = encode_prompt(self.tokenizer, name, prompt, check, self.vision, options.add_special_tokens)
+        added_by = self.tokenizer if encoded.has_added_tokens else None
+        kept = options.cut(encoded.tokens, self.limits.max_model_len, added_by)
         if encoded.inputs is None:
             return encoded._replace(tokens=kept)
         if len(kept) < len(encoded.tokens):

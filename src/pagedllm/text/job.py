@@ -108,7 +108,10 @@ class Job:
             self._prepare_reading()
         constrain = self._constraints(name, max_tokens)
         self._answers: dict[Request, _Answer] = {}
-        spec = make_spec(length, params, setting.tokenizer, max_tokens, self._stop_tokens, limits.vocab_size)
+        # As in vLLM, `min_tokens` bans end tokens even if they are ignored. The engine bans only those that stop it.
+        never_ends = params.min_tokens >= max_tokens and constrain is None
+        stops = self._stop_tokens | setting.end_tokens if never_ends else self._stop_tokens
+        spec = make_spec(length, params, setting.tokenizer, max_tokens, stops, limits.vocab_size)
         source = setting.source(prompt, params)
         for index in range(params.n):
             own = self._spec(spec, source, index, seed, None if constrain is None else constrain())
@@ -143,14 +146,16 @@ class Job:
                 TemplateReader, self._setting.tokenizer, form, offer, self._prompt_text
             )
         elif offer is not None or form.turn.opens:
-            self._new_reader = functools.partial(Reader, form, offer, self._prompt_text, self._is_constrained)
+            self._new_reader = functools.partial(
+                Reader, form, offer, self._prompt_text, self._is_constrained, self._prompt.continued
+            )
         if self._new_reader is not None:
             reader = self._new_reader()
             self._shown = reader.special
             plain = reader if isinstance(reader, Reader) else Reader(form, None, self._prompt_text)
             self._is_thinking = plain.is_thinking
         if is_chat:
-            self._begun = form.turn.begun(self._prompt_text)
+            self._begun = form.turn.begun(self._prompt_text) or self._prompt.continued
 
     def _constraints(self, name: str, max_tokens: int) -> Callable[[], Constraint] | None:
         if not self._is_constrained:

@@ -54,6 +54,8 @@ class Encoded(NamedTuple):
     form: Any = None  # that of the reply
     columns: Columns = PLAIN
     inputs: Any = None  # the processor's output for a prompt with images, until the model has made columns of it
+    has_added_tokens: bool = False  # whether the tokenizer was asked for its BOS and the like
+    continued: str = ""  # the message that a chat leaves open
 
 
 def encode_prompt(
@@ -80,13 +82,13 @@ def encode_prompt(
     if check is not None:
         check(name, written.text)
     vision.check_placeholders(name, written)
+    encoded = Encoded(written.text, [], written.offer, written.form, continued=written.continued)
     # A processor may add tokens to a chat that its template has not written.
     if not by_processor:
-        return Encoded(written.text, tokenize(tokenizer, name, written), written.offer, written.form)
+        return encoded._replace(tokens=tokenize(tokenizer, name, written), has_added_tokens=written.add_special_tokens)
     check_unicode(name, written.text)
     inputs = vision.process(name, written)
-    tokens = inputs["input_ids"][0].tolist()
-    return Encoded(written.text, tokens, written.offer, written.form, inputs=inputs if written.images else None)
+    return encoded._replace(tokens=inputs["input_ids"][0].tolist(), inputs=inputs if written.images else None)
 
 
 def is_token_list(prompt: Any) -> bool:
@@ -138,7 +140,8 @@ def _images(name: str, data: Any) -> list[Any]:
     for kind in (data or {}).keys() - {"image"}:
         raise UnsupportedError(f'The multi_modal_data of {name} has {kind!r}, but LLM takes only "image".')
     images = (data or {}).get("image")
-    return [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
+    several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4  # a stack of arrays
+    return [] if images is None else list(images) if several else [images]
 
 
 def _write_text(tokenizer: Any, name: str, prompt: Text, vision: Vision) -> Written:

@@ -13,8 +13,10 @@ _BETWEEN, _REASONING, _CONTENT, _CALLS = range(4)
 class Reader:
     """What it gives out is final, so it holds back whatever may turn out to be a marker."""
 
-    def __init__(self, form: Form, offer: Offer | None, prompt: str, constrained: bool = False) -> None:
-        """If it is `constrained`, a grammar holds the reply."""
+    def __init__(
+        self, form: Form, offer: Offer | None, prompt: str, constrained: bool = False, continued: str = ""
+    ) -> None:
+        """If it is `constrained`, a grammar holds the reply. `continued` is the message that `prompt` leaves open."""
         turn = self._turn = form.turn
         self._constrained, self._channel = constrained, turn.channel
         calls = self._calls = None if offer is None else CallReader(form, offer, constrained)
@@ -32,7 +34,9 @@ class Reader:
         self._state, self._held, self._gap = _BETWEEN, "", ""
         self._answered = self._passed_marker = self._reasoned = False
         self.read(turn.begun(prompt))
-        self._held = self._gap = ""
+        # A call that the open message begins is read whole. Those of earlier messages have been made.
+        continues_call = self._state == _CALLS and not constrained and self._held.strip() in continued
+        self._held, self._gap = self._held if continues_call else "", ""
         self.is_thinking = self._state == _REASONING
 
     def read(self, text: str) -> Parts:

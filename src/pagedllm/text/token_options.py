@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from itertools import takewhile
 from typing import Any, Self
 
 from pagedllm import vllm_names
@@ -37,9 +38,23 @@ class TokenOptions:
             raise InvalidRequestError(f"tokenization_kwargs has no key {name}. Its keys are {', '.join(known)}.")
         return cls(**named)
 
-    def cut(self, tokens: list[int], max_model_len: int) -> list[int]:
-        most = (self.max_length or -1) if self.truncation in (True, "longest_first") else self.truncate_prompt_tokens
-        most = max_model_len - 1 if most == -1 else most
+    @property
+    def most_tokens(self) -> int | None:
+        """`None` if no prompt is to be cut."""
+        return (self.max_length or -1) if self.truncation in (True, "longest_first") else self.truncate_prompt_tokens
+
+    def cut(self, tokens: list[int], max_model_len: int, added_by: Any = None) -> list[int]:
+        """`added_by` is the tokenizer, if it has put its special tokens around the prompt's own."""
+        most = max_model_len - 1 if self.most_tokens == -1 else self.most_tokens
         if most is None or len(tokens) <= most:
             return tokens
-        return tokens[:most] if self.truncation_side == "right" else tokens[-most:]
+        if self.truncation_side == "right":
+            return tokens[:most]
+        # Unless a side is named, vLLM lets the tokenizer truncate, and that keeps the BOS.
+        first = 0 if self.truncation_side or added_by is None else min(_opening_tokens(added_by), most)
+        return tokens[:first] + tokens[len(tokens) - most + first :]
+
+
+def _opening_tokens(tokenizer: Any) -> int:
+    """How many special tokens it puts before a text."""
+    return sum(takewhile(bool, tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]))

@@ -20,6 +20,7 @@ class Written(NamedTuple):
     shield: Shield | None = None  # which found `plain`
     images: Sequence[Any] = ()  # as they were given, in the order of their placeholders
     processor_arguments: Any = None
+    continued: str = ""  # the message that a chat leaves open
 
 
 def require_tokenizer(tokenizer: Any, user: str) -> Any:
