@@ -101,3 +101,13 @@ def test_bad_arguments_are_refused_before_ray_starts(arguments, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         stage.generate(None, **{"model": "name", "sampling_params": SamplingParams(), **arguments})
     assert not stage.ray.is_initialized()
+
+
+@pytest.mark.parametrize("submitted", [False, True])
+def test_the_one_thread_that_a_submitted_job_inherits_is_not_the_users_wish(monkeypatch, submitted):
+    stage = pytest.importorskip("pagedllm.ray")
+    constants = pytest.importorskip("ray._private.runtime_env.constants")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    if submitted:
+        monkeypatch.setenv(constants.RAY_JOB_CONFIG_JSON_ENV_VAR, "{}")
+    assert stage._wants_one_thread() != submitted

@@ -26,6 +26,7 @@ __all__ = ["generate"]
 _BLOCKS_AT_ONCE = 4
 # Ray must keep CPUs for the stages that read and write, so a replica reserves less than it uses.
 _RESERVED_CPUS = 0.5
+_THREADS = "OMP_NUM_THREADS"
 _LOADING = ("tokenizer", "dtype", "trust_remote_code", "model_kwargs")
 _RESULT = pa.schema(
     [
@@ -82,8 +83,8 @@ def generate(
         {"num_gpus": options.ranks} if ray.cluster_resources().get("GPU") else {"num_cpus": _RESERVED_CPUS}
     )
     needs.update(resources or {})
-    # Ray gives a replica a thread for each whole CPU that it reserves, unless the environment names a number.
-    chosen = needs.get("num_gpus") or needs.get("num_cpus", 0) >= 1 or "OMP_NUM_THREADS" in os.environ
+    # Ray gives a replica a thread for each whole CPU that it reserves.
+    chosen = needs.get("num_gpus") or needs.get("num_cpus", 0) >= 1 or _wants_one_thread()
     chat = {"enable_thinking": enable_thinking, "trust_control_tokens": trust_control_tokens}
     # A reader's blocks can hold a million short rows, which would all go to one replica and be lost with it.
     return dataset.repartition(target_num_rows_per_block=options.max_num_seqs).map_batches(
@@ -115,7 +116,7 @@ class _Replica:
         sharers: int | None = None,
         **chat: Any,
     ) -> None:
-        if sharers is not None:
+        if sharers is not None and os.environ.get(_THREADS, "1") == "1":  # any other number is the user's
             torch.set_num_threads(_share_of_cores(ray.nodes(), ray.get_runtime_context().get_node_id(), sharers))
         self._llm = LLM(model, **arguments)
         self._params, self._column, self._as_turn, self._chat = params, column, as_turn, chat
@@ -143,6 +144,11 @@ class _Replica:
 
     def _answers(self, prompts: list[Chat | Text]) -> list[Any]:
         return self._llm.generate(prompts, self._params, use_tqdm=False, return_exceptions=True)
+
+
+def _wants_one_thread() -> bool:
+    """Ray sets the same for its own workers, and the driver of `ray job submit` inherits it from one."""
+    return os.environ.get(_THREADS) == "1" and "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ
 
 
 def _share_of_cores(nodes: list[dict[str, Any]], here: str, replicas: int) -> int:

@@ -80,6 +80,24 @@ def test_only_scoring_counts_as_a_forward_pass_and_the_engine_does_not_notice(re
     assert "not batched" not in lines
 
 
+@pytest.mark.parametrize("calls", [1, 2])
+def test_one_call_is_no_loop(report, calls):
+    model = tiny.model()
+    pagedllm.enable()
+    for _ in range(calls):
+        model.generate(PROMPTS[:1], **LENGTH)
+    assert ("not batched" in report()) == (calls > 1)
+
+
+def test_a_speech_recogniser_is_not_told_to_score_text(report):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(conv_dim=(8,) * 7, **sizes)).eval()
+    pagedllm.enable()
+    with torch.no_grad():
+        model(torch.zeros(1, 800))
+    assert "loglikelihood" not in report()
+
+
 @pytest.mark.parametrize("batch_size", [4, 16])
 def test_langchains_wrapper_is_named_if_it_holds_the_batch_back(report, batch_size):
     wrappers = pytest.importorskip("langchain_huggingface")

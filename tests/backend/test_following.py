@@ -1,10 +1,12 @@
 """Child processes that never import torch, and so start at once."""
 
+import json
 import os
 import subprocess
 import sys
 import venv
 
+import numpy as np
 import pytest
 
 from pagedllm.backend import following
@@ -43,3 +45,16 @@ def test_a_python_without_pagedllm_runs_as_ever_and_is_named_once(python, tmp_pa
     first, second = done.stderr.splitlines()
     assert "no call of generate" in first
     assert f"could not import pagedllm, and ran on stock: {tmp_path / 'bare'}" in second
+
+
+@pytest.mark.parametrize("change", ["sys.argv.clear()", "sys.stderr.close()", "sys.stderr = None"])
+def test_the_report_bears_what_a_script_does_to_sys(python, change):
+    done = python(f"import sys; {change}")
+    assert (done.stdout, "Error" in done.stderr) == ("", False)
+
+
+def test_paths_and_numpys_numbers_reach_a_child(tmp_path):
+    environment = {following.FOLDER: str(tmp_path)}
+    following.begin(environment, {"max_model_len": np.int64(64), "speculative_config": {"model": tmp_path}})
+    expected = {"max_model_len": 64, "speculative_config": {"model": str(tmp_path)}}
+    assert json.loads(environment[following.OPTIONS]) == expected

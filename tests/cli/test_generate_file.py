@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+import seeing
 import tiny
 from pagedllm import LLM
 from pagedllm.cli import answering, app, file_run
@@ -55,7 +57,7 @@ def asked(monkeypatch):
 
 
 def forbid_loading(monkeypatch):
-    monkeypatch.setattr(file_run, "load_model", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(file_run, "load_model", lambda *_, **__: pytest.fail("the model was loaded"))
 
 
 def results(text=None):
@@ -180,6 +182,10 @@ def test_files_are_read_as_people_save_them(tmp_path, name, start, between, end,
         ("a.txt", b"Hi", ("--block-size", "3"), "block_size"),
         ("a.jsonl", json.dumps({"prompt": "a"}, indent=2).encode(), (), "several lines"),
         ("a.txt", b'{"prompt": "a"}\n', (), "--format jsonl"),
+        ("a.txt", b'[{"prompt": "a"},\n {"prompt": "b"}]', (), "--format jsonl"),
+        ("a.txt", b'["a",\n "b"]', (), "--format jsonl"),
+        ("a", b'{"question": "a"}\n', ("--column", "question"), "--format jsonl"),
+        ("a.csv", b"prompt,Gr\xf6\xdfe\nHi,1\n", (), "--encoding"),
         ("a.xlsx", b"PK", (), "--format text"),
         ("a.txt", "Hi\nHo".encode("utf-16"), (), "--encoding"),
         ("a.txt", b"Hi", ("--encoding", "klingon"), "klingon"),
@@ -387,6 +393,33 @@ def test_tables_and_arrays_are_read_as_people_save_them(tmp_path, name, text):
     assert [(entry.fields, entry.prompt) for entry in entries] == [({"id": str(n)}, x) for n, x in enumerate(CELLS)]
 
 
+@pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", None), ("a.csv", r"\t")])
+def test_a_table_of_one_column_keeps_its_commas_where_tabs_divide_it(tmp_path, name, delimiter):
+    (tmp_path / name).write_text("prompt\nHi, you\n")
+    file = PromptFile(tmp_path / name, None, "utf-8", None, delimiter)
+    assert [file.entry(line).prompt for line in file.lines()] == ["Hi, you"]
+
+
+def test_piped_json_is_not_answered_as_text(run, monkeypatch):
+    forbid_loading(monkeypatch)
+    assert "--format jsonl" in run(input="-", piped='{"question": "Hi"}\n').stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="an open file has a name")
+def test_a_killed_run_would_leave_no_copy_of_its_pipe(run, tmp_path, monkeypatch):
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    seen = []
+
+    def look(prompts):
+        seen.extend([os.listdir("temporary"), [line.content for line in prompts.lines()]])
+
+    monkeypatch.setattr(file_run._FileRun, "run", lambda self, _: look(self._prompts))
+    lines = [f"Prompt {number}" for number in range(5000)]
+    run(input="-", piped="\n".join(lines))
+    assert seen == [[], lines]
+
+
 def test_a_piped_table_is_answered_and_resumed(run, asked):
     bad = b"3,Hi, you\r\n4,\r\n5,caf\xe9\r\n"
     done = run("--column", "Question", input="-", piped=table().encode() + bad)
@@ -454,6 +487,33 @@ def test_batch_lines_get_what_their_bodies_ask_for(run):
     assert json.loads(structured["text"]) == "yes"
     assert [call["name"] for call in called["tool_calls"]] == ["wave"]
     assert done.stderr.count('name the model "gpt-4o"') == 1
+
+
+def test_a_batch_line_may_keep_special_tokens(run):
+    write_batch(HI | {"skip_special_tokens": False, "allowed_token_ids": turn("")[:1], "prompt_cache_key": "k"})
+    run(input="in.jsonl")
+    assert results()[0]["text"] == "<s>" * 6
+
+
+def test_a_line_with_an_image_gets_the_vision_tower(run):
+    model, processor = seeing.build("gemma3")  # which also has a class for text alone
+    model.save_pretrained("seer")
+    processor.save_pretrained("seer")
+    image = seeing.picture(0)
+    parts = [{"type": "image_url", "image_url": {"url": seeing.data_url(image)}}, {"type": "text", "text": "Hi"}]
+    write_batch({"messages": [{"role": "user", "content": parts}], "temperature": 0})
+    done = run("--model", "seer", input="in.jsonl")
+    assert done.exit_code == 0, done.stderr
+    assert (
+        results()[0]["prompt_tokens"] == seeing.inputs_of(processor, [seeing.turn(image, "Hi")])["input_ids"].shape[1]
+    )
+
+
+def test_a_setting_outside_a_batch_lines_body_is_named(run):
+    Path("in.jsonl").write_text(json.dumps(HI | {"response_format": {"type": "json_object"}, "max_new_tokens": 1}))
+    said = run(input="in.jsonl").stderr
+    assert '"response_format" is only copied' in said
+    assert '"max_new_tokens" is only copied' in said
 
 
 def test_nothing_in_a_batch_line_is_ignored_even_on_resuming(run):

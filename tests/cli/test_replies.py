@@ -74,7 +74,7 @@ def test_a_file_of_the_first_release_resumes(thinker, monkeypatch):
     # The digest covers a folder's bytes, which a saved model's would change with every release of transformers.
     Path("model").mkdir()
     Path("model/config.json").write_text("{}")
-    monkeypatch.setattr(file_run, "load_model", lambda _, *rest: load_model(thinker, *rest))
+    monkeypatch.setattr(file_run, "load_model", lambda _, *rest, **named: load_model(thinker, *rest, **named))
     write(*OLD_PROMPTS)
     shutil.copy(OLD_RESULTS, "out.jsonl")
 

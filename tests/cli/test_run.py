@@ -75,6 +75,19 @@ def test_a_script_runs_unchanged_and_a_report_follows(python, tmp_path):
     assert re.search(report, paged.stderr)
 
 
+def test_a_console_script_can_find_its_own_file(run, tmp_path, monkeypatch):
+    (tmp_path / "tool-1.dist-info").mkdir()
+    (tmp_path / "tool-1.dist-info" / "METADATA").write_text("Name: tool\nVersion: 1\n")
+    (tmp_path / "tool-1.dist-info" / "entry_points.txt").write_text("[console_scripts]\nmy-tool = tool:main\n")
+    (tmp_path / "tool.py").write_text("import sys\ndef main():\n    print(*sys.argv)\n    return 4")
+    (tmp_path / "my-tool").touch(0o700)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("PATH", "PYTHONPATH"):
+        monkeypatch.setenv(name, str(tmp_path), prepend=os.pathsep)
+    done = run("my-tool", "-c", "x")
+    assert (done.returncode, done.stdout) == (4, f"{tmp_path / 'my-tool'} -c x\n"), done.stderr
+
+
 FAMILY = """
 import multiprocessing, subprocess, sys
 

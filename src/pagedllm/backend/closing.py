@@ -19,12 +19,13 @@ _LANGCHAIN = "Use langchain_pagedllm."
 CALLERS = {
     "langchain_huggingface.chat_models": (
         1.5,
-        f"ChatHuggingFace sends one prompt in each call. {_LANGCHAIN}ChatPagedLLM in its place.",
+        f"ChatHuggingFace sends one prompt in each call. {_LANGCHAIN}ChatPagedLLM in its place, and give its batch "
+        "method a list.",
     ),
     "langchain_huggingface.llms": (
         4.5,
         "HuggingFacePipeline sends batch_size prompts at a time, which is four by default. "
-        f"{_LANGCHAIN}PagedLLM(pipeline=...) in its place.",
+        f"{_LANGCHAIN}PagedLLM(pipeline=...) in its place, and give its batch method a list.",
     ),
     "llama_index.llms.huggingface": (
         1.5,
@@ -59,22 +60,24 @@ def report(folder: str, owner: int) -> None:
             for name, table in json.loads(path.read_bytes()).items():
                 tables[name].update(table)
     shutil.rmtree(folder, ignore_errors=True)
-    for line in _lines(tables):
-        print(f"pagedllm: {line}", file=sys.stderr)
+    if sys.stderr is not None:  # or print would choose standard output
+        with contextlib.suppress(OSError, ValueError):  # the script may have closed it
+            print("\n".join(f"pagedllm: {line}" for line in _lines(tables)), file=sys.stderr)
 
 
 def _lines(tables: dict[str, Counter[str]]) -> list[str]:
     paged, stock, passes = (sum(tables[name].values()) for name in ("paged", "fallbacks", "passes"))
     steps, chunks = tables["steps"], tables["chunks"]
-    lines = ["there was no call of generate that could be paged."]
+    lines = ["there was no call of generate that could be paged. Calls of pagedllm's own classes are not counted."]
     if paged or stock:
         where = f", in {len(tables['processes'])} processes" if len(tables["processes"]) > 1 else ""
         lines = [f"calls of generate{where}: {paged:,} paged, {stock:,} on stock."]
     lines += [f"{count:,} on stock: {cause}" for cause, count in tables["fallbacks"].most_common()]
     if total := sum(steps.values()):
         lines.append(f"the mean batch size was {sum(chunks.values()) / total:.1f}, over {total:,} steps.")
+    has_loop = paged > len(tables["processes"])
     for caller, (most, advice) in CALLERS.items():
-        if steps[caller] and chunks[caller] <= most * steps[caller]:
+        if steps[caller] and chunks[caller] <= most * steps[caller] and (caller or has_loop):
             lines.append(advice)
     if passes:
         lines.append(

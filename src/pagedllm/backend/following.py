@@ -7,6 +7,8 @@ from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pagedllm.errors import InvalidRequestError
 from pagedllm.options import Options
 
@@ -26,7 +28,7 @@ def begin(environment: MutableMapping[str, str], options: dict[str, Any]) -> Non
     if not os.path.isdir(environment.get(FOLDER, "")):
         environment[FOLDER] = tempfile.mkdtemp(prefix="pagedllm-run-")
         environment.pop(OWNER, None)
-    environment[OPTIONS] = json.dumps({name: value for name, value in options.items() if _travels(value)})
+    environment[OPTIONS] = _as_json({name: value for name, value in options.items() if _travels(value)})
     environment["PYTHONPATH"] = os.pathsep.join([_STARTUP, *_users_path(environment)])
 
 
@@ -48,10 +50,15 @@ def _users_path(environment: MutableMapping[str, str]) -> list[str]:
     return [entry for entry in path.split(os.pathsep) if entry != _STARTUP] if path else []
 
 
+def _as_json(value: Any) -> str:
+    """An option may hold a path, or one of NumPy's numbers."""
+    return json.dumps(value, default=lambda each: each.item() if isinstance(each, np.generic) else os.fspath(each))
+
+
 def _travels(value: Any) -> bool:
     """A draft model that is already loaded does not."""
     try:
-        json.dumps(value)
+        _as_json(value)
     except TypeError:
         return False
     return True

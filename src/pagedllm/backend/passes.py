@@ -34,7 +34,8 @@ def watch(notify: Callable[[], None]) -> Callable[[], None]:
 
 
 def _is_scored(output: Any, frame: FrameType) -> bool:
-    logits = output.get("logits") if "CausalLMOutput" in type(output).__name__ else None
+    kind = type(output).__name__  # the plain CausalLMOutput is that of speech recognisers
+    logits = output.get("logits") if "CausalLMOutput" in kind and kind != "CausalLMOutput" else None
     if not isinstance(logits, torch.Tensor) or logits.requires_grad:
         return False
     while frame.f_code.co_name.startswith("__") and frame.f_back is not None:  # past the output's constructors

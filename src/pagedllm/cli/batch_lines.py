@@ -26,6 +26,7 @@ _NEUTRAL = {
     "service_tier": "auto",
     "modalities": ["text"],
 }
+SETTINGS = {"response_format", "top_logprobs", *_OF_CHAT, *DECODING_NAMES}
 
 
 def chat_of(body: Mapping[str, Any], chat: Chat) -> Chat:
@@ -53,7 +54,8 @@ def params_of(body: Mapping[str, Any], is_chat: bool, flags: Mapping[str, Any]) 
     if unknown := sorted(given.keys() - DECODING_NAMES):
         raise InvalidRequestError(f'pagedllm generate has no setting "{unknown[0]}" for such a line. Remove it.')
     defaults = {"max_tokens": None if is_chat else _COMPLETION_TOKENS}
-    return to_params({**defaults, **flags, **in_our_words(given)}, "Remove it")
+    skips = given.pop("skip_special_tokens", True)  # which `to_params` takes for a setting of stock's pipelines
+    return replace(to_params({**defaults, **flags, **in_our_words(given)}, "Remove it"), skip_special_tokens=skips)
 
 
 def _structure(given: Any) -> StructuredOutputsParams | None:

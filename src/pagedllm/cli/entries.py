@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pagedllm.text.content import is_image
+
 KINDS = {"prompt": str, "messages": list, "prompt_token_ids": list}
 _URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
-_LABELS = ("user", "metadata", "safety_identifier")  # of a body: they say whose it is, and nothing of its answer
+# Of a body: they say whose it is, and nothing of its answer.
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
 _NULS = (
     "Its text has NUL characters (\\u0000), as when UTF-16 has been read as UTF-8. Remove them, or convert it again."
 )
@@ -20,6 +23,10 @@ class Entry:
     prompt: Any = None
     problem: str | None = None
     body: dict[str, Any] | None = None  # the settings of one of OpenAI's batch lines
+
+    @property
+    def has_images(self) -> bool:
+        return self.kind == "messages" and any(map(is_image, _parts(self.prompt)))
 
 
 def from_json(value: Any, column: str | None = None) -> Entry:
@@ -60,11 +67,19 @@ def _checked(fields: dict[str, Any], kind: str, prompt: Any, name: str, body: di
 
 def _has_nuls(prompt: Any) -> bool:
     """JSON can spell one, where the file itself has none."""
-    contents = (
-        [prompt] if isinstance(prompt, str) else [each.get("content") for each in prompt if isinstance(each, dict)]
+    texts = (
+        [prompt] if isinstance(prompt, str) else [*_contents(prompt), *(part.get("text") for part in _parts(prompt))]
     )
-    parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
-    return any(isinstance(text, str) and "\0" in text for text in (*contents, *(part.get("text") for part in parts)))
+    return any(isinstance(text, str) and "\0" in text for text in texts)
+
+
+def _contents(messages: list[Any]) -> list[Any]:
+    return [message.get("content") for message in messages if isinstance(message, dict)]
+
+
+def _parts(messages: list[Any]) -> list[dict[str, Any]]:
+    lists = (content for content in _contents(messages) if isinstance(content, list))
+    return [part for content in lists for part in content if isinstance(part, dict)]
 
 
 def _batch_line(fields: dict[str, Any]) -> Entry:

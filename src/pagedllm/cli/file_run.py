@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, aclosing
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -26,7 +26,7 @@ from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.prompts import Prompt
 
-_LIKE_SETTINGS = {"system", "tools", "enable_thinking", *(field.name for field in fields(SamplingParams))}
+_LIKE_SETTINGS = {"system", "enable_thinking", "reasoning_effort", "body", *batch_lines.SETTINGS}
 _REDRAW_SECONDS, _LOG_SECONDS = 0.2, 30.0
 
 
@@ -82,11 +82,14 @@ class _FileRun:
 
     def _load(self) -> LLM:
         settings, prompts = self._settings, self._prompts
-        trust = settings.trust_remote_code
-        model = settings.model if settings.is_split else load_model(settings.model, settings.dtype, trust)
+        seeded, images = settings.params.seed is not None, False
+        for entry in map(prompts.entry, prompts.lines()):
+            seeded |= "seed" in (entry.body or ())
+            images |= entry.has_images
+        model = settings.model
+        if not settings.is_split:
+            model = load_model(model, settings.dtype, settings.trust_remote_code, for_images=images)
         start = partial(LLM, model, **settings.for_llm)
-        bodies = (prompts.entry(line).body or () for line in prompts.lines())
-        seeded = settings.params.seed is not None or any("seed" in body for body in bodies)
         if seeded and "batch_invariant" not in settings.options:
             # A resumed run makes other batches, whose rounding could change a token.
             try:

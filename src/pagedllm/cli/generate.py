@@ -11,7 +11,8 @@ from pagedllm.bench.contenders import padded_batch
 from pagedllm.bench.timing import timed
 from pagedllm.cli.engine_options import with_engine_options
 from pagedllm.cli.file_run import answer_file, note_unanswered
-from pagedllm.cli.prompt_file import STANDARD, Format, PromptFile, rereadable
+from pagedllm.cli.pipes import STANDARD, saved_if_pipe
+from pagedllm.cli.prompt_file import Format, PromptFile
 from pagedllm.cli.replies import ends_in_reasoning
 from pagedllm.cli.reporting import printable
 from pagedllm.cli.settings import Settings
@@ -70,8 +71,8 @@ def generate(
     if input is not None:
         if prompts or compare:
             context.fail("--input goes with neither prompts as arguments nor --compare.")
-        with rereadable(input) as path:
-            file = PromptFile(path, format, encoding, column, delimiter, named=input)
+        with saved_if_pipe(input) as saved:
+            file = PromptFile(input, format, encoding, column, delimiter, saved)
             answer_file(file, None if output == STANDARD else output, settings)
     elif not prompts or prompts == ["-"]:
         context.fail("Give one or more prompts, --input FILE, or --input - for standard input.")

@@ -1,21 +1,20 @@
 """Reading a file of prompts, one at a time."""
 
+import io
 import json
-import shutil
-import sys
-import tempfile
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
 from enum import StrEnum
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from pagedllm.cli.entries import KINDS, Entry, from_json
+from pagedllm.cli.pipes import STANDARD, reread
 from pagedllm.cli.table import Table
 from pagedllm.errors import InvalidRequestError
 
-STANDARD = Path("-")
+_OPEN_ARRAY = re.compile(r'\[\s*(\{\s*("|$)|".*",$)')  # the first of an array's several lines
 
 
 class Format(StrEnum):
@@ -38,19 +37,6 @@ class Line(NamedTuple):
     content: Any  # its text, its cells, or its value
 
 
-@contextmanager
-def rereadable(path: Path) -> Iterator[Path]:
-    """The prompts are read more than once, so those from a pipe are saved first."""
-    if path != STANDARD and (path.is_file() or path.is_dir() or not path.exists()):
-        yield path
-        return
-    with tempfile.TemporaryDirectory(prefix="pagedllm-") as folder:
-        saved = Path(folder, "input")
-        with nullcontext(sys.stdin.buffer) if path == STANDARD else path.open("rb") as pipe, saved.open("wb") as file:
-            shutil.copyfileobj(pipe, file)
-        yield saved
-
-
 class PromptFile:
     def __init__(
         self,
@@ -59,15 +45,15 @@ class PromptFile:
         encoding: str,
         column: str | None = None,
         delimiter: str | None = None,
-        named: Path | None = None,
+        saved: BinaryIO | None = None,
     ) -> None:
-        """Refuses a file that is wrong as a whole. `named` is what the user called it, if `path` is a copy."""
-        named = named or path
-        self.name = "Standard input" if named == STANDARD else str(named)
-        if not path.is_file():
+        """Refuses a file that is wrong as a whole. `saved` holds what came through `path`, if that is a pipe."""
+        self.name = "Standard input" if path == STANDARD else str(path)
+        if saved is None and not path.is_file():
             raise InvalidRequestError(f"{path} is a folder." if path.exists() else f"There is no file {path}.")
-        self.path, self._encoding, self._column = path, encoding, column
-        self._format = format or self._format_by_name(named, is_table=bool(column or delimiter))
+        self._path, self._saved, self._encoding, self._column = path, saved, encoding, column
+        delimiter = "\t" if delimiter == r"\t" else delimiter  # a tab is hard to type in a shell
+        self._format = format or self._format_by_name(path, is_table=bool(column or delimiter))
         if column is not None and self._format is Format.TEXT:
             raise InvalidRequestError(f"--column is for CSV and JSON, but {self.name} is text. Give its --format.")
         if delimiter is not None and (self._format is not Format.CSV or len(delimiter) != 1):
@@ -77,10 +63,13 @@ class PromptFile:
         try:
             self._refuse_nuls()
             opening = [text.strip() for _, text in islice(self._not_blank(), 2)]
+            if opening and format is None and self._format is not Format.JSONL:
+                self._refuse_json(opening)
             if opening and self._format is Format.CSV:
-                self._table = Table(self.name, self._texts, column or "prompt", delimiter)
-            elif opening:
-                self._read_opening(opening, by_name=format is None)
+                likeliest = "\t" if path.suffix.lower() == ".tsv" else ","
+                self._table = Table(self.name, self._texts, column or "prompt", delimiter, likeliest)
+            elif opening and self._format is not Format.TEXT:
+                self._read_array(opening)
         except (LookupError, UnicodeError) as error:
             raise InvalidRequestError(f"{self.name} cannot be read with --encoding {encoding}: {error}") from None
         self.count = self.last_number = 0
@@ -88,6 +77,9 @@ class PromptFile:
             self.count, self.last_number = line.place + 1, line.number
         if not self.count:
             raise InvalidRequestError(f"{self.name} holds no prompts.")
+
+    def is_at(self, path: Path) -> bool:
+        return self._saved is None and path.samefile(self._path)
 
     def lines(self) -> Iterator[Line]:
         """Those that are not blank."""
@@ -131,7 +123,8 @@ class PromptFile:
 
         Bytes that cannot be decoded are kept, so that they fail only their own line.
         """
-        with self.path.open(encoding=self._encoding, errors=errors) as file:
+        source = self._path.open("rb") if self._saved is None else reread(self._saved)
+        with source, io.TextIOWrapper(source, self._encoding, errors) as file:
             for text in file:
                 yield text.lstrip("\ufeff")  # files that were joined have marks in the middle
 
@@ -153,15 +146,23 @@ class PromptFile:
                     "Add-Content -Encoding utf8."
                 )
 
-    def _read_opening(self, opening: list[str], by_name: bool) -> None:
+    def _refuse_json(self, opening: list[str]) -> None:
+        """Read as text, each of its lines would be answered, with the braces and the other fields."""
         first = opening[0]
-        value = _parsed(first)
-        if self._format is Format.TEXT:
-            if by_name and (first in ("[", "{") or (first[0] in "[{" and _is_prompts(value, len(opening) == 1))):
-                raise InvalidRequestError(
-                    f"{self.name} would be read as text, but begins as JSON. Give --format jsonl or --format text."
-                )
-        elif first[0] == "[" and (value is None or len(opening) == 1):
+        if (value := _parsed(first) if first[0] in "[{" else None) is None:
+            is_json = first in ("[", "{") or _OPEN_ARRAY.match(first) is not None
+        else:  # a name such as .txt is a sign of text, and a pipe gives none
+            is_json = self._saved is not None or self._format is Format.CSV or _is_prompts(value, len(opening) == 1)
+        if is_json:
+            raise InvalidRequestError(
+                f"{self.name} would be read as {self._format}, but begins as JSON. Give --format jsonl or "
+                f"--format {self._format}."
+            )
+
+    def _read_array(self, opening: list[str]) -> None:
+        """If the file is one."""
+        first = opening[0]
+        if first[0] == "[" and (_parsed(first) is None or len(opening) == 1):
             try:
                 self._array = json.loads("".join(self._texts("strict")), strict=False)
             except (json.JSONDecodeError, RecursionError) as error:

@@ -68,7 +68,7 @@ class ResultFile:
     def __init__(self, path: Path, prompts: PromptFile, closing: ExitStack) -> None:
         if path.exists() and not path.is_file():
             raise InvalidRequestError(f"{path} is not a regular file. Without --output, results go to standard output.")
-        if path.exists() and path.samefile(prompts.path):
+        if path.exists() and prompts.is_at(path):
             raise InvalidRequestError(f"{path} is the input. Give another --output.")
         self._path, self._prompts, self._closing = path, prompts, closing
         self._file = self._open()

@@ -1,7 +1,9 @@
 """`pagedllm run`."""
 
 import os
+import shutil
 import sys
+import sysconfig
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,8 +18,8 @@ from pagedllm.cli.reporting import printable, reporting_errors
 _CONSOLE_SCRIPT = """
 import sys
 from importlib.metadata import entry_points
-del sys.argv[0]
-sys.exit(entry_points(group="console_scripts")[sys.argv[0]].load()())
+_, name, *sys.argv = sys.argv
+sys.exit(entry_points(group="console_scripts")[name].load()())
 """
 
 
@@ -36,7 +38,9 @@ def run(
     if module:
         start = ["-m", script]
     elif not Path(script).is_file() and script in entry_points(group="console_scripts").names:
-        start = ["-P", "-c", _CONSOLE_SCRIPT, script]
+        # Launchers such as Lightning's start their other ranks from sys.argv[0], so it must be the script's file.
+        file = shutil.which(script, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+        start = ["-P", "-c", _CONSOLE_SCRIPT, script, file or script]
     elif Path(script).exists():
         start = ["--", script]
     else:

@@ -10,22 +10,29 @@ from pagedllm.errors import InvalidRequestError
 
 _DELIMITERS = ",;\t|"
 _HINT = re.compile(r"sep=(.)\s*")  # a first line that tells Excel the delimiter
+_UNDECODED = re.compile(r"[\udc80-\udcff]")
 _LONGEST_CELL = 2**31 - 1
 
 
 class Table:
-    """Its delimiter is the one that makes `column` a name in the first row."""
+    """Its delimiter is the one that makes `column` a name in the first row. If all do, it is the `likeliest`."""
 
-    def __init__(self, name: str, texts: Callable[[], Iterator[str]], column: str, delimiter: str | None) -> None:
+    def __init__(
+        self, name: str, texts: Callable[[], Iterator[str]], column: str, delimiter: str | None, likeliest: str
+    ) -> None:
         self._name, self._texts, self._spaced = name, texts, False
         csv.field_size_limit(_LONGEST_CELL)
         hint = _HINT.fullmatch(next(texts(), ""))
-        headers = {each: self._header(each) for each in delimiter or (hint[1] if hint else _DELIMITERS)}
+        headers = {each: self._header(each) for each in delimiter or (hint[1] if hint else likeliest + _DELIMITERS)}
         fitting = [each for each, header in headers.items() if _places(header, column)]
         self._delimiter = max(fitting or headers, key=lambda each: len(headers[each]))
         header = headers[self._delimiter]
         self._spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # typed as "a, b"
         self._cells = self._header(self._delimiter)
+        if _UNDECODED.search("".join(self._cells)):  # such a name would be copied to every result
+            raise InvalidRequestError(
+                f"The first row of {name} cannot be decoded. Give its --encoding, such as cp1252."
+            )
         self._names = [cell.strip() for cell in self._cells]
         if len(places := _places(self._cells, column)) != 1:
             raise InvalidRequestError(

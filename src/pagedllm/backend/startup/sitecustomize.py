@@ -1,7 +1,7 @@
 """What each Python process runs first, while this folder is on PYTHONPATH. `following.py` puts it there.
 
 It imports pagedllm only once the process imports transformers, since a script may first set the environment that
-torch reads. It must run in any Python 3 that a script starts, and with nothing but the standard library.
+torch reads. It must run in any Python from 3.7 on that a script starts, and with nothing but the standard library.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
 _HERE = os.path.dirname(__file__)
@@ -47,9 +47,10 @@ def _join(imported: str) -> None:
 
 def _closing(function: str, *arguments: object) -> None:
     """By its path, since the process that reports may never have imported torch."""
-    import runpy
-
-    runpy.run_path(os.path.join(_HERE, os.pardir, "closing.py"))[function](*arguments)
+    path = os.path.join(_HERE, os.pardir, "closing.py")
+    closing = ModuleType("closing")
+    SourceFileLoader("closing", path).exec_module(closing)  # runpy would fail if the script has emptied sys.argv
+    getattr(closing, function)(*arguments)
 
 
 def _start() -> None:
