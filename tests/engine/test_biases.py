@@ -153,6 +153,12 @@ def test_what_cannot_work_is_named_and_harms_no_later_call(settings, message):
     assert pagedllm.stats(model).pages_in_use == 0
 
 
+def test_a_grammar_that_ends_before_min_tokens_is_the_requests_fault():
+    params = tiny.greedy(9, min_tokens=5, ignore_eos=False, structured_outputs={"choice": [""]})
+    with pytest.raises(InvalidRequestError, match="min_tokens"):
+        LLM(tiny.model(), tiny.tokenizer()).generate("x", params)
+
+
 def test_ranks_can_tell_whether_they_were_given_the_same_biases():
     biases = Biases([((1, 2), 3.0)], ngram=2)
     assert pickle.loads(pickle.dumps(biases)) == biases != Biases([((1, 2), 4.0)], ngram=2)

@@ -225,10 +225,10 @@ class Request(Progress):
 
     def _no_token(self) -> Exception:
         place = f"token {self.generated + 1} of an answer"
-        if self.spec.biases is not None:
+        if self.spec.biases is not None or (self.spec.constraint is not None and self.generated < self.spec.min_tokens):
             return InvalidRequestError(
                 f"Nothing is left to draw for {place}. Loosen the settings that ban tokens, such as allowed_token_ids, "
-                "bad_words and no_repeat_ngram_size. If they cannot ban all, the model's logits are NaN or infinite."
+                "bad_words, min_tokens and no_repeat_ngram_size. If they cannot ban all, the model's logits are NaN."
             )
         return EngineError(
             f"The model's logits for {place} are NaN or infinite. "
