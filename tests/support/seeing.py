@@ -4,6 +4,7 @@ import base64
 import io
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -37,7 +38,10 @@ def build(kind="llava"):
         tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
         tokenizer.add_tokens(["<global-img>", *tiles], special_tokens=True)
         sizes = {"size": {"longest_edge": 2 * _SIDE}, "max_image_size": {"longest_edge": _SIDE}}
-        images = transformers.Idefics3ImageProcessorPil(**sizes)
+        try:
+            images = transformers.Idefics3ImageProcessorPil(**sizes)
+        except ImportError:
+            pytest.skip("in this transformers, Idefics 3's processor needs torchvision")
         processor = transformers.Idefics3Processor(images, tokenizer, 4, "<s>" + _TEMPLATE)
     else:
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))  # tied, it repeats a token

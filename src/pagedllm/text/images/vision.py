@@ -70,6 +70,10 @@ class Vision:
             if images and not self._placeholders(written) and self._placeholder:
                 raise self._mismatch(name, written) from error
             raise InvalidRequestError(f"The model's processor rejected {name}: {error}") from error
+        if images and self._placeholder:  # older processors do not count the placeholders
+            marks = self.processor.tokenizer.convert_tokens_to_ids(self.placeholders)
+            if not self._placeholders(written) and set(marks).isdisjoint(output["input_ids"][0].tolist()):
+                raise self._mismatch(name, written)
         if shield and shielding is not None and len(shield.uncover("".join(shielding.texts))[1]) < len(written.plain):
             raise UnsupportedError(
                 f"{name} spells a control token, which a {type(processor).__name__} cannot keep as text. Take it out."
