@@ -14,6 +14,8 @@ _FIELD_ALIASES = {
     "stop_sequences": "stop",
     "request_timeout": "timeout",
 }
+# A pipeline must see max_length, or its default of 256 new tokens would win.
+_ALSO_BY_NAME = TEXT_NAMES | {"max_length"}
 
 
 def to_fields(owner: str, fields: Collection[str], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,7 +63,7 @@ def for_pipeline(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What a transformers pipeline would be called with. `layers` are pairs, as `over` makes them."""
     arguments: dict[str, Any] = {}
     for place, layer in enumerate(layers):
-        arguments |= {name: layer[name] for name in layer.keys() & (TEXT_NAMES if place % 2 else PIPELINE_NAMES)}
+        arguments |= {name: layer[name] for name in layer.keys() & (_ALSO_BY_NAME if place % 2 else PIPELINE_NAMES)}
         if layer.get("skip_prompt"):
             arguments["return_full_text"] = False
     return arguments

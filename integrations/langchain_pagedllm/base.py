@@ -201,8 +201,9 @@ class PagedModel(BaseLanguageModel[Output]):
             return None
         call = {name: value for name, value in call.items() if name not in _OF_THE_RUN and value is not None}
         lora = self._lora(call)
-        salts = [hide_salt(layer).get("cache_salt") for layer in self._layers()]
-        settings = {"call": sorted(hide_salt(call).items()), "own": self._identifying_params, "salts": salts}
+        # Each layer in its place, since a setting can mean one thing in pipeline_kwargs and another beside it.
+        layers = [sorted(hide_salt(layer).items()) for layer in self._layers()]
+        settings = {"call": sorted(hide_salt(call).items()), "own": self._identifying_params, "layers": layers}
         return KeyedCache(cache, self._model(), settings, lora)
 
     def _keyed(self, call: Mapping[str, Any]) -> Self:

@@ -13,10 +13,11 @@ Chunk = TypeVar("Chunk")
 
 
 def until_abandoned(chunks: Any) -> Generator[Chunk]:
+    is_separate = _is_only_for_a_trace()  # begun while a chain closes, as by a listener, so it is still wanted
     with closing(chunks):
         for chunk in chunks:
             yield chunk
-            if _is_only_for_a_trace():
+            if not is_separate and _is_only_for_a_trace():
                 raise GeneratorExit  # and not an ordinary end, or a cut answer would pass for a whole one
 
 

@@ -15,7 +15,7 @@ from pagedllm.llm import LLM, loaded_model, new_vision
 from pagedllm.outputs import CompletionOutput, RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.answer import AnswerText, NewReader
-from pagedllm.text.detokenizer import Detokenizer
+from pagedllm.text.detokenizer import Detokenizer, Style
 from pagedllm.text.forms.form import form_of
 from pagedllm.text.prompts import Encoded, encode_prompt
 from pagedllm.text.reply import Reader
@@ -111,9 +111,12 @@ def _answer(
         new_reader = partial(Reader, form, None, text)
     shown = new_reader().special if new_reader else ()
     is_reply = is_chat and not form.turn.begun(text)
-    detokenizer = Detokenizer(tokenizer, prompt.tokens, params.stop or (), 0, form.special, shown, is_reply)
+    style = Style(stop_string=params.include_stop_str_in_output)
+    detokenizer = Detokenizer(
+        tokenizer, prompt.tokens, params.stop or (), 0, form.special, shown, is_reply, style=style
+    )
     answer = CompletionOutput(index, "", tokens, "length" if end is None else "stop", None, None, None)
-    AnswerText(detokenizer, new_reader, False).fill(answer, row[:end])
+    AnswerText(detokenizer, new_reader, False).fill(answer, tokens if params.include_stop_str_in_output else row[:end])
     if answer.stop_reason is not None:
         answer.finish_reason = "stop"
     return answer

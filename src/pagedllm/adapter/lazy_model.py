@@ -25,6 +25,7 @@ from pagedllm.models.processors import find_preprocessors
 from pagedllm.options import Options
 from pagedllm.outputs import RequestOutput, Stats
 from pagedllm.sampling_params import SamplingParams
+from pagedllm.text.defaults import end_tokens
 from pagedllm.text.forms.form import form_of
 from pagedllm.text.images.pictures import Pinned, pin
 from pagedllm.text.images.settings import IMAGE_OPTIONS, ImageSettings
@@ -110,8 +111,8 @@ class LazyModel:
         return LazyModel, (self._model, *arguments, self._pipeline_kwargs)
 
     def llm(self) -> LLM:
-        if self._llm is not None:  # without the lock, which a fork could leave held
-            return self._llm
+        if (llm := self._llm) is not None:  # without the lock, which a fork could leave held
+            return llm
         with self._lock:
             arguments = reveal_token(self._model_kwargs)
             if self._llm is None and self._is_split:
@@ -171,6 +172,16 @@ class LazyModel:
         if all(layer.get("max_length") is None for layer in (piped, *settings)):
             defaults.setdefault("max_tokens", min(_ANSWER_TOKENS, self.context_window // 2))
         return decoding.sampling_params(defaults | piped, *settings)
+
+    def end_as_stock(self, params: SamplingParams, *settings: Mapping[str, Any]) -> None:
+        """Unlike `LLM`, stock ignores the tokenizer's end token, and keeps in its text whatever ended the answer."""
+        given = {name for layer in settings for name, value in layer.items() if value is not None}
+        if not given & {"stop", "stop_token_ids", "include_stop_str_in_output"}:  # which are not stock's words
+            params.include_stop_str_in_output = True
+        if not (params.ignore_eos or "eos_token_id" in given):
+            own = end_tokens(loaded_model(self.llm()).generation_config, None)
+            params.stop_token_ids = sorted({*own, *(params.stop_token_ids or ())})
+        params.ignore_eos = True
 
     @property
     def context_window(self) -> int:

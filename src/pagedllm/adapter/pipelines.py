@@ -53,7 +53,9 @@ class PipelineCall:
 
     def describe(self) -> object:
         """All that it adds to the model's and the caller's settings, for a cache's key."""
-        return [sorted(each.items()) for each in (self._before, self.settings, self._after)]
+        tokenizer = self._pipeline.tokenizer
+        cutting = (tokenizer.truncation_side, tokenizer.model_max_length)
+        return [cutting, *(sorted(each.items()) for each in (self._before, self.settings, self._after))]
 
     def tokens(self, prompt: str) -> list[int]:
         inputs = self._pipeline.preprocess(prompt, **self._before)

@@ -133,6 +133,15 @@ def test_closing_a_chains_stream_stops_the_model(make, more_steps):
     tiny.eventually(lambda: llm.stats().running == 0)
 
 
+def test_a_stream_that_a_closing_chains_listener_begins_is_whole(make):
+    llm, titles = make(max_tokens=10), []
+    chain = llm | StrOutputParser()
+    chunks = chain.with_listeners(on_end=lambda _: titles.append("".join(chain.stream("Title")))).stream("Hi")
+    next(chunks)
+    chunks.close()
+    assert titles == [chain.invoke("Title")]
+
+
 def test_a_branch_that_stops_early_cuts_no_other(make):
     def first(chunks):
         inner = StrOutputParser().transform(chunks)

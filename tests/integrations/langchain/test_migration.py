@@ -121,3 +121,15 @@ def test_a_chat_model_has_stocks_beams_and_max_length(model):
     for beams in (4, 1):
         with pytest.raises(InvalidRequestError, match="max_length"):
             chat.invoke("x" * 40, num_beams=beams, n=1)
+
+
+def test_the_cache_tells_a_pipelines_temperature_from_ours(model):
+    ours, theirs = both(model, **GREEDY)
+    shared = {"pipeline": ours.model, "cache": InMemoryCache(), "seed": 0}
+    greedy = PagedLLM(**shared | {"seed": None}, pipeline_kwargs={"temperature": 5.0, "seed": 0}).invoke(SHOTS)
+    assert greedy == theirs.invoke(SHOTS) != PagedLLM(**shared, temperature=5.0).invoke(SHOTS)
+
+
+def test_a_calls_max_length_counts_as_the_pipelines_would(model):
+    ours, theirs = both(model, do_sample=False)
+    assert ours.invoke(SHOTS, max_length=30) == theirs.invoke(SHOTS, pipeline_kwargs={"max_length": 30})

@@ -13,6 +13,7 @@ pytest.importorskip("llama_index.core")
 
 from llama_index.core import PromptTemplate, Settings
 from llama_index.core.llms import ChatMessage
+from tokenizers import decoders
 from transformers import AutoModelForCausalLM, pipeline
 
 import pagedllm
@@ -188,6 +189,50 @@ def test_a_migration_sends_a_string_raw_and_answers_as_huggingfacellm(folder, se
     assert not PagedLLM.from_json(ours.to_json()).template_text
     assert PagedLLM.from_json(PagedLLM(folder).to_json()).template_text
     assert PagedLLM(model_name=folder).metadata.num_output == stock.model_fields["max_new_tokens"].default
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"generate_kwargs": {"sequence_bias": [[[tiny.EOS], 99.0], [[40], 98.0]], "no_repeat_ngram_size": 1}},
+        {
+            "generate_kwargs": {
+                "eos_token_id": tiny.EOS,
+                "sequence_bias": [[[tiny.EOS], 99.0], [[40], 98.0]],
+                "min_new_tokens": 1,
+            }
+        },
+        {"generate_kwargs": {"eos_token_id": 40, "sequence_bias": [[[40], 99.0]]}},
+        {"generate_kwargs": {"eos_token_id": 40, "sequence_bias": [[[40], 99.0]], "num_beams": 2}},
+        {"generate_kwargs": {"sequence_bias": [[[40], 99.0]]}, "stopping_ids": [40]},
+    ],
+)
+def test_a_migration_ends_where_huggingfacellm_does(folder, more):
+    stock = pytest.importorskip("llama_index.llms.huggingface").HuggingFaceLLM
+    arguments = {"model_name": folder, "tokenizer_name": folder, "max_new_tokens": 2, **more}
+    ours, expected = PagedLLM(**arguments), stock(**arguments).complete("a=1").text
+    assert expected
+    assert ours.complete("a=1").text == list(ours.stream_complete("a=1"))[-1].text == expected
+    assert PagedLLM.from_json(ours.to_json()).complete("a=1").text == expected
+
+
+@pytest.mark.parametrize("drops_first_space", [True, False])
+def test_a_migration_begins_as_huggingfacellm_does(folder, tokenizer, drops_first_space):
+    stock = pytest.importorskip("llama_index.llms.huggingface").HuggingFaceLLM
+    if drops_first_space:
+        backend = tokenizer.backend_tokenizer
+        backend.decoder = decoders.Sequence([backend.decoder, decoders.Strip(" ", 1, 0)])
+        tokenizer.save_pretrained(folder)
+    settings = {"sequence_bias": [[tokenizer.encode(" ", add_special_tokens=False), 99.0]]}
+    arguments = {"model_name": folder, "tokenizer_name": folder, "max_new_tokens": 3, "generate_kwargs": settings}
+    ours, expected = PagedLLM(**arguments), stock(**arguments).complete("a=1").text
+    assert expected == " " * (3 - drops_first_space)
+    assert ours.complete("a=1").text == "".join(each.delta for each in ours.stream_complete("a=1")) == expected
+
+
+def test_a_calls_max_completion_tokens_is_not_capped_as_a_default(make):
+    llm = make(max_new_tokens=None, context_window=40, ignore_eos=True)
+    assert llm.complete("Hi", max_completion_tokens=12).raw["usage"]["completion_tokens"] == 12
 
 
 def test_max_length_includes_the_prompt(make):

@@ -42,7 +42,7 @@ def parse(
     lazy = _model(model, tokenizer, rest, fields)
     _decoding(rest, fields)
     if "template_text" not in rest and (is_named_as_before or lazy.is_pipeline):
-        fields["template_text"] = False
+        fields.update(template_text=False, stock_text=rest.get("stock_text", True))
         if not lazy.is_pipeline and fields["max_new_tokens"] is None:
             fields["max_new_tokens"] = DEFAULT_NUM_OUTPUTS
     # HuggingFaceLLM's default wrapper changes nothing, and must not be taken for the model's prompt format.

@@ -37,6 +37,7 @@ Model = TypeVar("Model", bound=BaseModel)
 CallSettings = dict[str, Any] | None
 
 _CHAT_FIELDS = ("enable_thinking", "trust_control_tokens")  # which a completion takes too, since it becomes a turn
+_LENGTHS = ("max_tokens", "max_new_tokens", "max_completion_tokens", "max_length")
 _OF_THE_REQUEST = ("lora_request", "timeout", "max_retries")
 
 
@@ -57,6 +58,7 @@ class PagedLLM(FunctionCallingLLM):
     lora_request: LoRARequest | None = Field(None, description="The adapter to run with, unless a call names another.")
     apply_chat_template: bool = Field(True, description="Whether prompts go through the tokenizer's chat template.")
     template_text: bool = Field(True, description="Whether a string becomes a user's turn. If not, it is sent raw.")
+    stock_text: bool = Field(False, description="Whether an answer to raw text begins and ends as in transformers.")
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, description="Variables for that template.")
     enable_thinking: bool | None = Field(None, description="Whether the model reasons first, where it can choose.")
     trust_control_tokens: bool = Field(False, description="Whether a control token spelled in a message counts as one.")
@@ -342,7 +344,7 @@ class PagedLLM(FunctionCallingLLM):
         layers = (self.generate_kwargs, {"max_tokens": self.max_new_tokens, "cache_salt": self.cache_salt}, settings)
         arguments.check_one_answer(settings)
         params = self._model.params(*layers)
-        if not any(layer.get(name) for layer in layers for name in ("max_tokens", "max_new_tokens", "max_length")):
+        if not any(layer.get(name) for layer in layers for name in _LENGTHS):
             params.max_tokens = params.max_tokens and min(params.max_tokens, self._most_by_default())
         return params
 
@@ -361,7 +363,8 @@ class PagedLLM(FunctionCallingLLM):
         own = {name: value for name in _CHAT_FIELDS if (value := settings.pop(name, None)) is not None}
         form = (self.model_copy(update=own) if own else self)._format()
         request = self._request(form.text(prompt, formatted), settings)
-        return request, Answer(self.model_name, request.params.max_tokens, streams)
+        tokenizer = self._as_stock(request, settings)
+        return request, Answer(self.model_name, request.params.max_tokens, streams, tokenizer=tokenizer)
 
     def _chat_request(
         self, messages: Sequence[ChatMessage], settings: dict[str, Any], streams: bool = False
@@ -369,7 +372,15 @@ class PagedLLM(FunctionCallingLLM):
         tools = {name: value for name in CHAT_ARGUMENTS if (value := settings.pop(name, None)) is not None}
         request = self._request(self._format().chat(messages, **tools), settings)
         several_calls = tools.get("parallel_tool_calls", True)
-        return request, Answer(self.model_name, request.params.max_tokens, streams, several_calls)
+        tokenizer = self._as_stock(request, settings)
+        return request, Answer(self.model_name, request.params.max_tokens, streams, several_calls, tokenizer)
+
+    def _as_stock(self, request: Request, settings: dict[str, Any]) -> Any:
+        """If `stock_text` applies, give `request` stock's ends, and return the tokenizer that says how text begins."""
+        if not (self.stock_text and isinstance(request.prompt, Text)) or request.params.structured_outputs is not None:
+            return None
+        self._model.end_as_stock(request.params, self.generate_kwargs, settings)
+        return self._model.llm().get_tokenizer()
 
 
 def _as_counted(prompt_args: dict[str, Any]) -> dict[str, Any]:

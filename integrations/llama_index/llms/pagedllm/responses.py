@@ -23,7 +23,12 @@ from pagedllm.adapter import usage
 class Answer:
     """One request's answer so far. Give it the whole output, or each delta of a stream in turn."""
 
-    def __init__(self, model_name: str, max_tokens: int | None, streams: bool, several_calls: bool = True) -> None:
+    def __init__(
+        self, model_name: str, max_tokens: int | None, streams: bool, several_calls: bool = True, tokenizer: Any = None
+    ) -> None:
+        """With a `tokenizer`, the text begins as its tokens alone would decode, not as they go on from the prompt."""
+        self._tokenizer = tokenizer
+        self._first_tokens: list[int] = []
         self._model_name = model_name
         self._max_tokens = max_tokens
         self._streams = streams
@@ -54,7 +59,8 @@ class Answer:
 
     def _add(self, output: RequestOutput) -> dict[str, Any]:
         (new,) = output.outputs
-        self._text += new.content
+        content = self._content(new)
+        self._text += content
         self._reasoning += new.reasoning
         self._length += len(new.token_ids)
         for token, found in zip(new.token_ids, new.logprobs or (), strict=False):
@@ -64,7 +70,7 @@ class Answer:
         for problem in self._problems(new, len(output.prompt_token_ids)):
             warnings.warn(problem, stacklevel=2)
         return {
-            "delta": new.content if self._streams else None,
+            "delta": content if self._streams else None,
             "additional_kwargs": {"thinking_delta": new.reasoning} if self._streams and new.reasoning else {},
             "logprobs": self._logprobs or None,
             "raw": {
@@ -73,6 +79,17 @@ class Answer:
                 "usage": usage(output, self._length),
             },
         }
+
+    def _content(self, new: CompletionOutput) -> str:
+        """SentencePiece drops the space before a text's first word."""
+        if self._tokenizer is None:
+            return new.content
+        self._first_tokens += new.token_ids
+        if not new.content:
+            return ""
+        alone, self._tokenizer = self._tokenizer.decode(self._first_tokens, skip_special_tokens=True), None
+        spaces = len(new.content) - len(new.content.lstrip(" "))
+        return new.content[1:] if spaces and not alone.startswith(" " * spaces) else new.content
 
     def _problems(self, new: CompletionOutput, prompt_length: int) -> Iterator[str]:
         if new.finish_reason == "length" and self._length < (self._max_tokens or 0):
