@@ -30,7 +30,9 @@ from pagedllm.text.tool_grammar import call_grammar
 
 _HEADER_TOKENS = 32  # enough of a prompt's end to show how it begins the reply
 _FINISH_REASONS = {Status.STOPPED: "stop", Status.COMPLETE: "length"}
+_NO_TOKENS: frozenset[int] = frozenset()
 _numbers = itertools.count()
+_wants = functools.lru_cache(Wants)
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,9 @@ class Job:
         max_tokens = min(wanted, limits.max_model_len - length)
         limits.check_fits(name, length, max_tokens)
 
-        self._stop_tokens = frozenset(params.stop_token_ids or ()) | (
-            frozenset() if params.ignore_eos else setting.end_tokens
-        )
+        # A huge batch waits in memory, so its prompts share what they can.
+        ends = _NO_TOKENS if params.ignore_eos else setting.end_tokens
+        self._stop_tokens = ends.union(params.stop_token_ids) if params.stop_token_ids else ends
         seed = seed if params.seed is None else int(params.seed)
         self._new_reader: NewReader | None = None
         self._shown: Collection[int] = ()
@@ -190,7 +192,7 @@ class Job:
             stop_check=self._detokenizer().add if params.stop and setting.tokenizer is not None else None,
             constraint=constraint,
             source=source,
-            wants=Wants(
+            wants=_wants(
                 setting.streams, None if index else alternatives(params.prompt_logprobs, setting.limits.vocab_size)
             ),
         )
