@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from pagedllm.adapter import decoding
+from pagedllm.adapter import beams, decoding
 from pagedllm.adapter.pipelines import PipelineCall, new_pipeline
 from pagedllm.adapter.secrets import hide_token, reveal_token
 from pagedllm.checks import require
@@ -176,6 +176,8 @@ class LazyModel:
     def end_as_stock(self, params: SamplingParams, *settings: Mapping[str, Any]) -> None:
         """Unlike `LLM`, stock ignores the tokenizer's end token, and keeps in its text whatever ended the answer."""
         given = {name for layer in settings for name, value in layer.items() if value is not None}
+        if "stopping_ids" in given and isinstance(params, beams.BeamParams):
+            beams.refuse("stopping_ids")  # HuggingFaceLLM ends every beam when the first has one
         if not given & {"stop", "stop_token_ids", "include_stop_str_in_output"}:  # which are not stock's words
             params.include_stop_str_in_output = True
         if not (params.ignore_eos or "eos_token_id" in given):

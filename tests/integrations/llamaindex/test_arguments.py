@@ -230,6 +230,11 @@ def test_a_migration_begins_as_huggingfacellm_does(folder, tokenizer, drops_firs
     assert ours.complete("a=1").text == "".join(each.delta for each in ours.stream_complete("a=1")) == expected
 
 
+def test_a_migration_refuses_stopping_ids_with_beams(folder):
+    with pytest.raises(PagedLLMError, match="stopping_ids"):
+        PagedLLM(model_name=folder, stopping_ids=[40], num_beams=2).complete("a=1")
+
+
 def test_a_calls_max_completion_tokens_is_not_capped_as_a_default(make):
     llm = make(max_new_tokens=None, context_window=40, ignore_eos=True)
     assert llm.complete("Hi", max_completion_tokens=12).raw["usage"]["completion_tokens"] == 12
