@@ -203,7 +203,8 @@ def test_stalled_callers_that_hold_the_pool_stop_nobody_and_go_on_later(model):
     with ThreadPoolExecutor(4) as threads:
         calls = [
             threads.submit(answer, model, row, 9, **Callback(kind, stall).arguments)
-            for row, kind in zip(rows, KINDS, strict=True)
+            # Not a streamer, for which the engine does not wait, and so holds no pages.
+            for row, kind in zip(rows, [*KINDS[1:], KINDS[1]], strict=True)
         ]
         try:
             stalled.wait(30)

@@ -4,7 +4,6 @@ import asyncio
 import pickle
 
 import pytest
-from pydantic import BaseModel
 
 import tiny
 from pagedllm import InvalidRequestError, StructuredOutputsParams
@@ -18,6 +17,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, Tool
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import PromptTemplate
 from langchain_core.runnables import RunnableGenerator, RunnableParallel
+from pydantic import BaseModel
 
 from langchain_pagedllm import ChatPagedLLM, PagedLLM
 
