@@ -20,6 +20,7 @@ from pagedllm.models.watching.user_code import from_library
 from pagedllm.runner.capture_lock import without_recording
 
 _MARKS = "token_type_ids"  # a processor marks each token's kind, in arguments whose names end so
+_OWN_STEPS = "its prepare_inputs_for_generation does more than add one token at the next position"
 
 
 class Reading(NamedTuple):
@@ -48,7 +49,7 @@ def read(model: Any, engine: Engine, ids: Tensor, inputs: dict[str, Any], new: i
         raise arguments.refuse(f"a {type(cache).__name__} with {media[0]}", "use a DynamicCache")
     if (first := _first_pass(model, engine, ids, inputs | {CACHE_ARGUMENT: cache, "use_cache": True}, new)) is None:
         if media:
-            raise refuse("its prepare_inputs_for_generation does more than add one token at the next position")
+            raise refuse(_OWN_STEPS)
         return None
     flat = positions = first.get("position_ids")
     if positions is not None and positions.ndim == 3:
@@ -67,7 +68,7 @@ def of_prompt(model: Any, engine: Engine, inputs: Mapping[str, Any], salt: bytes
     given["position_ids"] = _reader(model, engine).positions(given)
     ids = given.pop("input_ids")
     if (reading := read(model, engine, ids, given, ids.shape[1], salt)) is None:
-        raise refuse("its prepare_inputs_for_generation does more than add one token at the next position")
+        raise refuse(_OWN_STEPS)
     columns = PLAIN if reading.columns is None else reading.columns[0]
     if reading.positions is not None:
         columns = columns.at(reading.positions[0].cpu().numpy())

@@ -71,7 +71,8 @@ class Session:
 
     def read_media(self, input_ids: Tensor, inputs: dict[str, Any]) -> dict[str, Any] | None:
         """`inputs` as those of a call on text. `None` if they need the model's `prepare_inputs_for_generation`."""
-        if self.config.token_healing and arguments.other_inputs(inputs):
+        others = arguments.other_inputs(inputs)
+        if self.config.token_healing and others:
             raise arguments.refuse(
                 "token_healing with a processor's inputs", "it changes the tokens that they describe"
             )
@@ -82,7 +83,7 @@ class Session:
         self._columns = reading.columns
         if reading.columns is not None:
             self._check_media(inputs)
-        text = {name: value for name, value in inputs.items() if name not in arguments.other_inputs(inputs)}
+        text = {name: value for name, value in inputs.items() if name not in others}
         if reading.positions is not None:
             text["position_ids"] = torch.nn.functional.pad(reading.positions, (self._carried, 0)).expand(
                 len(input_ids), -1
