@@ -344,7 +344,8 @@ class PagedLLM(FunctionCallingLLM):
         layers = (self.generate_kwargs, {"max_tokens": self.max_new_tokens, "cache_salt": self.cache_salt}, settings)
         arguments.check_one_answer(settings)
         params = self._model.params(*layers)
-        if not any(layer.get(name) for layer in layers for name in _LENGTHS):
+        piped = self._model.is_pipeline and self.stock_text  # a migrated pipeline has a length of its own
+        if not (piped or any(layer.get(name) for layer in layers for name in _LENGTHS)):
             params.max_tokens = params.max_tokens and min(params.max_tokens, self._most_by_default())
         return params
 
