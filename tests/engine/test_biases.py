@@ -92,7 +92,7 @@ def test_logit_bias_and_allowed_token_ids():
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_generate_runs_them_free_and_sees_left_padding_as_stock_does(name, monkeypatch):
-    monkeypatch.delattr("pagedllm.backend.session.Session.forward")  # which lockstep needs
+    monkeypatch.delattr("pagedllm.backend.forward.Forward.run")  # which lockstep needs
     model, settings = looping(), SETTINGS[name]
     tiny.assert_paged_is_stock(model, **tiny.padded(ROWS), max_new_tokens=LENGTH, **settings)
     right = model.generate(**tiny.padded(ROWS, side="right"), max_new_tokens=LENGTH, **settings, backend="paged")

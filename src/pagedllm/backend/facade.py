@@ -14,7 +14,9 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from pagedllm.backend import arguments, right_padding, rules
+from pagedllm.backend.forward import Forward
 from pagedllm.backend.free_running import FreeRun
+from pagedllm.backend.returning import final_cache
 from pagedllm.backend.rules import Rules
 from pagedllm.backend.session import Session
 from pagedllm.engine.lifecycle import registry
@@ -66,10 +68,11 @@ def start(
     restarts = model.config.model_type in rope.RESTARTING and from_library(getattr(model.__class__, _PREPARE))
     facade: Any = object.__new__(_facade_class(model.__class__, restarts))
     users = bool(given.get("logits_processor") or given.get("stopping_criteria"))
-    vars(facade).update(vars(model), _session=session, _has_users_code=users, _submit_only=submit_only)
+    forward = Forward(session)
+    vars(facade).update(vars(model), _session=session, _passes=forward, _has_users_code=users, _submit_only=submit_only)
     shifts = [(vars(module), vars(module)[_SHIFT]) for module in model.children() if _SHIFT in vars(module)]
     try:
-        return then_surely(lambda: stock(facade, **given | {"streamer": session.streamer}), session.close)
+        return then_surely(lambda: stock(facade, **given | {"streamer": session.streamer}), forward.close)
     except Exception as error:
         if not session.started:
             for attributes, shift in shifts:
@@ -125,13 +128,13 @@ def _lockstep(loop: Callable[..., Any]) -> Callable[..., Any]:
             raise NeedsLockstepError
         arguments.check_settings(more)
         session: Session = self._session
-        session.check_lockstep(input_ids, more)
+        self._passes.check(input_ids, more)
         if session.streamer is not None:
             more["streamer"] = session.streamer.streamer
         if _is_right_padded(input_ids, more.get("attention_mask")):
             right_padding.hide(logits_processor, more["attention_mask"])
             right_padding.hide(stopping_criteria, more["attention_mask"])
-        cache = session.open_cache()
+        cache = self._passes.open_cache()
         more.update({CACHE_ARGUMENT: cache, "use_cache": True, "logits_to_keep": 1})
 
         output = without_recording(
@@ -141,7 +144,7 @@ def _lockstep(loop: Callable[..., Any]) -> Callable[..., Any]:
             return output
         history = cache.history
         assert history is not None
-        final = without_recording(lambda: session.final_cache(history, cache.finish(), cache.wants))
+        final = without_recording(lambda: final_cache(session, history, cache.finish(), cache.wants))
         return output if isinstance(output, Tensor) else type(output)(**{**output, CACHE_ARGUMENT: final})
 
     return run
@@ -153,11 +156,12 @@ def _facade_class(base: Any, plain_inputs: bool) -> type:
 
     class Facade(base):
         _session: Session
+        _passes: Forward
         _has_users_code: bool
         _submit_only: bool
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            return self._session.forward(*args, **kwargs)
+            return self._passes.run(*args, **kwargs)
 
         def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
             config, model_inputs = super()._prepare_generation_config(*args, **kwargs)

@@ -14,6 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from pagedllm.backend.completion import Gathered, complete, hidden_states
 from pagedllm.backend.history import History
 from pagedllm.backend.listening import Listener
+from pagedllm.backend.returning import final_cache, wants_of
 from pagedllm.backend.rules import Rules
 from pagedllm.backend.session import Session
 from pagedllm.engine import call
@@ -36,7 +37,7 @@ class FreeRun:
         engine.limits.check_tokens("sequence_bias or bad_words_ids", rules.biased_tokens)
         self._session, self._input_ids, self._pad, self._processors = session, input_ids, pad, processors
         self._deadline = rules.deadline
-        wants = session.wants(prompt, rules.max_tokens)
+        wants = wants_of(session, prompt, rules.max_tokens)
         self._wants = wants = replace(
             wants,
             stream=session.streamer is not None or rules.deadline is not None,
@@ -104,7 +105,7 @@ class FreeRun:
         if any(missing) and (self._wants.past or self._wants.drawn_logits or self._wants.hidden):
             session.engine.limits.check_tokens("pad_token_id", [self._pad])
         complete(session.engine, history, found, self._wants, missing)
-        details: dict[str, Any] = {CACHE_ARGUMENT: session.final_cache(history, found, self._wants)}
+        details: dict[str, Any] = {CACHE_ARGUMENT: final_cache(session, history, found, self._wants)}
         if self._wants.drawn_logits:
             logits = torch.stack([torch.cat(row.logits)[:width] for row in found], 1)
             steps = tuple(step.to(sequences.device, torch.float32, copy=True) for step in logits)

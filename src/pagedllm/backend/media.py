@@ -11,7 +11,7 @@ from pagedllm.backend import arguments
 from pagedllm.backend.lockstep import LockstepCache
 from pagedllm.columns import PLAIN, Columns
 from pagedllm.engine.engine import Engine
-from pagedllm.models.media.differences import flat_positions
+from pagedllm.models.media.differences import flat_positions, is_same
 from pagedllm.models.media.reader import TEXT_INPUTS, Reader, refuse
 from pagedllm.models.modes import without_gradients
 from pagedllm.models.paged_model import PagedModel
@@ -121,10 +121,4 @@ def _first_pass(model: Any, engine: Engine, ids: Tensor, inputs: dict[str, Any],
     pixels = any(
         isinstance(x, Tensor) and x.is_floating_point() for name, x in second.items() if name not in TEXT_INPUTS
     )
-    return first if not pixels and all(_is_equal(*pair) for pair in same) else None
-
-
-def _is_equal(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return torch.equal(first, second.to(first.device))
-    return first is second
+    return first if not pixels and all(is_same(*pair) for pair in same) else None

@@ -41,7 +41,7 @@ class Passes:
         self._differs = torch.zeros(self._shape, dtype=torch.bool)
         self._columns: dict[str, Tensor] = {DECODER + EMBEDDINGS: embeddings.cpu()}
         for name in sorted((given.keys() | text.keys()) - _NO_COLUMNS):
-            if not _is_same(given.get(name), text.get(name)):
+            if not is_same(given.get(name), text.get(name)):
                 self._add(name, given, text.get(name))
         if positions is not None and positions.ndim == 3:
             planes = positions.cpu().expand(-1, *self._shape)
@@ -102,7 +102,7 @@ class Passes:
         return next((name for name in pickers if {len(part) for part in value} == {int(given[name].sum())}), None)
 
 
-def _is_same(first: Any, second: Any) -> bool:
+def is_same(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return torch.equal(first, second)
+        return torch.equal(first, second.to(first.device))
     return first is second or (isinstance(first, bool | int | float | str) and first == second)
