@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
+import loras
 import seeing
 import tiny
 from pagedllm import LLM
@@ -287,11 +289,35 @@ def test_a_file_of_the_first_format_still_resumes(run, monkeypatch):
 def test_a_folder_is_known_by_the_files_that_are_loaded(tmp_path, name, usual):
     def identity(content):
         (tmp_path / name).write_text(content)
-        return model_identity(str(tmp_path))
+        return model_identity(str(tmp_path), False)
 
     assert identity("before") != identity("after")
     (tmp_path / usual).touch()
     assert identity("before") == identity("after")
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "vocab.json", "merges.txt", "additional_chat_templates/tool_use.jinja", "modeling.py"]
+)
+def test_any_byte_that_is_loaded_counts(tmp_path, name):
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    path.write_bytes(bytes(9_000_000))
+    before = model_identity(str(tmp_path), True)
+    (tmp_path / "results.jsonl").touch()
+    assert model_identity(str(tmp_path), True) == before
+    path.write_bytes(bytes(5_000) + b"1" + bytes(8_994_999))
+    assert model_identity(str(tmp_path), True) != before
+
+
+def test_an_adapters_results_are_not_resumed_on_another_base(run, folder, monkeypatch):
+    shutil.copytree(folder, "base")
+    loras.saved("adapter", build=lambda: AutoModelForCausalLM.from_pretrained("base"))
+    tiny.tokenizer().save_pretrained("adapter")
+    assert run("--model", "adapter").exit_code == 0
+    forbid_loading(monkeypatch)
+    assert run("--model", "adapter").exit_code == 0
+    tiny.model(seed=1).save_pretrained("base")
+    assert "another model" in run("--model", "adapter").stderr
 
 
 def test_two_runs_do_not_share_a_file(run):

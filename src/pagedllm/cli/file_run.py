@@ -65,7 +65,8 @@ class _FileRun:
                 done, sink = result_file.LineSet(), sys.stdout.buffer
             else:
                 results = result_file.ResultFile(output, prompts, closing)
-                done = results.done(self._digest, lambda line: self._source(line, prompts.entry(line)))
+                digests = (self._digest, self._settings.first_digest())
+                done = results.done(digests, lambda line: self._source(line, prompts.entry(line)))
                 sink = results.for_appending()
             if done.count:
                 _say(f"{output} already answers {done.count:,} of the {prompts.count:,} prompts.")

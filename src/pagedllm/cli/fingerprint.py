@@ -4,12 +4,20 @@ import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from transformers.utils import cached_file
 
-_MODEL_FILES = ("*.safetensors", "*config.json", "chat_template.*", "tokenizer.*")
+from pagedllm.models.loading import base_of
+
+_MAIN_FILES = ("*.safetensors", "*config.json", "chat_template.*", "tokenizer.*")
+_OTHER_FILES = (
+    *("*.index.json", "additional_chat_templates/*", "added_tokens.json", "special_tokens_map.json"),
+    *("vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+)
 # The second counts only in a folder without the first. It is then what is loaded, and older digests stay as they are.
 _STAND_INS = {"*.safetensors": "*model*.bin", "tokenizer.json": "tekken.json"}
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
@@ -19,16 +27,42 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def model_identity(model: str) -> Any:
+def model_identity(model: str, with_code: bool) -> Any:
+    """That of the checkpoint, and for an adapter that of its base too."""
+    return [_checkpoint(name, with_code) for name in (model, base_of(model)) if name is not None]
+
+
+def sampled_identity(model: str) -> Any:
+    """What the first release's results hold. It leaves out most of a large file, and an adapter's base."""
+    if not os.path.isdir(model):
+        return _commit(model)
+    return {path.name: _sample(path) for path in _files(model, _MAIN_FILES)}
+
+
+def _checkpoint(name: str, with_code: bool) -> Any:
     """A folder's contents, since training rewrites it and people move it; or a hub id and its commit."""
-    if os.path.isdir(model):
-        stand_ins = (second for first, second in _STAND_INS.items() if not any(Path(model).glob(first)))
-        files = (path for pattern in (*_MODEL_FILES, *stand_ins) for path in Path(model).glob(pattern))
-        return {path.name: _sample(path) for path in files if path.is_file()}
+    if not os.path.isdir(name):
+        return _commit(name)
+    files = _files(name, (*_MAIN_FILES, *_OTHER_FILES, *["*.py"] * with_code))
+    with ThreadPoolExecutor() as threads:
+        return dict(zip((path.relative_to(name).as_posix() for path in files), threads.map(_whole, files), strict=True))
+
+
+def _files(folder: str, patterns: Iterable[str]) -> list[Path]:
+    stand_ins = (second for first, second in _STAND_INS.items() if not any(Path(folder).glob(first)))
+    return list({path for pattern in (*patterns, *stand_ins) for path in Path(folder).glob(pattern) if path.is_file()})
+
+
+def _commit(model: str) -> list[str]:
     for name in ("config.json", "adapter_config.json"):
         with contextlib.suppress(OSError):  # loading will say what is wrong
             return [model, Path(cached_file(model, name)).parent.name]
     return [model]
+
+
+def _whole(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _sample(path: Path) -> str:

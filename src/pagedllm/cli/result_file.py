@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -74,14 +74,14 @@ class ResultFile:
         self._file = self._open()
         self._tidy = True
 
-    def done(self, settings: str, source: Callable[[Line], str]) -> LineSet:
-        """The lines that have answers, which must be answers to these lines with these settings."""
+    def done(self, settings: Container[str], source: Callable[[Line], str]) -> LineSet:
+        """The lines that have answers, which must be answers to these lines, with one of these digests."""
         done, balance = LineSet(), 0  # what the two files' digests differ by, which needs no table of them
         for text, record in self._records():
             self._tidy &= record is not None and not record.failed and text.endswith(b"\n")
             if record is None or record.failed:
                 continue
-            if record.settings != settings:
+            if record.settings not in settings:
                 raise self._refusal("holds answers from another model or other settings")
             if record.number > self._prompts.last_number:
                 raise self._refusal(f"answers line {record.number}, which {self._prompts.name} does not have")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from pagedllm.cli.fingerprint import digest, model_identity
+from pagedllm.cli.fingerprint import digest, model_identity, sampled_identity
 from pagedllm.models.loading import parse_dtype
 from pagedllm.options import Options
 from pagedllm.sampling_params import SamplingParams
@@ -50,6 +50,13 @@ class Settings:
         return Chat(messages, enable_thinking=self.thinking, trust_control_tokens=self.trust_control_tokens)
 
     def digest(self) -> str:
+        return self._digest(model_identity(self.model, self.trust_remote_code))
+
+    def first_digest(self) -> str:
+        """What the first release wrote for these settings."""
+        return self._digest(sampled_identity(self.model))
+
+    def _digest(self, model: Any) -> str:
         """A setting that is added later must count only where it is given, or no older file could be resumed."""
         params, dtype = self.params, str(parse_dtype(self.dtype))
         sampling = [params.max_tokens, params.temperature, params.top_p, params.seed]
@@ -57,4 +64,4 @@ class Settings:
         given = [[name, value] for name, value in later.items() if value is not None]
         options = ([name, self.options[name]] for name in sorted(self.options.keys() - _FREE_OPTIONS))
         given += ([name, value] for name, value in options if value != getattr(Options(), name))
-        return digest([model_identity(self.model), dtype, self.trust_remote_code, self.raw, *sampling, *given])
+        return digest([model, dtype, self.trust_remote_code, self.raw, *sampling, *given])

@@ -1,9 +1,11 @@
 """Getting a model and its tokenizer from what the user names."""
 
 import contextlib
+import json
 import os
 import pickle
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
+from transformers.utils import find_adapter_config_file
 
 from pagedllm.checks import require
 from pagedllm.devices import default_device, has_gpu
@@ -89,6 +92,21 @@ def only_weights(name: str | os.PathLike[str], arguments: dict[str, Any]) -> Ite
 def hub_arguments(model_kwargs: dict[str, Any]) -> dict[str, Any]:
     """Those that say where a checkpoint's files are."""
     return {key: value for key, value in model_kwargs.items() if key in (*_PLACES, *_VERSIONS)}
+
+
+def hub_access(model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of `hub_arguments` that hold for any other checkpoint too."""
+    return {key: value for key, value in model_kwargs.items() if key in _PLACES}
+
+
+def base_of(name: str) -> str | None:
+    """The checkpoint that transformers loads beneath `name`, if that holds only an adapter."""
+    if Path(name, "config.json").exists():
+        return None
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # loading will say what is wrong
+        if found := find_adapter_config_file(name):
+            return os.fspath(json.loads(Path(found).read_bytes())["base_model_name_or_path"])
+    return None
 
 
 def reads_images(model: Any) -> bool:
