@@ -99,11 +99,12 @@ def test_a_text_of_any_length_is_cut_as_the_tokenizer_cuts_it(llm, options, leng
     assert expected[0] == tiny.BOS
 
 
-def test_an_answer_of_fixed_length_has_no_end_token_even_if_that_is_ignored(llm):
-    for least, expected in ((0, 3), (3, 0)):
-        params = tiny.greedy(3, min_tokens=least, logit_bias={tiny.EOS: 100})
-        (answer,) = llm.generate("Hi", params)[0].outputs
-        assert (answer.token_ids.count(tiny.EOS), len(answer.token_ids)) == (expected, 3)
+@pytest.mark.parametrize("least", [0, 2, 4])
+@pytest.mark.parametrize("penalty", [1.0, 1.1])
+def test_min_tokens_bans_an_end_token_even_if_that_is_ignored(llm, least, penalty):
+    params = tiny.greedy(4, min_tokens=least, logit_bias={tiny.EOS: 100}, repetition_penalty=penalty)
+    (answer,) = llm.generate("Hi", params)[0].outputs
+    assert [token == tiny.EOS for token in answer.token_ids] == [False] * least + [True] * (4 - least)
 
 
 def test_content_may_be_none_or_a_list_of_strings(llm):

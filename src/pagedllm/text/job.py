@@ -110,10 +110,9 @@ class Job:
             self._prepare_reading()
         constrain = self._constraints(name, max_tokens)
         self._answers: dict[Request, _Answer] = {}
-        # As in vLLM, `min_tokens` bans end tokens even if they are ignored. The engine bans only those that stop it.
-        never_ends = params.min_tokens >= max_tokens and constrain is None
-        stops = self._stop_tokens | setting.end_tokens if never_ends else self._stop_tokens
-        spec = make_spec(length, params, setting.tokenizer, max_tokens, stops, limits.vocab_size)
+        spec = make_spec(length, params, setting.tokenizer, max_tokens, self._stop_tokens, limits.vocab_size)
+        if params.ignore_eos and tokens_before_stops(params):  # vLLM's `min_tokens`, and not stock's `min_new_tokens`
+            spec = replace(spec, ignored_ends=setting.end_tokens)
         source = setting.source(prompt, params)
         for index in range(params.n):
             own = self._spec(spec, source, index, seed, None if constrain is None else constrain())

@@ -245,7 +245,7 @@ class PageTables:
             spec.seed,
             request.prompt_length,
             request.first_pass,
-            spec.min_tokens if spec.stop_tokens else 0,
+            spec.min_tokens if spec.early_bans else 0,
             spec.is_biased,
             source.columns.shift,
             source.adapter.number,

@@ -183,7 +183,8 @@ class Request(Progress):
     def identity(self) -> object:
         """Equal for requests that ranks have made from the same call."""
         spec = self.spec
-        return zlib.crc32(self.tokens), spec.max_tokens, spec.min_tokens, spec.sampling, spec.stop_tokens, spec.biases
+        ending = (spec.max_tokens, spec.min_tokens, spec.stop_tokens, spec.ignored_ends)
+        return zlib.crc32(self.tokens), ending, spec.sampling, spec.biases
 
     def fail(self, error: BaseException) -> None:
         self.error, self.status = error, Status.FAILED
@@ -201,9 +202,9 @@ class Request(Progress):
         """`None` if nothing is penalised, biased or banned."""
         spec = self.spec
         if spec.sampling.penalises:
-            marks = Marks(*self._parts(spec.penalised_prompt), spec.stop_tokens)
-        elif spec.is_biased or (spec.stop_tokens and spec.min_tokens):
-            marks = Marks(_NONE, _NONE, spec.stop_tokens)
+            marks = Marks(*self._parts(spec.penalised_prompt), spec.early_bans)
+        elif spec.is_biased or (spec.min_tokens and spec.early_bans):
+            marks = Marks(_NONE, _NONE, spec.early_bans)
         else:
             return None
         if (biases := spec.biases) is None or not biases.has_marks:
