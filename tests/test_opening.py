@@ -11,9 +11,10 @@ import torch
 import transformers
 from transformers import AutoTokenizer, set_seed
 
+import loras
 import seeing
 import tiny
-from pagedllm import LLM, InvalidRequestError, SamplingParams, UnsupportedError
+from pagedllm import LLM, InvalidRequestError, LoRARequest, SamplingParams, UnsupportedError
 
 (ROW,) = tiny.prompts(20)
 ASK = [{"role": "user", "content": "Hi"}]
@@ -42,6 +43,21 @@ def test_a_revision_is_found_in_the_download_dir(tmp_path):
     llm = LLM("some/model", tokenizer_revision="v2", **place)
     assert (answer(llm), llm.get_tokenizer().chat_template) == (tiny.solo(tiny.model(), ROW, 8), "v2")
     assert LLM("some/model", "some/model", revision="v2", **place).get_tokenizer().chat_template == "v2"
+
+
+def test_a_draft_model_and_an_adapter_are_found_in_the_download_dir(tmp_path):
+    def snapshot(name):
+        (refs := tmp_path / f"models--some--{name}" / "refs").mkdir(parents=True)
+        (refs / "main").write_text("0" * 40)
+        return refs.parent / "snapshots" / ("0" * 40)
+
+    saved(snapshot("model"))
+    _, tuned = loras.saved(snapshot("adapter"))
+    place = {"download_dir": tmp_path, "model_kwargs": {"local_files_only": True}}
+    with LLM("some/model", spec_model="some/model", **place) as llm:
+        (output,) = llm.generate(ROW, tiny.greedy(8), lora_request=LoRARequest("a", 1, "some/adapter"))
+        assert output.outputs[0].token_ids == tiny.solo(tuned, ROW, 8)
+        assert answer(llm) == tiny.solo(tiny.model(), ROW, 8)
 
 
 def test_a_token_with_a_line_break_is_refused_but_not_shown(tmp_path):

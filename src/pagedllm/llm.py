@@ -68,7 +68,7 @@ class LLM:
         self._calls = Calls(opened, preprocessors, opening.images, opening.seed, opening.fits_pool)
         self._attachment = held = self._calls.attachment
         if isinstance(model, str | os.PathLike):
-            held.owned = held.private = True
+            held.owned, held.private, held.hub = True, True, opening.hub
         previous = held.options
         held.configure(opening.options, by=self._calls)
         try:

@@ -67,6 +67,7 @@ class Opening:
         self._own = own = _Own.take_from(rest)
         self._dtype, self._trust = dtype, trust_remote_code
         self._model_kwargs = _model_kwargs(model_kwargs, own)
+        self.hub = loading.hub_access(self._model_kwargs)
         self._template = _read_template(own.chat_template)
         self.images = ImageSettings(**{name: rest.pop(name) for name in IMAGE_OPTIONS & rest.keys()})
         if own.language_model_only:

@@ -7,9 +7,11 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+import loras
 import tiny
 from pagedllm import LLM, InvalidRequestError, UnsupportedError
 from pagedllm.adapter import LazyModel, Text, check_decoding
+from pagedllm.llm import loaded_model
 
 
 @pytest.fixture
@@ -33,6 +35,15 @@ def test_adapters_on_one_name_share_an_engine_until_the_folder_changes(folder):
 
     tiny.model(seed=1).save_pretrained(folder)
     assert LazyModel(folder).llm().stats().generated_tokens == 0
+
+
+def test_an_adapters_folder_is_loaded_again_once_its_base_has_changed(folder, tmp_path_factory):
+    adapter = tmp_path_factory.mktemp("adapter")
+    loras.saved(adapter, build=lambda: transformers.AutoModelForCausalLM.from_pretrained(folder))
+    first, second, third = (LazyModel(adapter, tiny.tokenizer()) for _ in range(3))
+    assert loaded_model(first.llm()) is loaded_model(second.llm())
+    tiny.model(seed=1).save_pretrained(folder)
+    assert loaded_model(third.llm()).lm_head.weight.equal(tiny.model(seed=1).lm_head.weight)
 
 
 def test_split_models_are_told_apart_by_their_chat_template_and_revision(folder, monkeypatch):

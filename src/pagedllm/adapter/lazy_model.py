@@ -186,6 +186,13 @@ class LazyModel:
         params.ignore_eos = True
 
     @property
+    def samples(self) -> bool:
+        """Whether stock would, where its caller does not say."""
+        if self.is_pipeline:
+            return bool(self.pipeline_call({}).settings["do_sample"])
+        return bool(loaded_model(self.llm()).generation_config.do_sample)
+
+    @property
     def context_window(self) -> int:
         self._window = self._window or self.llm().max_model_len  # frameworks ask often, and LLM inspects the model
         return self._window
@@ -243,7 +250,8 @@ class LazyModel:
             ),
             self._for_images,
         )
-        registry.attachment(model).private = True
+        held = registry.attachment(model)
+        held.private, held.hub = True, loading.hub_access(reveal_token(self._model_kwargs))
         return model
 
     def _shared(self, make: Callable[[], Any], *settings: object) -> Any:
@@ -257,9 +265,14 @@ class LazyModel:
 
 
 def _place(name: str) -> object:
-    """A folder that has been saved to since holds another model."""
-    folder = Path(name)
-    return (folder.resolve(), sorted(file.stat().st_mtime_ns for file in folder.iterdir())) if folder.is_dir() else name
+    """A folder that has been saved to since holds another model. So does an adapter's, if its base has been."""
+    if not os.path.isdir(name):
+        return name
+    return [_saved_at(Path(each)) if os.path.isdir(each) else each for each in (name, loading.base_of(name)) if each]
+
+
+def _saved_at(folder: Path) -> object:
+    return folder.resolve(), sorted(file.stat().st_mtime_ns for file in folder.iterdir())
 
 
 def usage(output: RequestOutput, so_far: int | None = None) -> dict[str, int]:

@@ -20,7 +20,8 @@ def choose(model: Any, engine: Engine, lora: LoRARequest | None = None, active: 
     """
     roster = roster_of(engine)
     if lora is not None:
-        found = registry.attachment(model).library.get(model, engine, lora)
+        held = registry.attachment(model)
+        found = held.library.get(model, engine, lora, held.hub)
         if roster.slots is None or not roster.slots.fit(found):
             raise InvalidRequestError(f"The adapter in {lora.lora_path} changed as this call began. Call again.")
         return AdapterChoice(found.key, take=functools.partial(roster.slots.take, found))

@@ -35,14 +35,14 @@ class LoraLibrary:
         self._by_key: WeakValueDictionary[bytes, Checkpoint] = WeakValueDictionary()  # requests hold them too
         self._recent: OrderedDict[bytes, Checkpoint] = OrderedDict()
 
-    def get(self, model: Any, engine: Engine, lora: LoRARequest) -> Checkpoint:
+    def get(self, model: Any, engine: Engine, lora: LoRARequest, hub: dict[str, Any]) -> Checkpoint:
         """As its files are now. It fits the model, though perhaps not this engine's slots."""
         title, options = f"The adapter {lora.lora_name!r} in {lora.lora_path}", engine.options
         if options.enable_lora is False:
             raise InvalidRequestError("lora_request was given, but enable_lora is False. Leave that option out.")
         if objection := roster_of(engine).objection:
             raise UnsupportedError(f"lora_request cannot be used with this model, since {objection}.")
-        folder = self._folder(lora.lora_path, title)
+        folder = self._folder(lora.lora_path, title, hub)
         before = _stamp(folder, title)
         if (found := self._by_files.get(before)) is None:
             found = checkpoint.read(folder, model, title)
@@ -56,14 +56,14 @@ class LoraLibrary:
             self._recent.pop(key, None)
         return found
 
-    def _folder(self, path: str | os.PathLike[str], title: str) -> Path:
+    def _folder(self, path: str | os.PathLike[str], title: str, hub: dict[str, Any]) -> Path:
         if os.path.isdir(folder := os.path.expanduser(path)):
             return Path(folder)
         if not isinstance(path, str) or path.startswith((".", "~")) or os.path.isabs(path) or os.path.exists(path):
             raise InvalidRequestError(f"{title} cannot be loaded: there is no such folder.")
         if path not in self._snapshots:
             try:
-                self._snapshots[path] = Path(huggingface_hub.snapshot_download(path, allow_patterns=list(FILES)))
+                self._snapshots[path] = Path(huggingface_hub.snapshot_download(path, allow_patterns=list(FILES), **hub))
             except Exception as error:
                 raise InvalidRequestError(
                     f"{title} cannot be loaded: there is no such folder, and the hub did not give it. {error}"

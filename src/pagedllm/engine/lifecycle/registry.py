@@ -52,6 +52,7 @@ class Attachment:
         self.enabled: bool | None = None  # None until enable or disable is called
         self.owned = False  # `LLM` loaded the model, so no code of the user's needs its GPU
         self.private = False  # the user has no way to reach its weights
+        self.hub: dict[str, Any] = {}  # the cache folder and token that it was loaded with, for drafts and adapters
         self.warned: dict[str, str] = {}  # each cause of a fallback, and its first message
         self.counters = Counters()
         self.peers: Peers | None = None  # the other ranks, where each runs the same program
@@ -81,7 +82,7 @@ class Attachment:
         engine = holding(self._lock, lambda: self._just_inspected(model, since) or self._inspect(model))
         ranks: dict[str, int] = {}
         for lora in dict.fromkeys(loras):
-            found, slots = self.library.get(model, engine, lora), roster_of(engine).slots
+            found, slots = self.library.get(model, engine, lora, self.hub), roster_of(engine).slots
             if slots is None or not slots.fit(found):
                 ranks |= {name: max(len(each.down), ranks.get(name, 0)) for name, each in found.factors.items()}
         return holding(self._lock, lambda: self._widen(model, ranks)) if ranks else engine
@@ -237,7 +238,8 @@ class Attachment:
     def _start(self, model: Any, paged: PagedModel, state: changes.State) -> Engine:
         host = LocalHost(paged) if self.peers is None else PeerHost(paged, self.peers)
         weights = None if self.private else Weights(state.tensors, paged.kernels, paged.device, reassigned(model))
-        return Engine(host, self._drafts.attach(model, self.options), self.options, self.counters, self.owned, weights)
+        draft = self._drafts.attach(model, self.options, self.hub)
+        return Engine(host, draft, self.options, self.counters, self.owned, weights)
 
     def _retire_engine(self) -> None:
         engine, self._engine, self.state = self._engine, None, None

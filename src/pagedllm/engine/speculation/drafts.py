@@ -18,13 +18,13 @@ class Drafts:
         self._loaded: dict[object, nn.Module] = {}  # the last that was loaded, by name
         self._borrowed: tuple[nn.Module, changes.State] | None = None  # if it is the user's
 
-    def attach(self, model: Any, options: Options) -> PagedModel | None:
+    def attach(self, model: Any, options: Options, hub: dict[str, Any]) -> PagedModel | None:
         self._borrowed = None
         if (speculation := options.speculation) is None or (draft := speculation.model) is None:
             return None
         if isinstance(draft, str | os.PathLike):
             if draft not in self._loaded:
-                self._loaded = {draft: loading.load_model(draft, model.dtype, model_kwargs={"device_map": None})}
+                self._loaded = {draft: loading.load_model(draft, model.dtype, model_kwargs={"device_map": None, **hub})}
             draft = self._loaded[draft].to(model.device)
         if (draft := loading.unwrap(draft)) is model:
             raise InvalidRequestError("The draft model is the model itself. Give a smaller one.")
