@@ -14,7 +14,7 @@ pytest.importorskip("llama_index.core")
 from llama_index.core import PromptTemplate, Settings
 from llama_index.core.llms import ChatMessage
 from tokenizers import decoders
-from transformers import AutoModelForCausalLM, pipeline
+from transformers import AutoModelForCausalLM, GenerationConfig, pipeline
 
 import pagedllm
 import tiny
@@ -68,7 +68,7 @@ def test_the_arguments_of_huggingfacellm_give_its_answers(folder, own_format):
             llm.predict(PromptTemplate("Hi")),
             llm.chat([ChatMessage("Hi")]).message.content,
         ]
-        return [text.rstrip("\ufffd") for text in texts]
+        return texts
 
     assert answers(PagedLLM(**arguments)) == answers(stock(**arguments))
 
@@ -121,10 +121,11 @@ def test_a_dtype_in_model_kwargs_counts(folder):
 
 
 def test_adapters_on_one_model_share_its_engine(make, model, tokenizer):
+    pipe = pipeline("text-generation", model, tokenizer=tokenizer)
     adapters = [
         make(),
         PagedLLM(pagedllm.LLM(model, tokenizer), max_tokens=8),
-        PagedLLM(pipeline=pipeline("text-generation", model, tokenizer=tokenizer), max_tokens=8, do_sample=False),
+        PagedLLM(pipeline=pipe, max_tokens=8, do_sample=False, stock_text=False),
     ]
     assert len({each.complete("Hi", formatted=True).text for each in adapters}) == 1
     assert pagedllm.stats(model).generated_tokens == 24
@@ -179,13 +180,13 @@ def test_a_migration_sends_a_string_raw_and_answers_as_huggingfacellm(folder, se
     stock = pytest.importorskip("llama_index.llms.huggingface").HuggingFaceLLM
     arguments = {"model_name": folder, "tokenizer_name": folder, "max_new_tokens": 8, "generate_kwargs": settings}
     ours, theirs, shots = PagedLLM(**arguments), stock(**arguments), "a=1 b=2 c="
-    expected = theirs.complete(shots).text.rstrip("\ufffd")
+    expected = theirs.complete(shots).text
 
     texts = [ours.complete(shots).text, ours.predict(PromptTemplate(shots)), list(ours.stream_complete(shots))[-1].text]
 
-    assert [text.rstrip("\ufffd") for text in texts] == [expected] * 3
+    assert texts == [expected] * 3
     assert ours.stats().steps > 0
-    assert PagedLLM(**arguments, template_text=True).complete(shots).text.rstrip("\ufffd") != expected
+    assert PagedLLM(**arguments, template_text=True).complete(shots).text.rstrip("\ufffd") != expected.rstrip("\ufffd")
     assert not PagedLLM.from_json(ours.to_json()).template_text
     assert PagedLLM.from_json(PagedLLM(folder).to_json()).template_text
     assert PagedLLM(model_name=folder).metadata.num_output == stock.model_fields["max_new_tokens"].default
@@ -205,6 +206,8 @@ def test_a_migration_sends_a_string_raw_and_answers_as_huggingfacellm(folder, se
         {"generate_kwargs": {"eos_token_id": 40, "sequence_bias": [[[40], 99.0]]}},
         {"generate_kwargs": {"eos_token_id": 40, "sequence_bias": [[[40], 99.0]], "num_beams": 2}},
         {"generate_kwargs": {"sequence_bias": [[[40], 99.0]]}, "stopping_ids": [40]},
+        {"generate_kwargs": {"sequence_bias": [[tiny.tokenizer().encode("€", add_special_tokens=False)[:1], 99.0]]}},
+        {"generate_kwargs": {"sequence_bias": [[[tiny.EOS], 99.0], [[tiny.EOS, 40], 999.0]], "min_new_tokens": 2}},
     ],
 )
 def test_a_migration_ends_where_huggingfacellm_does(folder, more):
@@ -228,6 +231,19 @@ def test_a_migration_begins_as_huggingfacellm_does(folder, tokenizer, drops_firs
     ours, expected = PagedLLM(**arguments), stock(**arguments).complete("a=1").text
     assert expected == " " * (3 - drops_first_space)
     assert ours.complete("a=1").text == "".join(each.delta for each in ours.stream_complete("a=1")) == expected
+
+
+def test_a_temperature_in_a_migrations_generate_kwargs_does_not_turn_sampling_on(folder):
+    stock = pytest.importorskip("llama_index.llms.huggingface").HuggingFaceLLM
+    arguments = {"model_name": folder, "tokenizer_name": folder, "max_new_tokens": 12}
+    hot = {"generate_kwargs": {"temperature": 50.0}}
+    greedy, ours = stock(**arguments, **hot).complete("a=1").text, PagedLLM(**arguments, **hot)
+    assert ours.complete("a=1").text == PagedLLM.from_json(ours.to_json()).complete("a=1").text == greedy
+    assert ours.complete("a=1", temperature=50.0).text != greedy
+    by_name = PagedLLM.from_json(PagedLLM(**arguments, temperature=50.0).to_json())
+    assert by_name.complete("a=1").text != greedy
+    GenerationConfig(do_sample=True).save_pretrained(folder)
+    assert PagedLLM(**arguments, **hot).complete("a=1").text != greedy
 
 
 def test_a_migration_refuses_stopping_ids_with_beams(folder):

@@ -40,11 +40,14 @@ def parse(
     fields: dict[str, Any] = {}
     Patience(rest.get("timeout"), rest.get("max_retries"))
     lazy = _model(model, tokenizer, rest, fields)
+    names_temperature = "temperature" in rest
     _decoding(rest, fields)
     if "template_text" not in rest and (is_named_as_before or lazy.is_pipeline):
         fields.update(template_text=False, stock_text=rest.get("stock_text", True))
         if not lazy.is_pipeline and fields["max_new_tokens"] is None:
             fields["max_new_tokens"] = DEFAULT_NUM_OUTPUTS
+    if names_temperature and (rest | fields).get("stock_text"):  # unlike one in generate_kwargs, it means sampling
+        fields["generate_kwargs"].setdefault("do_sample", True)
     # HuggingFaceLLM's default wrapper changes nothing, and must not be taken for the model's prompt format.
     wrapper = rest.pop("query_wrapper_prompt", "{query_str}")
     if getattr(wrapper, "template", wrapper) != "{query_str}":

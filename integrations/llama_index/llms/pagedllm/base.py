@@ -341,7 +341,10 @@ class PagedLLM(FunctionCallingLLM):
         return min(self.context_window or self._model.context_window, self._model.context_window)
 
     def _params(self, settings: dict[str, Any]) -> SamplingParams:
-        layers = (self.generate_kwargs, {"max_tokens": self.max_new_tokens, "cache_salt": self.cache_salt}, settings)
+        own = self.generate_kwargs
+        if self.stock_text and "temperature" in own and own.get("do_sample") is None:
+            own = own | {"do_sample": self._model.samples}  # to HuggingFaceLLM, a temperature is no request to sample
+        layers = (own, {"max_tokens": self.max_new_tokens, "cache_salt": self.cache_salt}, settings)
         arguments.check_one_answer(settings)
         params = self._model.params(*layers)
         piped = self._model.is_pipeline and self.stock_text  # a migrated pipeline has a length of its own
