@@ -6,11 +6,12 @@ from contextlib import aclosing, suppress
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from pagedllm.server import limits
 from pagedllm.server.errors import ApiError, for_client
 from pagedllm.server.limits import Room, Share
+from pagedllm.server.sending import patiently
 from pagedllm.server.service import Reader, Service
 from pagedllm.server.wire import error_response, event
 
@@ -30,16 +31,7 @@ class Exchange(Response):
         self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_if_there(message: Message) -> None:
-            try:
-                async with asyncio.timeout(limits.READING_SECONDS):
-                    await send(message)
-            except TimeoutError:  # it would hold its place in the queue for ever
-                raise ClientDisconnect from None
-            except OSError:  # some servers raise it once the client has left, which `receive` tells too
-                pass
-
-        with suppress(ClientDisconnect):
+        async with patiently(send) as send_if_there:
             await self._respond(scope, receive, send_if_there)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -8,10 +8,27 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 _STARTING = 2  # streams at once. Each takes a thread to start, and all clients share a few.
+_IN_A_ROW = 16
 
 
 async def merged(streams: Sequence[AsyncGenerator[Item]]) -> AsyncGenerator[tuple[int, Item]]:
     """Each item with its stream's place. None is given until every stream has one, so an early error comes first."""
+    count = 0
+    async with aclosing(_alone(*streams) if len(streams) == 1 else _together(streams)) as items:
+        async for item in items:
+            yield item
+            if (count := count + 1) % _IN_A_ROW == 0:
+                await asyncio.sleep(0)  # a backlog must not keep the loop from the other clients
+
+
+async def _alone(stream: AsyncGenerator[Item]) -> AsyncGenerator[tuple[int, Item]]:
+    """Most requests have one prompt, and a task and a queue would add a fifth to the cost of each token."""
+    async with aclosing(stream):
+        async for item in stream:
+            yield 0, item
+
+
+async def _together(streams: Sequence[AsyncGenerator[Item]]) -> AsyncGenerator[tuple[int, Item]]:
     inbox: asyncio.Queue[tuple[int, Item] | Exception | None] = asyncio.Queue()
     turns = asyncio.Semaphore(_STARTING)
 
@@ -43,7 +60,6 @@ async def merged(streams: Sequence[AsyncGenerator[Item]]) -> AsyncGenerator[tupl
                 for each in held:
                     yield each
                 held.clear()
-                await asyncio.sleep(0)  # a backlog must not keep the loop from the other clients
     finally:
         for task in tasks:
             task.cancel()
