@@ -160,7 +160,7 @@ class Kernels(Protocol):
     def WAITING(self) -> frozenset[str]:
         """The operations that make the host wait for the device, and so cannot be part of a CUDA graph.
 
-        The others reach caches and the sampler's tables only through their cells.
+        On a GPU, the others reach caches and the sampler's tables only through their cells.
         """
 
     @property

@@ -1,4 +1,6 @@
-"""The Triton sampler against the reference, whose distribution `tests/runner/test_sampler.py` holds to stock's."""
+"""The samplers against the reference. `tests/runner/test_sampler.py` holds their distribution to stock's."""
+
+import random
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from pagedllm_kernels.draws import BIAS_SHIFT, BIASES, DRAW, IN_PROMPT, NO_TOKEN
 VOCAB = 17_001  # over four tiles, so that a lane cannot keep all its scores
 
 
-@pytest.fixture(params=IMPLEMENTATIONS[1:])
+@pytest.fixture(params=IMPLEMENTATIONS)
 def implementation(request):
     return load_implementation(request.param)
 
@@ -122,8 +124,35 @@ def test_rows_without_a_token_and_ties(implementation):
     assert assert_as_reference(implementation, logits, rows) == [NO_TOKEN] * 5 + [4]
 
 
-def test_a_launch_reads_the_table_that_has_taken_over_the_cell(implementation):
-    kernels, device = implementation
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("vocab", "marked"), [(5, 5), (259, 250), (1024, 1030), (VOCAB, VOCAB)])
+def test_the_cpu_follows_the_reference_in_any_mix_of_settings(dtype, vocab, marked):
+    choose, generator, count = random.Random(0).choice, torch.Generator().manual_seed(0), 100
+    logits = torch.randn(count, vocab + 3, generator=generator) * torch.logspace(-1, 1, count)[:, None]
+    kinds = torch.tensor([0] * 40 + [1, 3, IN_PROMPT, STOPS, 1 << BIAS_SHIFT, 1 + (2 << BIAS_SHIFT)], dtype=torch.int32)
+    marks = kinds[torch.randint(len(kinds), (count, marked + BIASES), generator=generator)]
+    marks[:, marked:] = torch.randn(count, BIASES, generator=generator).view(torch.int32)
+    allowed = torch.randint(256, (2, max(vocab // 8, 1)), dtype=torch.uint8, generator=generator)
+    choices = {
+        "temperature": (0, 1e-30, 0.6, 1, 1, 4),
+        "top_k": (0, 0, 1, 3, 50, 3000, 2**31 - 1),
+        "top_p": (1, 1, 1e-20, 0.5, 0.9),
+        "log_min_p": (-np.inf, -np.inf, -3, 0),
+        "min_p_first": (0, 1),
+        "typical_p": (0, 0, 0, 0.4),
+        "allowed": (-1, -1, 0, 1),
+        "repetition": (1, 1.3),
+        "frequency": (0, 0.5),
+        "presence": (0, -1),
+        **dict.fromkeys(("marked", "biased", "bans", "counts"), (0, 1)),
+    }
+    rows = [{"seat": seat} | {name: choose(each) for name, each in choices.items()} for seat in range(count)]
+    assert_as_reference(load_implementation("cpu"), logits.to(dtype)[:, :vocab], rows, marks, allowed)
+
+
+@pytest.mark.parametrize("name", IMPLEMENTATIONS[1:])
+def test_a_launch_reads_the_table_that_has_taken_over_the_cell(name):
+    kernels, device = load_implementation(name)
     old, new = (torch.tensor([[bits]], dtype=torch.uint8, device=device) for bits in (2, 8))
     take_over(cell_of(old), new)
     logits, marks = torch.zeros(1, 8, device=device), torch.zeros(1, 8 + BIASES, dtype=torch.int32, device=device)

@@ -237,6 +237,23 @@ def keep_lanes(_: Any, value: Any, first: Any, end: Any) -> Any:
     return vector_type(vector_type, types.int32, types.int32), emit
 
 
+@intrinsic
+def where_within(_: Any, distances: Any, limit: Any, value: Any) -> Any:
+    """`value` in the lanes whose distance is at most `limit`, and zero in the others."""
+    return vector_type(vector_type, types.float32, vector_type), lambda _, builder, __, args: builder.select(
+        builder.fcmp_ordered("<=", args[0], emit_splat(builder, args[1])), args[2], _constant(0.0)
+    )
+
+
+@intrinsic
+def any_within(_: Any, distances: Any, limit: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_ordered("<=", args[0], emit_splat(builder, args[1])), ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(vector_type, types.float32), emit
+
+
 def _across_lanes(combine: Callable[[Any, Any, Any], Any]) -> Any:
     """An intrinsic that leaves the combination of all lanes in each."""
 
