@@ -248,7 +248,7 @@ def test_other_mistakes_are_named(llm, model):
         (lambda: llm.generate(PROMPTS, SamplingParams(stop_token_ids=[999])), "stop_token_ids.*999"),
         (lambda: llm.generate(PROMPTS, SamplingParams(bad_words=["\ud800"])), "bad_words is not valid Unicode"),
         (lambda: llm.chat("Hi"), "list of one or more messages"),
-        (lambda: llm.chat([]), "list of one or more messages"),
+        (lambda: llm.chat([[]]), "list of one or more messages"),
         (lambda: LLM(model).generate("Hi"), "needs a tokenizer"),
         (lambda: LLM(model, dtype="float16"), "never changed"),
         (lambda: LLM("no/download", dtype="int8"), "dtype must be"),

@@ -69,7 +69,7 @@ def test_a_token_with_a_line_break_is_refused_but_not_shown(tmp_path):
 
 def test_ngram_is_no_draft_models_name():
     llm = LLM(tiny.model(), spec_model="ngram", spec_tokens=2)
-    assert llm._attachment.options.speculative_config == {"method": "ngram", "num_speculative_tokens": 2}
+    assert llm._attachment.options.current().speculative_config == {"method": "ngram", "num_speculative_tokens": 2}
 
 
 def test_a_bin_file_gives_its_weights_and_runs_no_code(tmp_path):

@@ -15,6 +15,7 @@ import tiny
 import vllm_arguments as vllms
 from pagedllm import LLM, BeamSearchParams, LoRARequest, PagedLLMError, SamplingParams, StructuredOutputsParams
 from pagedllm import UnsupportedError as Refused
+from pagedllm.insides import with_options_of
 from pagedllm.models import loading
 
 ODD = object()  # a value that asks for something, whatever the name
@@ -88,7 +89,7 @@ def test_the_arguments_of_llm(tmp_path, monkeypatch):
     tiny.model().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     tokenizer = tiny.tokenizer()
-    monkeypatch.setattr(LLM, "_engine", lambda *_: None)
+    monkeypatch.setattr("pagedllm.calls.Calls.engine", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(loading, "_load_tokenizer", loads_tokenizer := mock.Mock(return_value=tokenizer))
     model = tiny.model()
@@ -114,7 +115,9 @@ def test_the_arguments_of_llm(tmp_path, monkeypatch):
         set_seed(0)
         defaults = llm._defaults.of_call(calls.model().generation_config)
         text = own and (own.chat_template, loads_tokenizer.call_args)
-        return loads[-1], text, llm._attachment.options, vars(calls.images), calls._draw_seed(), defaults
+        with with_options_of(llm):
+            options = llm._attachment.options.current()
+        return loads[-1], text, options, vars(calls.images), calls._draw_seed(), defaults
 
     working = ENGINE_OPTIONS | {
         **dict.fromkeys(("model", "tokenizer", "revision", "code_revision", "tokenizer_revision", "hf_token"), "other"),

@@ -15,7 +15,7 @@ from pagedllm_kernels.contract import Experts, Layout, Linear
 # `gelu_tanh` is GELU's tanh form. A comparison gives 0 or 1. `maximum` and `minimum` pass NaN on.
 UNARY = ("copy", "exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "softplus", "floor")
 BINARY = ("add", "sub", "mul", "div", "maximum", "minimum", "less", "equal")
-TERNARY = ("where",)  # the second where the first is not zero, and else the third
+# Besides these, `where` gives its second operand where its first is not zero, and else its third.
 
 
 class Value(NamedTuple):

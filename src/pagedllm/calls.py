@@ -15,6 +15,7 @@ from pagedllm.columns import Columns
 from pagedllm.engine import adapters, call
 from pagedllm.engine.engine import Engine
 from pagedllm.engine.lifecycle import registry
+from pagedllm.engine.lifecycle.option_layers import calling_as
 from pagedllm.engine.off_loop import off_loop
 from pagedllm.engine.requests.limits import Limits
 from pagedllm.engine.requests.request import Request
@@ -57,10 +58,11 @@ class Calls:
         return model
 
     def engine(self, asked: int | None = None, loras: Sequence[LoRARequest] = ()) -> Engine:
-        return self.attachment.engine(self.model(), asked, loras)
+        with calling_as(self):
+            return self.attachment.engine(self.model(), asked, loras)
 
     def limits(self, engine: Engine) -> Limits:
-        own = engine.limits
+        own = engine.limits.with_length(engine.model, self.attachment.options.max_model_len(self))
         return replace(own, max_model_len=min(own.max_model_len, own.pool_tokens)) if self._fits_pool else own
 
     def close(self) -> None:
@@ -116,7 +118,7 @@ class Calls:
 
     def search(self, batch: Batch, width: int, at_once: int | None, use_tqdm: Progress) -> list[Any]:
         """For a batch of beam searches, of which at most so many run `at_once`."""
-        if self.attachment.peers is not None and self.attachment.options.pipeline_parallel_size > 1:
+        if self.attachment.peers is not None and self.attachment.options.loaded.pipeline_parallel_size > 1:
             raise UnsupportedError(
                 "Under torchrun every rank runs beam_search, but only the last stage has the logits. Use "
                 "tensor_parallel_size, or start the script with plain python."

@@ -10,8 +10,6 @@ import torch
 from pagedllm import vllm_names
 from pagedllm.calls import Calls
 from pagedllm.checks import require, require_integer
-from pagedllm.engine import adapters
-from pagedllm.engine.engine import Engine
 from pagedllm.lora_request import LoRARequest
 from pagedllm.opening import Opening
 from pagedllm.outputs import BeamSearchOutput, Likelihood, RequestOutput, Stats
@@ -19,7 +17,6 @@ from pagedllm.sampling_params import BeamSearchParams, SamplingParams
 from pagedllm.text import given
 from pagedllm.text.batch import Batch, Loras, Progress
 from pagedllm.text.given import ChatKeywords, PromptKeywords
-from pagedllm.text.images.vision import Vision
 from pagedllm.text.prompts import Conversation, Prompt
 from pagedllm.text.scoring import Continuation
 from pagedllm.text.tools import Tool, ToolChoice
@@ -69,18 +66,17 @@ class LLM:
         self._attachment = held = self._calls.attachment
         if isinstance(model, str | os.PathLike):
             held.owned, held.private, held.hub = True, True, opening.hub
-        previous = held.options
-        held.configure(opening.options, by=self._calls)
+        held.options.give(opening.options, self._calls)
         try:
-            self._engine()
+            self._calls.engine()
         except BaseException:
-            held.options = previous
+            held.options.withdraw(self._calls)
             raise
 
     @property
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its answer may have together."""
-        return self._calls.limits(self._engine()).max_model_len
+        return self._calls.limits(self._calls.engine()).max_model_len
 
     def get_tokenizer(self) -> Any:
         """The tokenizer; `None` for a model that was built in memory and given none."""
@@ -92,7 +88,7 @@ class LLM:
 
     def get_world_size(self, include_dp: bool = True) -> int:
         """How many ranks hold the model. There is no data parallelism to include."""
-        return self._attachment.options.ranks
+        return self._attachment.options.loaded.ranks
 
     def stats(self) -> Stats:
         """The state and counters of the model's engine."""
@@ -257,14 +253,14 @@ class LLM:
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         """Empty the prefix cache and the host tier. Whatever the arguments, calls in progress keep their own pages."""
-        self._engine().forget_prefixes()
+        self._calls.engine().forget_prefixes()
         return True
 
     def close(self) -> None:
         """Fail this object's calls in progress, free the pool and let go of the model."""
         if self._calls.is_open:
             self._calls.close()
-            self._attachment.withdraw(self._calls)
+            self._attachment.options.withdraw(self._calls)
             self._attachment.release()
 
     def __enter__(self) -> Self:
@@ -282,9 +278,6 @@ class LLM:
             vllm_names.refuse_attribute(name)
             return object.__getattribute__(self, name)
 
-    def _engine(self, asked: int | None = None, loras: Sequence[LoRARequest] = ()) -> Engine:
-        return self._calls.engine(asked, loras)
-
     def _batch(
         self,
         prompts: Sequence[Any],
@@ -297,19 +290,3 @@ class LLM:
         overrides = given.overrides(keywords, known)
         params = self._defaults.of_call(self._calls.model().generation_config) if params is None else params
         return self._calls.batch(prompts, params, loras, return_exceptions=return_exceptions, overrides=overrides)
-
-
-def loaded_model(llm: LLM) -> Any:
-    """The transformers model of `llm`, for the framework adapters."""
-    return llm._calls.model()
-
-
-def adapter_key(llm: LLM, lora: LoRARequest | None) -> bytes:
-    """What tells the adapter that a call would run with from any other, for the framework adapters."""
-    engine = llm._engine(None, [lora] if lora else [])
-    return adapters.choose(loaded_model(llm), engine, lora).key
-
-
-def new_vision(llm: LLM) -> Vision:
-    """What reads the images of one call of `llm`."""
-    return Vision(llm._calls.preprocessors, llm._calls.images)

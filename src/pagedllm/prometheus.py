@@ -10,7 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from pagedllm.checks import require
 from pagedllm.engine.counters import BUCKETS
 from pagedllm.engine.lifecycle import registry
-from pagedllm.llm import LLM, loaded_model
+from pagedllm.insides import loaded_model
+from pagedllm.llm import LLM
 from pagedllm.models.loading import unwrap
 
 __all__ = ["Collector"]

@@ -11,7 +11,7 @@ import loras
 import tiny
 from pagedllm import LLM, InvalidRequestError, UnsupportedError
 from pagedllm.adapter import LazyModel, Text, check_decoding
-from pagedllm.llm import loaded_model
+from pagedllm.insides import loaded_model
 
 
 @pytest.fixture
@@ -47,7 +47,8 @@ def test_an_adapters_folder_is_loaded_again_once_its_base_has_changed(folder, tm
 
 
 def test_split_models_are_told_apart_by_their_chat_template_and_revision(folder, monkeypatch):
-    monkeypatch.setattr(LLM, "_engine", lambda *_: Mock(**{"limits.max_model_len": 9}))  # and so no workers
+    monkeypatch.setattr("pagedllm.calls.Calls.engine", lambda *_: Mock())  # and so no workers
+    monkeypatch.setattr(LLM, "max_model_len", 9)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     options, tokenizers = {"tensor_parallel_size": 2}, [tiny.tokenizer(), tiny.tokenizer()]
     tokenizers[1].chat_template = "{{ messages[0].content }}"

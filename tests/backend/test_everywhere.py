@@ -38,7 +38,7 @@ def test_enable_holds_for_every_model_until_disable(report):
     assert torch.equal(model.generate(PROMPTS, **LENGTH), expected)
     own.generate(PROMPTS, **LENGTH)
     assert (pagedllm.stats(model).peak_running, pagedllm.stats(own).peak_running) == (2, 3)
-    assert registry.find(own).options.block_size == 32
+    assert registry.find(own).options.current().block_size == 32
     assert "calls of generate: 2 paged, 0 on stock" in report()
 
     steps = pagedllm.stats(model).steps
@@ -129,10 +129,10 @@ def holders():
     llm = wrappers.HuggingFacePipeline(pipeline=pipe)
     yield llm, pipe.model
     yield wrappers.ChatHuggingFace(llm=llm, tokenizer=tiny.tokenizer()).bind(stop=["a"]), pipe.model
-    yield (
-        pytest.importorskip("langchain_pagedllm").ChatPagedLLM(model=pipe.model, tokenizer=tiny.tokenizer()),
-        pipe.model,
-    )
+    chat = pytest.importorskip("langchain_pagedllm").ChatPagedLLM(model=pipe.model, tokenizer=tiny.tokenizer())
+    settable = chat.configurable_fields(top_k=pytest.importorskip("langchain_core.runnables").ConfigurableField("k"))
+    for wrapped in chat, chat.with_fallbacks([llm]), settable, chat.with_structured_output(method="json_mode"):
+        yield wrapped, pipe.model
     for name, kind in (("huggingface", "HuggingFaceLLM"), ("pagedllm", "PagedLLM")):
         kind = getattr(pytest.importorskip(f"llama_index.llms.{name}"), kind)
         yield kind(model=pipe.model, tokenizer=tiny.tokenizer()), pipe.model

@@ -77,7 +77,7 @@ def test_new_options_take_effect_however_far_the_engine_has_got(twin):
     held.peers = twin
     stream = LLM(model, tiny.tokenizer()).stream("Hello", tiny.greedy(200))
     next(stream)
-    held.configure({"max_num_seqs": 3})
+    held.options.give({"max_num_seqs": 3})
     assert held.engine(model).options.max_num_seqs == 3
     assert held.stats().generated_tokens == 200
 

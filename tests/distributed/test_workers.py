@@ -51,7 +51,7 @@ def test_a_split_model_answers_as_one_process_and_each_rank_holds_its_share(kind
             assert report.weight_bytes == pytest.approx(share, rel=0.04)
             assert report.kv_bytes == pool == llm.stats().kv_bytes / (shards * stages)
             assert report.fused
-        layers = llm._engine().model.report
+        layers = llm._calls.engine().model.report
         assert not layers.unfused
         assert all(name.endswith(".sum") for name in layers.in_torch)
         processes = [psutil.Process(process.pid) for process in workers(llm).processes]

@@ -188,10 +188,10 @@ def test_graphs_of_triton_launches_serve_each_adapter_that_comes_into_a_slot(tmp
     kernels, row = load_implementation("triton-interpreted")[0], ROW[:3]
     with stand_in.installed(kernels=kernels) as card:
         llm = LLM(build(), max_loras=2, max_num_seqs=2, max_num_batched_tokens=16, speculative_config=None)
-        engine = llm._engine(None, [own[0][0]])
+        engine = llm._calls.engine(None, [own[0][0]])
         replayed = card.steps
         outputs = llm.generate(tiny.as_prompts([row] * 3), tiny.greedy(2), lora_request=[lora for lora, _ in own])
-        assert (llm._engine(), engine.model.kernels, engine.model.fused) == (engine, kernels, True)
+        assert (llm._calls.engine(), engine.model.kernels, engine.model.fused) == (engine, kernels, True)
         assert card.steps - replayed == llm.stats().steps
     assert [output.outputs[0].token_ids for output in outputs] == [tiny.solo(model, row, 2) for _, model in own]
 
@@ -255,10 +255,10 @@ BAD = {
 @pytest.mark.parametrize("cause", BAD)
 def test_a_bad_adapter_gets_an_error_that_names_the_cause(llm, tmp_path, cause):
     BAD[cause](folder := tmp_path / "adapter")
-    engine = llm._engine()
+    engine = llm._calls.engine()
     with pytest.raises(InvalidRequestError, match=cause):
         assert_are_pefts(llm, [(LoRARequest("bad", 1, folder), None)])
-    assert llm._engine() is engine
+    assert llm._calls.engine() is engine
 
 
 @pytest.mark.parametrize(

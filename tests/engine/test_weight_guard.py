@@ -158,7 +158,7 @@ def test_an_adapter_that_is_switched_while_a_shadow_is_made_is_not_kept(shadow, 
         model.generate(**inputs, backend="paged")
     assert len(made) >= shadow
     tiny.assert_paged_is_stock(model, **inputs)
-    assert not any(choice.failed for choice in LLM(model)._engine().model.choices)
+    assert not any(choice.failed for choice in LLM(model)._calls.engine().model.choices)
 
 
 def test_an_edit_during_the_trial_leaves_no_lasting_refusal():

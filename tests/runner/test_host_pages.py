@@ -25,7 +25,7 @@ def engine_of(model):
 def cramped(model, **options):
     """Idle pages grow its pool no further, so each prompt evicts the one before."""
     llm = LLM(model, **{"cpu_offload_kv_bytes": 16 * MB, "speculative_config": None} | options)
-    engine = engine_of(model)
+    engine = llm._calls.engine()
     capacity = engine._stepper._shortage.capacity
     engine._stepper.scheduler.tables.allocator.limit = capacity.pages_for(80) + 2 * capacity.state_pages
     return llm

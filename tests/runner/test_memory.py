@@ -90,8 +90,8 @@ def test_a_crowded_card_that_cannot_hold_the_largest_step_still_answers(seen):
 def test_a_step_that_fails_in_one_large_allocation_leaves_the_pool_a_quarter(seen):
     model = seen.card.load(tiny.model("gpt2", n_inner=16384))
     free = seen.card.memory.free
-    LLM(model, gpu_memory_utilization=1, enforce_eager=True, max_num_seqs=4)
-    assert 0.2 * free < 2 * pool_limit(model) <= 0.25 * free
+    with LLM(model, gpu_memory_utilization=1, enforce_eager=True, max_num_seqs=4):
+        assert 0.2 * free < 2 * pool_limit(model) <= 0.25 * free
 
 
 def test_the_measuring_step_keeps_within_a_table_of_positions(seen):

@@ -11,6 +11,7 @@ import pagedllm
 import tiny
 from pagedllm import LLM, InvalidRequestError
 from pagedllm.engine.lifecycle import registry
+from pagedllm.insides import limits_of
 from pagedllm.models.paged_model import PagedModel
 
 
@@ -98,7 +99,7 @@ def test_fp8_holds_twice_the_tokens_of_bf16_and_stays_close(family, device):
     held, tables = [], []
     for kind in ("auto", "fp8"):
         llm = LLM(model, kv_cache_dtype=kind, kv_cache_memory_bytes=2**20)
-        held.append(registry.attachment(model).engine(model).limits.pool_tokens)
+        held.append(limits_of(llm).pool_tokens)
         (output,) = llm.generate(tiny.as_prompts(rows), tiny.greedy(1, prompt_logprobs=tiny.VOCAB))
         tables.append(tiny.table(output.prompt_logprobs[1:]))
     assert held[1] == 2 * held[0]

@@ -69,7 +69,7 @@ class Soak:
         paged = self._engine().model
         pages = _POOL_TOKENS // 16 * len(paged.paging.windows) + _POOL_STATES * -(-paged.paging.state_tokens // 16)
         size = pages * page_bytes(paged, 16, paged.device)
-        registry.find(model).configure({"kv_cache_memory_bytes": size, "cpu_offload_kv_bytes": 2 * size})
+        registry.find(model).options.give({"kv_cache_memory_bytes": size, "cpu_offload_kv_bytes": 2 * size})
         self._calls = Calls(model, self._llm)
         self._names = [name for name in dir(Calls) if not name.startswith("_")]
         if not takes_pictures(model):

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, StoppingCriteriaList
 
-from pagedllm.engine.lifecycle import registry
 from pagedllm.errors import EngineError, InvalidRequestError, UnsupportedError
-from pagedllm.llm import LLM, loaded_model, new_vision
+from pagedllm.insides import limits_of, loaded_model, new_vision, with_options_of
+from pagedllm.llm import LLM
 from pagedllm.outputs import CompletionOutput, RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.answer import AnswerText, NewReader
@@ -48,7 +48,7 @@ def search(llm: LLM, prompt: Any, params: BeamParams, cancelled: threading.Event
     model, tokenizer = loaded_model(llm), llm.get_tokenizer()
     if model.device.type == "meta":
         refuse("tensor_parallel_size or pipeline_parallel_size")
-    limits = registry.attachment(model).engine(model).limits
+    limits = limits_of(llm)
     encoded = encode_prompt(tokenizer, "prompt 0", prompt, limits.check_text, new_vision(llm))
     if encoded.inputs is not None or encoded.offer is not None:
         refuse("images" if encoded.offer is None else "tools")
@@ -63,16 +63,17 @@ def search(llm: LLM, prompt: Any, params: BeamParams, cancelled: threading.Event
     own = None if params.ignore_eos else model.generation_config.eos_token_id
     ends = list(dict.fromkeys([*([own] if isinstance(own, int) else own or ()), *(params.stop_token_ids or ())]))
     ids = torch.tensor([encoded.tokens], device=model.device)
-    sequences = model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        **_arguments(params, len(encoded.tokens), limits.max_model_len),
-        eos_token_id=ends or None,
-        pad_token_id=ends[0] if ends else tokenizer.pad_token_id,
-        stopping_criteria=StoppingCriteriaList([check]),
-        tokenizer=tokenizer if params.stop else None,
-        backend="paged",
-    )
+    with with_options_of(llm):
+        sequences = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            **_arguments(params, len(encoded.tokens), limits.max_model_len),
+            eos_token_id=ends or None,
+            pad_token_id=ends[0] if ends else tokenizer.pad_token_id,
+            stopping_criteria=StoppingCriteriaList([check]),
+            tokenizer=tokenizer if params.stop else None,
+            backend="paged",
+        )
     rows = sequences[:, len(encoded.tokens) :].tolist()
     answers = [_answer(index, row, ends, encoded, params, tokenizer) for index, row in enumerate(rows)]
     return RequestOutput("beams", encoded.text, encoded.tokens, None, 0, answers, True)

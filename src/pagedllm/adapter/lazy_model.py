@@ -18,7 +18,8 @@ from pagedllm.checks import require
 from pagedllm.engine.lifecycle import registry
 from pagedllm.engine.off_loop import off_loop
 from pagedllm.errors import InvalidRequestError
-from pagedllm.llm import LLM, adapter_key, loaded_model, new_vision
+from pagedllm.insides import adapter_key, loaded_model, new_vision, with_options_of
+from pagedllm.llm import LLM
 from pagedllm.lora_request import LoRARequest
 from pagedllm.models import loading
 from pagedllm.models.processors import find_preprocessors
@@ -230,9 +231,11 @@ class LazyModel:
         llm = self.llm()
         model, tokenizer = loaded_model(llm), llm.get_tokenizer()
         in_workers = model.device.type == "meta"
+        with with_options_of(llm):
+            weights = registry.attachment(model).identity(model)
         parts = (
             adapter_key(llm, lora),
-            registry.attachment(model).identity(model),
+            weights,
             (_place(model.name_or_path), registry.attachment(model).version) if in_workers else None,
             sorted(decoding.from_config(model.generation_config).items()),
             model.generation_config.eos_token_id,

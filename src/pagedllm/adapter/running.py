@@ -19,7 +19,8 @@ from pagedllm.adapter.beams import BeamParams
 from pagedllm.adapter.threads import as_caller, side_loop
 from pagedllm.checks import is_number, require, require_integer
 from pagedllm.errors import EngineError, PagedLLMError
-from pagedllm.llm import LLM, loaded_model
+from pagedllm.insides import loaded_model
+from pagedllm.llm import LLM
 from pagedllm.lora_request import LoRARequest
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams

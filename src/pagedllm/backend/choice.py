@@ -36,7 +36,7 @@ def _backend(model: Any, given: Any, config: Any) -> str:
     return "auto" if enabled else "transformers"
 
 
-def note_paged(model: Any) -> None:
+def note_paged() -> None:
     if (run := everywhere.current) is not None:
         run.tally.count("paged")
 

@@ -4,7 +4,6 @@ from typing import Any, TypeVar, overload
 
 from pagedllm.backend import everywhere
 from pagedllm.backend.holders import attachment_in
-from pagedllm.options import Options
 from pagedllm.outputs import Stats
 
 Model = TypeVar("Model")
@@ -23,13 +22,13 @@ def enable(model: Any = _EVERY_MODEL, **options: Any) -> Any:
     Without it, this does what `pagedllm run` does: it holds for every model, here and in the Python processes that
     are started from now on, and a report follows at `disable()` or at exit.
 
-    `options` are those of `LLM`. Those not named keep their values, and new ones apply once the engine is idle.
+    `options` are the engine's. Those not named keep their values, and new ones apply once the engine is idle.
     """
     if model is _EVERY_MODEL:
         everywhere.start(options)
         return None
     held = attachment_in(model, load=True)
-    held.configure(options)
+    held.options.give(options)
     held.enabled = True
     return model
 
@@ -44,10 +43,9 @@ def disable(model: Any = _EVERY_MODEL) -> None:
         return
     held = attachment_in(model)
     held.enabled = False
-    split = held.options.tensor_parallel_size, held.options.pipeline_parallel_size  # fixed when the model was loaded
-    held.options, held.named = Options(tensor_parallel_size=split[0], pipeline_parallel_size=split[1]), set()
+    held.options.clear()
     if everywhere.current is not None:
-        everywhere.current.models.pop(held, None)
+        everywhere.current.models.discard(held)
     held.release("pagedllm.disable was called on the model while this request ran.")
 
 

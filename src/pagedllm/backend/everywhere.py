@@ -3,29 +3,25 @@
 import atexit
 import os
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 from pagedllm.backend import closing, following, passes
 from pagedllm.backend.tally import Tally
 from pagedllm.engine.lifecycle.registry import Attachment
-from pagedllm.options import Options
 
 
 class Run:
     def __init__(self, folder: str) -> None:
         self.tally = Tally(folder)
         self.options: dict[str, Any] = {}
-        self.models: WeakKeyDictionary[Attachment, dict[str, Any]] = (
-            WeakKeyDictionary()
-        )  # with the options each has had
+        self.models: WeakSet[Attachment] = WeakSet()
         self.end_watch = passes.watch(lambda: self.tally.count("passes"))
 
     def adopt(self, held: Attachment) -> None:
         """Before each call. An option that the model has been given itself wins."""
         self.tally.watch(held)
-        if self.models.get(held) is not (options := self.options):
-            held.options = held.options.updated({name: options[name] for name in options.keys() - held.named})
-            self.models[held] = options
+        held.options.everywhere = self.options
+        self.models.add(held)
 
 
 current: Run | None = None
@@ -53,8 +49,8 @@ def stop() -> None:
     owner = int(os.environ.get(following.OWNER, 0))
     following.end()
     run.end_watch()
-    for held, options in list(run.models.items()):
-        held.options = held.options.updated({name: getattr(Options(), name) for name in options.keys() - held.named})
+    for held in list(run.models):
+        held.options.everywhere = {}
         if not held.enabled:
             held.release()
     closing.report(run.tally.folder, owner)

@@ -69,7 +69,9 @@ def start(
     facade: Any = object.__new__(_facade_class(model.__class__, restarts))
     users = bool(given.get("logits_processor") or given.get("stopping_criteria"))
     forward = Forward(session)
-    vars(facade).update(vars(model), _session=session, _passes=forward, _has_users_code=users, _submit_only=submit_only)
+    vars(facade).update(
+        vars(model), _session=session, _forward=forward, _has_users_code=users, _submit_only=submit_only
+    )
     shifts = [(vars(module), vars(module)[_SHIFT]) for module in model.children() if _SHIFT in vars(module)]
     try:
         return then_surely(lambda: stock(facade, **given | {"streamer": session.streamer}), forward.close)
@@ -128,13 +130,13 @@ def _lockstep(loop: Callable[..., Any]) -> Callable[..., Any]:
             raise NeedsLockstepError
         arguments.check_settings(more)
         session: Session = self._session
-        self._passes.check(input_ids, more)
+        self._forward.check(input_ids, more)
         if session.streamer is not None:
             more["streamer"] = session.streamer.streamer
         if _is_right_padded(input_ids, more.get("attention_mask")):
             right_padding.hide(logits_processor, more["attention_mask"])
             right_padding.hide(stopping_criteria, more["attention_mask"])
-        cache = self._passes.open_cache()
+        cache = self._forward.open_cache()
         more.update({CACHE_ARGUMENT: cache, "use_cache": True, "logits_to_keep": 1})
 
         output = without_recording(
@@ -156,12 +158,12 @@ def _facade_class(base: Any, plain_inputs: bool) -> type:
 
     class Facade(base):
         _session: Session
-        _passes: Forward
+        _forward: Forward
         _has_users_code: bool
         _submit_only: bool
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            return self._passes.run(*args, **kwargs)
+            return self._forward.run(*args, **kwargs)
 
         def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
             config, model_inputs = super()._prepare_generation_config(*args, **kwargs)

@@ -116,7 +116,7 @@ class _LookAhead:
     def __init__(self, batches: Any, forward: Any, model: Any) -> None:
         self._batches = batches
         self._forward = forward
-        self._most_rows = _BATCHES_AHEAD * registry.attachment(model).options.max_num_seqs
+        self._most_rows = _BATCHES_AHEAD * registry.attachment(model).options.current().max_num_seqs
 
     def __len__(self) -> int:
         return len(self._batches)

@@ -56,7 +56,7 @@ def install() -> None:
                     raise UnsupportedError(f"{error} {advice}") from error.__cause__
                 choice.note_fallback(self, str(error))
             else:
-                choice.note_paged(self)
+                choice.note_paged()
                 if ticket is not None:
                     ticket.redeem_later(started)
                 return choice.note_ended(self, started.result() if isinstance(started, FreeRun) else started)

@@ -9,7 +9,8 @@ from pagedllm.bench.workloads import Workload
 from pagedllm.distributed import layout
 from pagedllm.engine.lifecycle import registry
 from pagedllm.engine.lifecycle.parallel import WorkerAttachment
-from pagedllm.llm import LLM, loaded_model
+from pagedllm.insides import loaded_model
+from pagedllm.llm import LLM
 from pagedllm.models.loading import load_outline
 from pagedllm.sampling_params import SamplingParams
 

@@ -17,9 +17,9 @@ from pagedllm.cli.replies import ends_in_reasoning
 from pagedllm.cli.reporting import printable
 from pagedllm.cli.settings import Settings
 from pagedllm.devices import is_gpu
-from pagedllm.engine.lifecycle import registry
 from pagedllm.engine.notices import describe_kernels
-from pagedllm.llm import LLM, loaded_model
+from pagedllm.insides import engine_of, loaded_model
+from pagedllm.llm import LLM
 from pagedllm.models.loading import load_model
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
@@ -91,7 +91,7 @@ def _answer(prompts: list[str], settings: Settings, compare: bool) -> None:
     model = settings.model if settings.is_split else load_model(settings.model, settings.dtype, trust)
     with LLM(model, **settings.for_llm) as llm:
         loaded = loaded_model(llm)
-        paged = registry.attachment(loaded).engine(loaded).model
+        paged = engine_of(llm).model
         # Start-up is not speed. But Triton's interpreter has none, and takes seconds a step.
         if is_gpu(paged.device) or paged.kernels_name != "Triton":
             llm.generate({"prompt_token_ids": [0]}, replace(params, max_tokens=1))

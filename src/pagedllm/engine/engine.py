@@ -78,7 +78,7 @@ class Engine:
         self._watchers: list[SimpleQueue[None]] = []  # each is told when the thread has nothing left to do
         self._kept: dict[str, Any] = {}
         _engines.add(self)
-        log_start(model, capacity)
+        log_start(model, self.limits.whole_tokens)
 
     @property
     def busy(self) -> bool:

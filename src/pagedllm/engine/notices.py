@@ -6,7 +6,6 @@ import torch
 
 from pagedllm.devices import emulates_bf16
 from pagedllm.engine.counters import Counters
-from pagedllm.engine.pages.capacity import Capacity
 from pagedllm.models.paged_model import ModelFacts, PagedModel
 
 # Preemption is worth a warning once it has cost so many tokens, and such a share of all.
@@ -19,13 +18,13 @@ def describe_kernels(model: ModelFacts) -> str:
     return f"{model.kernels_name}{', with fused layers' * model.fused}" + f" ({'; '.join(replaced)})" * bool(replaced)
 
 
-def log_start(model: ModelFacts, capacity: Capacity) -> None:
+def log_start(model: ModelFacts, pool_tokens: int) -> None:
     if isinstance(model, PagedModel) and model.layers[0].dtype == torch.bfloat16 and emulates_bf16(model.device):
         _log.warning("This GPU has no tensor cores for bfloat16. For speed, load the model with dtype=float16.")
     _log.info(
         "pagedllm runs on %s, with %s kernels%s. Its KV pool may grow to hold %s tokens.",
         *(model.device, model.kernels_name, " and fused layers" * model.fused),
-        f"{capacity.pages // len(model.paging.windows) * capacity.page_size:,}",
+        f"{pool_tokens:,}",
     )
 
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from pagedllm.checks import require
 from pagedllm.errors import EngineError, InvalidRequestError
-from pagedllm.llm import LLM, adapter_key, loaded_model
+from pagedllm.insides import adapter_key, loaded_model
+from pagedllm.llm import LLM
 from pagedllm.lora_request import LoRARequest
 from pagedllm.outputs import RequestOutput
 from pagedllm.server import fields, replies

@@ -66,7 +66,8 @@ def pairs(contexts: Any, continuations: Any) -> tuple[list[Any], list[Any]]:
 
 def chats(messages: Any, keywords: Mapping[str, Any]) -> list[Chat]:
     settings = _chat(keywords)
-    several = isinstance(messages, Iterable) and not (isinstance(messages, str | Mapping) or is_conversation(messages))
+    is_one_chat = isinstance(messages, str | Mapping) or (is_conversation(messages) and len(messages) > 0)
+    several = isinstance(messages, Iterable) and not is_one_chat
     return [replace(settings, messages=each) for each in (_listed(messages) if several else [messages])]
 
 

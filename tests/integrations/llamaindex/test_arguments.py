@@ -20,7 +20,7 @@ import pagedllm
 import tiny
 from llama_index.llms.pagedllm import PagedLLM
 from pagedllm import PagedLLMError
-from pagedllm.llm import loaded_model
+from pagedllm.insides import loaded_model
 
 
 @pytest.fixture

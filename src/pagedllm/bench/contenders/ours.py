@@ -13,7 +13,8 @@ from pagedllm.bench.timing import timed
 from pagedllm.bench.workloads import Workload
 from pagedllm.devices import is_gpu
 from pagedllm.engine.lifecycle import registry
-from pagedllm.llm import LLM, loaded_model
+from pagedllm.insides import loaded_model
+from pagedllm.llm import LLM
 from pagedllm.sampling_params import SamplingParams
 
 _COUNTS = ("steps", "cached_tokens", "draft_tokens", "accepted_tokens", "checking_seconds")

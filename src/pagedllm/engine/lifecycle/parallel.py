@@ -56,10 +56,11 @@ class WorkerAttachment(registry.Attachment):
         with self._lock:
             if self._engine is None or self.workers is None or not self.workers.alive:
                 self.release("The workers have ended.")
-                self.workers = Workers(self._checkpoint, self.options)
+                options = self.options.current()
+                self.workers = Workers(self._checkpoint, options)
                 try:
                     host = RemoteHost(self.workers)
-                    self._engine = Engine(host, None, self.options, self.counters, owned=True)
+                    self._engine = Engine(host, None, options, self.counters, owned=True)
                 except BaseException:
                     self.release()  # a notebook keeps the traceback, and with it the workers and their GPUs
                     raise
@@ -86,7 +87,7 @@ def open_model(checkpoint: Checkpoint, options: Options) -> Any:
     launched = int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() else 1
     if launched == 1:
         check_layout(outline, options, options.ranks)
-        registry.register(outline, WorkerAttachment(checkpoint)).options = options
+        registry.register(outline, WorkerAttachment(checkpoint)).options.loaded = options
         return outline
 
     if launched != options.ranks:
@@ -100,7 +101,7 @@ def open_model(checkpoint: Checkpoint, options: Options) -> Any:
         dist.init_process_group(backend)
     model, links = load_shard(checkpoint, options, device)
     held = registry.attachment(model)
-    held.options, held.peers = options, Peers(list(range(launched)))
+    held.options.loaded, held.peers = options, Peers(list(range(launched)))
     if links.stages > 1 and (refusal := max(held.peers.compare(_own_refusal(model, links)))):
         raise UnsupportedError(refusal)
     return model

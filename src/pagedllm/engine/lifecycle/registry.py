@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet, ref
+from weakref import WeakKeyDictionary, ref
 
 from torch import nn
 
@@ -15,10 +15,11 @@ from pagedllm.devices import is_gpu
 from pagedllm.distributed.peers import PeerHost, Peers
 from pagedllm.engine.counters import Counters
 from pagedllm.engine.engine import Engine
+from pagedllm.engine.lifecycle.option_layers import OptionLayers
 from pagedllm.engine.lifecycle.shadows import Verdict, judge
 from pagedllm.engine.lora_library import LoraLibrary, roster_of
 from pagedllm.engine.speculation.drafts import Drafts
-from pagedllm.errors import InvalidRequestError, UnsupportedError
+from pagedllm.errors import UnsupportedError
 from pagedllm.interrupts import holding
 from pagedllm.lora_request import LoRARequest
 from pagedllm.models.adapters import selection
@@ -47,8 +48,7 @@ class Attachment:
     """What pagedllm keeps for one model. Only through the user's code can it refer to the model: see `_Anchor`."""
 
     def __init__(self) -> None:
-        self.options = Options()
-        self.named: set[str] = set()  # the options that were set for this model, and so win over those for every model
+        self.options = OptionLayers()
         self.enabled: bool | None = None  # None until enable or disable is called
         self.owned = False  # `LLM` loaded the model, so no code of the user's needs its GPU
         self.private = False  # the user has no way to reach its weights
@@ -57,7 +57,6 @@ class Attachment:
         self.counters = Counters()
         self.peers: Peers | None = None  # the other ranks, where each runs the same program
         self.version: object = None  # which of its name's checkpoints the model is, where workers hold the weights
-        self._vouchers: WeakSet[Any] | None = None  # the open `LLM`s, if `per_token_hooks` rests on their word alone
         self.forget()
 
     def forget(self) -> None:
@@ -66,7 +65,7 @@ class Attachment:
         self._verdict: Verdict | None = None
         self._drafts = Drafts()
         self.library = LoraLibrary()
-        self._ranks: dict[str, int] = {}  # the highest that loaded adapters have had, by the linear's name
+        self._lora_ranks: dict[str, int] = {}  # the highest that loaded adapters have had, by the linear's name
         self._look: _Look | None = None
         self._checksums: object = None  # of private weights
         self.state: changes.State | None = None  # the model's, when the engine was made
@@ -77,7 +76,6 @@ class Attachment:
         Looking for changes takes a while, so one look serves all the calls that were `asked` before it began.
         It has room for all of `loras`.
         """
-        self._drop_lapsed_word()
         since = now() if asked is None else asked
         engine = holding(self._lock, lambda: self._just_inspected(model, since) or self._inspect(model))
         ranks: dict[str, int] = {}
@@ -101,35 +99,7 @@ class Attachment:
         if isinstance(paged, PagedModel) and checksums is None:
             checksums = Weights((state or changes.inspect(model)).tensors, paged.kernels, paged.device).checksums()
             self._checksums = checksums if self.private else None
-        return changes.settings(model), checksums
-
-    def configure(self, options: dict[str, Any], by: object = None) -> None:
-        """With `by`, `per_token_hooks=True` lasts only until that object is withdrawn or collected."""
-        self._drop_lapsed_word()
-        updated = self.options.updated(options)
-        if updated.ranks != self.options.ranks:
-            raise InvalidRequestError(
-                "tensor_parallel_size and pipeline_parallel_size split a model as it loads, but this one is already "
-                "loaded. Give LLM its hub id or folder."
-            )
-        if "per_token_hooks" in options:
-            if by is None or not updated.per_token_hooks:
-                self._vouchers = None
-            elif not self.options.per_token_hooks:
-                self._vouchers = WeakSet([by])
-            elif self._vouchers is not None:
-                self._vouchers.add(by)
-        self.options = updated
-        # An `LLM`'s word ends with it, so it must not keep alive one that was given for every model.
-        self.named |= options.keys() - ({"per_token_hooks"} if by is not None and updated.per_token_hooks else set())
-
-    def withdraw(self, by: object) -> None:
-        if (vouchers := self._vouchers) is not None:
-            vouchers.discard(by)
-
-    def _drop_lapsed_word(self) -> None:
-        if (vouchers := self._vouchers) is not None and not vouchers:
-            self.options, self._vouchers = self.options.updated({"per_token_hooks": False}), None
+        return changes.settings(model), checksums, engine.options.kv_cache_dtype
 
     def release(self, reason: str | None = None) -> None:
         """Give the memory back. Live requests fail with `reason`, or without one run to their end."""
@@ -142,20 +112,20 @@ class Attachment:
 
     def _let_go(self) -> Engine | None:
         engine, self._verdict, self._drafts = self._engine, None, Drafts()
-        self.library, self._ranks = LoraLibrary(), {}
+        self.library, self._lora_ranks = LoraLibrary(), {}
         self._retire_engine()
         return engine
 
     def _widen(self, model: Any, ranks: dict[str, int]) -> Engine:
         """Another thread may have done so already."""
-        before = self._ranks
+        before = self._lora_ranks
         if not (wider := {name: rank for name, rank in ranks.items() if rank > before.get(name, 0)}):
             return self._inspect(model)
-        self._verdict, self._ranks = None, before | wider
+        self._verdict, self._lora_ranks = None, before | wider
         try:
             return self._inspect(model)
         except BaseException:
-            self._verdict, self._ranks = None, before  # or every later call would fail for this one's sake
+            self._verdict, self._lora_ranks = None, before  # or every later call would fail for this one's sake
             raise
 
     def _just_inspected(self, model: Any, asked: int) -> Engine | None:
@@ -163,27 +133,28 @@ class Attachment:
         # Ranks would not agree on which calls one look serves.
         if engine is None or look is None or engine.failed or self.peers is not None:
             return None
-        return engine if asked < look.began and look.setting == self._setting(model) else None
+        return engine if asked < look.began and look.setting == _setting(model, self.options.current()) else None
 
     def _inspect(self, model: Any, retries: int = 1) -> Engine:
-        look, self._look = _Look(now(), self._setting(model)), None
+        options = self.options.current()
+        look, self._look = _Look(now(), _setting(model, options)), None
         state = self._state_of(model)
-        rebuild = self._verdict is None or not self._verdict.holds_for(state, self.options)
-        restart = self._is_outdated(state)
+        rebuild = self._verdict is None or not self._verdict.holds_for(state, options)
+        restart = self._is_outdated(state, options)
         if self.peers is not None:
             rebuild, restart = self._agree(self.peers, rebuild, restart)
         # Two engines cannot share slots, and the old one may still have requests.
         rebuild |= restart and self._engine is not None and roster_of(self._engine).slots is not None
         if rebuild or restart:
             self._retire_engine()  # first, so that its pool does not count against the next one
-        paged = self._shadow(model, state, rebuild)
+        paged = self._shadow(model, state, options, rebuild)
         steady = self._verdict is not None and self._verdict.state is not None
         # Some quantised layers settle their weights on first use. Ranks would not all find that.
         if not steady and retries and self.peers is None:
             return self._inspect(model, retries - 1)
         if self._engine is None:
             self.state = state
-            self._engine = self._start(model, paged, state)
+            self._engine = self._start(model, paged, state, options)
         # The user's code may depend on the caller, so each gets its own trial.
         if steady and not paged.needs_trials:
             self._look = look
@@ -196,17 +167,14 @@ class Attachment:
             return state
         return replace(state, selection=selection.settled(selection.layers_of(model), known))
 
-    def _setting(self, model: Any) -> object:
-        return changes.autocast_dtype(model.device), self.options
-
-    def _is_outdated(self, state: changes.State) -> bool:
+    def _is_outdated(self, state: changes.State, options: Options) -> bool:
         """Whether the engine must be replaced, even if its shadow is still right."""
         if (engine := self._engine) is None:
             return False
         if self.state is None or state.addresses != self.state.addresses or self._drafts.changed():
             return True
         # Whether an engine is busy depends on the moment, so among ranks it must not decide.
-        return (engine.failed or engine.options != self.options) and (self.peers is not None or not engine.busy)
+        return (engine.failed or engine.options != options) and (self.peers is not None or not engine.busy)
 
     def _agree(self, peers: Peers, rebuild: bool, restart: bool) -> tuple[bool, bool]:
         """What any rank has found."""
@@ -218,11 +186,11 @@ class Attachment:
                 time.sleep(0.001)
         return rebuild, restart
 
-    def _shadow(self, model: Any, state: changes.State, rebuild: bool) -> PagedModel:
+    def _shadow(self, model: Any, state: changes.State, options: Options, rebuild: bool) -> PagedModel:
         if rebuild and self._verdict is not None and self._verdict.model is not None:
             self._verdict = None  # it may hold the last references to weights that have been replaced
         if rebuild or (verdict := self._verdict) is None:
-            self._verdict = verdict = judge(model, state, self.options, self._verdict, self._ranks)
+            self._verdict = verdict = judge(model, state, options, self._verdict, self._lora_ranks)
             if verdict.model is not None and self.peers is None and (ranks := tensor_parallel_ranks(model)):
                 self.peers = Peers(ranks)
             if verdict.model is not None and verdict.model.runs_user_code:
@@ -235,11 +203,11 @@ class Attachment:
             raise UnsupportedError(verdict.refusal)
         return verdict.model
 
-    def _start(self, model: Any, paged: PagedModel, state: changes.State) -> Engine:
+    def _start(self, model: Any, paged: PagedModel, state: changes.State, options: Options) -> Engine:
         host = LocalHost(paged) if self.peers is None else PeerHost(paged, self.peers)
         weights = None if self.private else Weights(state.tensors, paged.kernels, paged.device, reassigned(model))
-        draft = self._drafts.attach(model, self.options, self.hub)
-        return Engine(host, draft, self.options, self.counters, self.owned, weights)
+        draft = self._drafts.attach(model, options, self.hub)
+        return Engine(host, draft, options, self.counters, self.owned, weights)
 
     def _retire_engine(self) -> None:
         engine, self._engine, self.state = self._engine, None, None
@@ -249,6 +217,10 @@ class Attachment:
     def stats(self) -> Stats:
         engine = self._engine
         return Stats(**self.counters.for_stats()) if engine is None else engine.stats()
+
+
+def _setting(model: Any, options: Options) -> object:
+    return changes.autocast_dtype(model.device), options
 
 
 class _Anchor:

@@ -1,7 +1,7 @@
 """Refusing, before any work starts, a request that could never be run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from pagedllm.engine.pages.capacity import UNBOUNDED, Capacity
@@ -30,14 +30,17 @@ class Limits:
 
     @classmethod
     def of(cls, model: ModelFacts, options: Options, capacity: Capacity, pool_setting: str) -> Self:
-        asked, trained = options.max_model_len, model.max_positions or UNBOUNDED
+        whole = capacity.pages // len(model.paging.windows) * capacity.page_size
+        unbounded = cls(model.vocab_size, UNBOUNDED, False, capacity.longest, pool_setting, whole)
+        return unbounded.with_length(model, options.max_model_len)
+
+    def with_length(self, model: ModelFacts, asked: int | None) -> Self:
+        trained = model.max_positions or UNBOUNDED
         if (asked or 0) > trained and not model.extrapolates:
             raise InvalidRequestError(
                 f"max_model_len is {asked:,}, but the model has only {trained:,} positions. Lower it."
             )
-        extrapolates = model.extrapolates and asked is None
-        whole = capacity.pages // len(model.paging.windows) * capacity.page_size
-        return cls(model.vocab_size, asked or trained, extrapolates, capacity.longest, pool_setting, whole)
+        return replace(self, max_model_len=asked or trained, extrapolates=model.extrapolates and asked is None)
 
     def check_text(self, name: str, text: str) -> None:
         tokens = min(self.max_model_len, self.pool_tokens)
