@@ -7,6 +7,7 @@ from transformers import AttentionInterface
 import pagedllm
 import tiny
 from pagedllm import LLM, UnsupportedError
+from pagedllm.insides import engine_of, loaded_model
 from pagedllm.models.attach import attach
 from pagedllm.models.trials.probe import Probe
 from pagedllm.options import Options
@@ -52,6 +53,16 @@ def test_only_a_model_with_experts_may_have_a_few_tokens_far_off():
     paged.shadow.lm_head.register_forward_hook(lambda _, args, out: out.index_fill(1, torch.tensor([0]), 0))
     with pytest.raises(UnsupportedError, match="off stock's"):
         Probe(model, paged).check(paged)
+
+
+@pytest.mark.slow
+def test_a_real_model_that_is_unstable_at_a_random_token_is_not_refused():
+    """In its own bf16, stock's logits for one of the first trial's tokens swing with the last bit of its input."""
+    llm = LLM("HuggingFaceTB/SmolVLM-256M-Instruct")
+    model, paged = loaded_model(llm), engine_of(llm).model
+    assert (model.dtype, paged.fused) == (torch.bfloat16, True)
+    (output,) = llm.generate("The capital of France is", tiny.greedy(2))
+    assert output.outputs[0].token_ids == tiny.solo(model, output.prompt_token_ids, 2)
 
 
 def test_a_forward_that_runs_the_original_attention_is_caught():

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,7 +38,15 @@ _DECODED = 2  # the last tokens of a thorough trial come one at a time
 # The root mean square of the difference in logits, as a share of their spread.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 
+_MOST_DRAWS = 3  # of random tokens, for a trial whose verdict is in doubt
+
 Spans = dict[int, tuple[int, int]]  # by sequence
+
+
+class _Verdict(NamedTuple):
+    fault: str = ""
+    # In half precision, a real model can be so unstable at a random token that stock disagrees with itself there.
+    in_doubt: bool = False
 
 
 class TrialError(UnsupportedError):
@@ -47,20 +55,22 @@ class TrialError(UnsupportedError):
 
 class Probe:
     @without_gradients
-    def __init__(self, model: Any, paged: PagedModel, size: tuple[int, int] = _BRIEF) -> None:
+    def __init__(self, model: Any, paged: PagedModel, size: tuple[int, int] = _BRIEF, draw: int = 0) -> None:
         """Takes stock's logits. `discover` and `check` raise `UnsupportedError` unless a shadow's are the same.
 
         A thorough one is for code that may go by a step's shape, by the cache or by the caller's context.
         """
         (count, length), thorough = size, size != _BRIEF
         self._model, self._thorough, self._count = model, thorough, count
+        self._size, self._draw = size, draw
+        self._next: Probe | None = None
         self.shapes: list[AttentionShape] = []  # of each call of attention, once they are discovered
         self.logits: Logits | None = None
         threshold = length if paged.paging.rope is None else paged.paging.rope.threshold
         if threshold < _BRIEF[1]:
             raise refuse(model, f"its RoPE changes at a length under {_BRIEF[1]}")
         length = min(length, threshold, paged.max_positions or threshold) if thorough else length
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(draw)
         tokens = torch.randint(paged.vocab_size, (count, length), generator=generator, device="cpu").to(paged.device)
         # Every other sequence of a brief trial has no adapter, which shows that rows get their own.
         roster = paged.roster
@@ -100,7 +110,7 @@ class Probe:
             counts_gaps = any(layer.window for layer in step.layers) or bool(paged.mixers) or step.has_slopes
             paged = dataclasses.replace(paged, layers=tuple(step.layers), counts_gaps=counts_gaps)
             self._check_states(paged, early)
-            self._refuse_if(self._distance(paged, early, step.past))
+            self._refuse_if(self._settled(self._distance(paged, early, step.past), paged))
             # In half precision, the wrong positions can hide within the tolerance.
             exact = self._precision(paged) == torch.float32
             if not exact and not (paged.extrapolates or paged.mixers or step.has_slopes):
@@ -113,7 +123,7 @@ class Probe:
     def check(self, paged: PagedModel) -> None:
         """For a shadow whose layers are known."""
         with self._trial():
-            self._refuse_if(elsewhere(lambda: self._run(paged), paged) if self._thorough else self._run(paged))
+            self._refuse_if(self._settled(self._run(paged), paged))
 
     @without_gradients
     def check_independence(self, paged: PagedModel) -> None:
@@ -139,13 +149,23 @@ class Probe:
     def fault(self, paged: PagedModel) -> str:
         """What is wrong with a faster shadow of a model that has passed, if anything."""
         try:
-            return self._run(paged)
+            return self._settled(self._run(paged), paged)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             return cause_of(error)
 
-    def _run(self, paged: PagedModel) -> str:
+    def _settled(self, verdict: _Verdict, paged: PagedModel) -> str:
+        """A fault of ours would show on other tokens too, and those must then pass whole."""
+        if not verdict.in_doubt or self._draw + 1 == _MOST_DRAWS:
+            return verdict.fault
+        self._next = other = self._next or Probe(self._model, paged, self._size, self._draw + 1)
+        return other._settled(other._run(paged), paged)
+
+    def _run(self, paged: PagedModel) -> _Verdict:
+        return elsewhere(lambda: self._run_here(paged), paged) if self._thorough else self._run_here(paged)
+
+    def _run_here(self, paged: PagedModel) -> _Verdict:
         layers = [dataclasses.replace(layer, table=0, cache_dtype=None) for layer in paged.layers]
         paged = dataclasses.replace(paged, layers=layers)
         past = _blank(paged, self._count)
@@ -183,7 +203,7 @@ class Probe:
             if torch.equal(paged.forward(self._rows[0], _blank(paged, self._count, kind)), early):
                 raise refuse(self._model, "its recurrent layers cannot go on from a state with several tokens")
 
-    def _distance(self, paged: PagedModel, early: Tensor, past: Past) -> str:
+    def _distance(self, paged: PagedModel, early: Tensor, past: Past) -> _Verdict:
         """How far the logits are from stock's, if that is too far."""
         order = torch.cat([row.layouts[0].slots for row in self._rows]).argsort()
         later = [paged.forward(row, past) for row in self._rows[1:]]
@@ -204,8 +224,10 @@ class Probe:
                 # Rounding sends a few tokens to other experts. A fault spoils a whole sequence.
                 error = own.topk(len(own) * 3 // 4, largest=False).values.norm()
             if not error <= _TOLERANCE[dtype] * spread:
-                return f"in a trial run its paged logits were {error / spread:.1%} off stock's"
-        return ""
+                rest = own.topk(len(own) * 7 // 8, largest=False).values.norm()
+                in_doubt = dtype != torch.float32 and bool(error.isfinite() and rest <= _TOLERANCE[dtype] * spread)
+                return _Verdict(f"in a trial run its paged logits were {error / spread:.1%} off stock's", in_doubt)
+        return _Verdict()
 
 
 def _compare(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
