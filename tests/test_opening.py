@@ -60,6 +60,17 @@ def test_a_draft_model_and_an_adapter_are_found_in_the_download_dir(tmp_path):
         assert answer(llm) == tiny.solo(tiny.model(), ROW, 8)
 
 
+def test_an_adapters_folder_loads_on_its_base_with_its_own_tokenizer_if_it_has_one(tmp_path):
+    base, adapter = saved(tmp_path / "base"), tmp_path / "adapter"
+    _, tuned = loras.saved(adapter, build=lambda: transformers.AutoModelForCausalLM.from_pretrained(base))
+    llm = LLM(adapter, hf_overrides={"max_position_embeddings": 99})
+    assert (answer(llm), llm.max_model_len) == (tiny.solo(tuned, ROW, 8), 99)
+    assert llm.get_tokenizer().chat_template == tiny.tokenizer().chat_template
+    tiny.tokenizer().save_pretrained(adapter)
+    (adapter / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    assert LLM(adapter).chat(ASK, tiny.greedy(1))[0].prompt == "Q: Hi A:"
+
+
 def test_a_token_with_a_line_break_is_refused_but_not_shown(tmp_path):
     for arguments in ({"hf_token": "hf_made_up\n"}, {"model_kwargs": {"token": "hf_made_up\n"}}):
         with pytest.raises(InvalidRequestError, match="token holds whitespace") as caught:

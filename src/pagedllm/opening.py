@@ -118,6 +118,8 @@ class Opening:
                 "model_kwargs. Change a copy of the checkpoint's config.json."
             )
         places = loading.hub_arguments(given) | {"code_revision": given.get("code_revision")}
+        if base := loading.base_of(name, **loading.hub_arguments(given)):
+            name, places = base, self.hub
         config = AutoConfig.from_pretrained(name, trust_remote_code=self._trust, **places)
         config = overridden(config, own.hf_overrides or {})
         if "quantization_config" not in given:

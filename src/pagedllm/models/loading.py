@@ -25,7 +25,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from pagedllm.checks import require
 from pagedllm.devices import default_device, has_gpu
@@ -33,6 +33,7 @@ from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.models import mistral_tokenizers
 
 _PLACES = ("cache_dir", "local_files_only", "token")
+_TOKENIZER, _PROCESSOR = ("tokenizer_config.json",), ("processor_config.json", "preprocessor_config.json")
 _VERSIONS = ("revision", "subfolder")
 _AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
 _DTYPES = {
@@ -73,6 +74,8 @@ def load_model(
     auto = _auto_class(name, trust_remote_code, arguments, for_images)
     with only_weights(name, arguments):
         model = auto.from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
+    if getattr(model, "peft_config", None) and _has_own_preprocessors(name, model, arguments):
+        model.name_or_path = os.fspath(name)  # it was the base's, whose chat template the adapter was not trained on
     return model.to(default_device()) if has_gpu() and "device_map" not in arguments else model
 
 
@@ -99,12 +102,12 @@ def hub_access(model_kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in model_kwargs.items() if key in _PLACES}
 
 
-def base_of(name: str) -> str | None:
+def base_of(name: str | os.PathLike[str], **hub: Any) -> str | None:
     """The checkpoint that transformers loads beneath `name`, if that holds only an adapter."""
     if Path(name, "config.json").exists():
         return None
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # loading will say what is wrong
-        if found := find_adapter_config_file(name):
+        if found := find_adapter_config_file(os.fspath(name), **hub):
             return os.fspath(json.loads(Path(found).read_bytes())["base_model_name_or_path"])
     return None
 
@@ -116,10 +119,20 @@ def reads_images(model: Any) -> bool:
     )
 
 
+def _has_own_preprocessors(name: str | os.PathLike[str], model: Any, arguments: dict[str, Any]) -> bool:
+    for file in _PROCESSOR if reads_images(model) else _TOKENIZER:
+        with contextlib.suppress(OSError):
+            if cached_file(name, file, **hub_arguments(arguments)):
+                return True
+    return False
+
+
 def _auto_class(
     name: str | os.PathLike[str], trust_remote_code: bool, arguments: dict[str, Any], for_images: bool
 ) -> Any:
     config, _ = PreTrainedConfig.get_config_dict(name, **hub_arguments(arguments))  # which runs no remote code
+    if "model_type" not in config and (base := base_of(name, **hub_arguments(arguments))):
+        config, _ = PreTrainedConfig.get_config_dict(base, **hub_access(arguments))
     kind = config.get("model_type")
     has_text_class = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if trust_remote_code and (own := [auto for auto in _AUTO_CLASSES if auto.__name__ in config.get("auto_map", ())]):
