@@ -47,6 +47,11 @@ def test_a_replica_shares_its_node_with_those_that_are_spread_there(replicas, th
     assert stage._share_of_cores(nodes, "big", replicas) == threads
 
 
+def test_a_seed_that_would_repeat_samples_across_replicas_is_refused():
+    with pytest.raises(InvalidRequestError, match="every replica would draw the same"):
+        pytest.importorskip("pagedllm.ray").generate(None, "model", SamplingParams(temperature=1), seed=0)
+
+
 @pytest.fixture
 def replica(tmp_path):
     stage = pytest.importorskip("pagedllm.ray")

@@ -1,5 +1,7 @@
 """The errors that pagedllm raises."""
 
+import re
+
 
 class PagedLLMError(Exception):
     """The base of all of pagedllm's errors."""
@@ -27,3 +29,8 @@ class LimitError(InvalidRequestError):
 
 class TooLongError(LimitError):
     """A prompt does not fit the window or the pool."""
+
+
+def without_index(error: PagedLLMError) -> str:
+    """Its message, for a user who does not know the batch that the prompt ran in."""
+    return re.sub(r"\bprompt \d+\b", lambda found: "the prompt" if found.start() else "The prompt", str(error), count=1)

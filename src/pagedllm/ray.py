@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +11,7 @@ import torch
 from ray.data import ActorPoolStrategy, Dataset
 
 from pagedllm.checks import require, require_integer
-from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError
+from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError, without_index
 from pagedllm.llm import LLM
 from pagedllm.opening import Opening
 from pagedllm.options import Options
@@ -76,7 +75,13 @@ def generate(
         require(given == plain, name, f"{plain}, since a row has a place for one text", given)
     require_integer("replicas", replicas, 1)
     keywords = {name: value for name, value in arguments.items() if name not in _LOADING}
-    options = Options().updated(Opening("auto", False, arguments.get("model_kwargs"), keywords).options)
+    opening, params = Opening("auto", False, arguments.get("model_kwargs"), keywords), sampling_params.clone()
+    if opening.seed is not None and params.seed is None and params.temperature:
+        raise InvalidRequestError(
+            "With seed, every replica would draw the same samples, and rows reach them in no fixed order. Leave it "
+            "out. For a run that repeats, give SamplingParams a seed: equal prompts then get equal answers."
+        )
+    options = Options().updated(opening.options)
     if not ray.is_initialized():
         ray.init()
     needs: dict[str, Any] = (
@@ -97,7 +102,7 @@ def generate(
             max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE,
             enable_true_multi_threading=True,
         ),
-        fn_constructor_args=(os.fspath(model), arguments, replace(sampling_params), column, apply_chat_template),
+        fn_constructor_args=(os.fspath(model), arguments, params, column, apply_chat_template),
         fn_constructor_kwargs={"sharers": None if chosen else replicas, **chat},
         **needs,
     )
@@ -167,7 +172,7 @@ def _given(value: Any) -> Any:
 
 def _row(output: RequestOutput | PagedLLMError) -> dict[str, Any]:
     if isinstance(output, PagedLLMError):
-        return {"error": str(output)}
+        return {"error": without_index(output)}
     (answer,) = output.outputs
     return {
         "generated_text": answer.content,

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import loras
 import seeing
 import tiny
-from pagedllm import LLM
+from pagedllm import LLM, InvalidRequestError
 from pagedllm.cli import answering, app, file_run
 from pagedllm.cli.fingerprint import model_identity
 from pagedllm.cli.prompt_file import PromptFile
@@ -318,6 +318,34 @@ def test_an_adapters_results_are_not_resumed_on_another_base(run, folder, monkey
     assert run("--model", "adapter").exit_code == 0
     tiny.model(seed=1).save_pretrained("base")
     assert "another model" in run("--model", "adapter").stderr
+
+
+def test_weights_in_a_bin_file_count_beside_other_safetensors(tmp_path):
+    (tmp_path / "value_head.safetensors").touch()
+    (tmp_path / "pytorch_model.bin").write_text("before")
+    before = model_identity(str(tmp_path), False)
+    (tmp_path / "pytorch_model.bin").write_text("after")
+    assert model_identity(str(tmp_path), False) != before
+
+
+@pytest.mark.parametrize(("lines", "status"), [(PROMPTS[:2], 1), (PROMPTS[::-1], 1), ([*PROMPTS, "More"], 0)])
+def test_an_input_that_is_rewritten_during_the_run_is_reported(run, monkeypatch, lines, status):
+    def loading(*arguments, load=file_run.load_model, **named):
+        Path("in.txt").write_text("\n".join(lines), "utf-8")
+        return load(*arguments, **named)
+
+    monkeypatch.setattr(file_run, "load_model", loading)
+    done = run()
+    assert (done.exit_code, "was changed during the run" in done.stderr) == (status, bool(status))
+
+
+def test_joined_tables_must_have_their_columns_in_one_order(tmp_path):
+    (path := tmp_path / "in.csv").write_text("id,prompt\n1,first\nID, Prompt\n2,second\n")
+    file = PromptFile(path, None, "utf-8")
+    assert [file.entry(line).prompt for line in file.lines()] == ["first", "second"]
+    path.write_text("id,prompt\n1,first\nprompt,id\nsecond,2\n")
+    with pytest.raises(InvalidRequestError, match=r"Row 3 .* another order"):
+        PromptFile(path, None, "utf-8")
 
 
 def test_two_runs_do_not_share_a_file(run):

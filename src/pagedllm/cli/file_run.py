@@ -19,14 +19,17 @@ from pagedllm.cli.prompt_file import Line, PromptFile
 from pagedllm.cli.replies import as_fields, ends_in_reasoning
 from pagedllm.cli.reporting import printable
 from pagedllm.cli.settings import Settings
-from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError, UnsupportedError
+from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError, UnsupportedError, without_index
 from pagedllm.llm import LLM
 from pagedllm.models.loading import load_model
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.prompts import Prompt
 
-_LIKE_SETTINGS = {"system", "enable_thinking", "reasoning_effort", "body", *batch_lines.SETTINGS}
+_LIKE_SETTINGS = {
+    *("system", "system_prompt", "image", "images", "multi_modal_data", "sampling_params"),
+    *("enable_thinking", "reasoning_effort", "body", *batch_lines.SETTINGS),
+}
 _REDRAW_SECONDS, _LOG_SECONDS = 0.2, 30.0
 
 
@@ -74,11 +77,14 @@ class _FileRun:
                 llm = closing.enter_context(self._load())
                 pause = _REDRAW_SECONDS if sys.stderr.isatty() else _LOG_SECONDS
                 progress = tqdm(total=prompts.count, initial=done.count, unit="prompt", mininterval=pause, miniters=0)
-                # Lines that are appended meanwhile wait for the next run.
-                known = (line for line, _ in zip(prompts.lines(), range(prompts.count), strict=False))
+                known = prompts.counted_lines()
                 with progress:
                     asyncio.run(self._pump(llm, (line for line in known if line.number not in done), sink, progress))
         note_unanswered(self._unanswered)
+        if prompts.has_changed:
+            raise InvalidRequestError(
+                f"{prompts.name} was changed during the run, so some prompts may have no result. Run the command again."
+            )
         return self._failed
 
     def _load(self) -> LLM:
@@ -181,8 +187,7 @@ def note_unanswered(count: int) -> None:
 def _cause(error: Exception) -> str:
     if not isinstance(error, PagedLLMError):
         return f"{type(error).__name__}: {error}"
-    text = str(error).replace("prompt 0", "the prompt", 1)  # each line is a call of its own
-    return text[:1].upper() + text[1:]
+    return without_index(error)
 
 
 def _say(message: str) -> None:

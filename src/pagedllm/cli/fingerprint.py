@@ -43,7 +43,9 @@ def _checkpoint(name: str, with_code: bool) -> Any:
     """A folder's contents, since training rewrites it and people move it; or a hub id and its commit."""
     if not os.path.isdir(name):
         return _commit(name)
-    files = _files(name, (*_MAIN_FILES, *_OTHER_FILES, *["*.py"] * with_code))
+    has_safetensors = any(Path(name).glob("model.safetensors*"))  # or its index. No .bin file is loaded then.
+    more = ["adapter_model.bin", *["*model*.bin"] * (not has_safetensors), *["*.py"] * with_code]
+    files = _files(name, (*_MAIN_FILES, *_OTHER_FILES, *more))
     with ThreadPoolExecutor() as threads:
         return dict(zip((path.relative_to(name).as_posix() for path in files), threads.map(_whole, files), strict=True))
 

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from itertools import islice
@@ -72,9 +73,11 @@ class PromptFile:
                 self._read_array(opening)
         except (LookupError, UnicodeError) as error:
             raise InvalidRequestError(f"{self.name} cannot be read with --encoding {encoding}: {error}") from None
-        self.count = self.last_number = 0
+        self.count = self.last_number = self._checksum = 0
+        self.has_changed = False
         for line in self.lines():
             self.count, self.last_number = line.place + 1, line.number
+            self._checksum = self._add(self._checksum, line)
         if not self.count:
             raise InvalidRequestError(f"{self.name} holds no prompts.")
 
@@ -89,6 +92,14 @@ class PromptFile:
         elif self._array is not None:
             numbered = enumerate(self._array, 1)
         return (Line(number, place, content) for place, (number, content) in enumerate(numbered))
+
+    def counted_lines(self) -> Iterator[Line]:
+        """Without any that were appended since. At their end, `has_changed` says whether they were the same."""
+        checksum = 0
+        for line in islice(self.lines(), self.count):
+            checksum = self._add(checksum, line)
+            yield line
+        self.has_changed = checksum != self._checksum
 
     def entry(self, line: Line) -> Entry:
         if self._array is not None:
@@ -107,6 +118,9 @@ class PromptFile:
             return Entry({}, problem=f"It is not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}.")
         except (ValueError, RecursionError) as error:
             return Entry({}, problem=f"Its JSON cannot be read: {error}.")
+
+    def _add(self, checksum: int, line: Line) -> int:
+        return checksum if self._array is not None else zlib.crc32(ascii(line).encode(), checksum)
 
     def _format_by_name(self, path: Path, is_table: bool) -> Format:
         if not path.suffix:

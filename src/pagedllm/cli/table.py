@@ -47,7 +47,16 @@ class Table:
         """Numbered as a spreadsheet shows them. Files that were joined have the header more than once."""
         rows = self._rows(self._delimiter, strict=True)
         next(rows)
-        return (row for row in rows if row[1] != self._cells or len(self._cells) == 1)
+        header = [name.casefold() for name in self._names]
+        for number, cells in rows:
+            own = [cell.strip().casefold() for cell in cells]
+            if len(header) == 1 or sorted(own) != sorted(header):
+                yield number, cells
+            elif own != header:
+                raise InvalidRequestError(
+                    f"Row {number} of {self._name} has the columns' names again, in another order, as when files are "
+                    "joined. Give them all the same order."
+                )
 
     def entry(self, cells: list[str]) -> Entry:
         if len(cells) != len(self._names):
