@@ -37,6 +37,8 @@ def to_fields(owner: str, fields: Collection[str], given: Mapping[str, Any]) -> 
     for name in loading.keys() & DECODING_NAMES:
         _put(decoding, name, loading.pop(name), f"model_kwargs[{name!r}]")
     _put(values, "cache_salt", decoding.pop("cache_salt", None), "pipeline_kwargs['cache_salt']")
+    if given.get("pipeline") is not None:
+        loading = {}  # to HuggingFacePipeline, they are only a record of how its model was loaded
     for name in ("token", "revision"):
         _put(loading, name, values.pop(name, None), name)
     _put(loading, "cache_dir", values.pop("download_dir", None), "download_dir")

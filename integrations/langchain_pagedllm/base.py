@@ -93,7 +93,7 @@ class PagedModel(BaseLanguageModel[Output]):
         for layer in arguments.for_core(self._layers(), self._model().is_pipeline):
             check_decoding(layer)
         self._patience({})
-        if model_id is not None and str(model_id) != name:
+        if model_id is not None and str(model_id) != name and kwargs.get("pipeline") is None:  # there it is a label
             raise InvalidRequestError(f"model_id is {model_id!r}, but the model that is given is {name!r}.")
 
     @classmethod
@@ -104,6 +104,15 @@ class PagedModel(BaseLanguageModel[Output]):
     @property
     def model_name(self) -> str:
         return self._model().name
+
+    @property
+    def model_id(self) -> str:
+        return self.model_name
+
+    @property
+    def pipeline(self) -> Any:
+        """That of a migration, and otherwise `None`."""
+        return self._model().pipeline() if self._model().is_pipeline else None
 
     @property
     def context_window(self) -> int:

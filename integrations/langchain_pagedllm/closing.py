@@ -5,11 +5,13 @@ and the only sign of that is on the stack. Should that sign go, the model runs o
 """
 
 import inspect
+import itertools
 from collections.abc import Generator
 from contextlib import closing
 from typing import Any, TypeVar
 
 Chunk = TypeVar("Chunk")
+_TEE: type = type(itertools.tee(())[0])
 
 
 def until_abandoned(chunks: Any) -> Generator[Chunk]:
@@ -28,6 +30,9 @@ def _is_only_for_a_trace() -> bool:
         if frame.f_code.co_name == "_transform_stream_with_config":
             output = frame.f_locals.get("iterator")
             if inspect.isgenerator(output) and inspect.getgeneratorstate(output) == inspect.GEN_SUSPENDED:
+                return True
+            # A passthrough's output is its input, which has not ended. So this loop can only be the one for the trace.
+            if isinstance(output, _TEE) and "ichunk" in frame.f_locals:
                 return True
         frame = frame.f_back
     return False

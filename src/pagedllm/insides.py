@@ -16,6 +16,10 @@ def loaded_model(llm: LLM) -> Any:
     return llm._calls.model()
 
 
+def is_open(llm: LLM) -> bool:
+    return llm._calls.is_open
+
+
 def engine_of(llm: LLM) -> Engine:
     return llm._calls.engine()
 

@@ -223,6 +223,15 @@ def test_answers_that_a_shutdown_cuts_off_get_an_error(llm, caplog):
     tiny.eventually(lambda: not tiny.engine_threads())
 
 
+def test_an_answer_that_closing_the_model_cuts_off_is_no_fault_of_the_server(caplog):
+    llm = LLM(tiny.model(max_position_embeddings=10**6), tiny.tokenizer())
+    with served(llm) as api, api.begin(CHAT, ENDLESS) as connection:
+        tiny.eventually(lambda: llm.stats().running == 1)
+        llm.close()
+        assert connection.getresponse().status == 503
+    assert "Traceback" not in caplog.text
+
+
 def test_without_a_key_no_other_site_is_answered(api):
     port = api.address.rpartition(":")[2]
     for headers in {}, {"Host": f"localhost:{port}"}, {"Host": "[::1]"}, {"Origin": f"http://{api.address}"}:

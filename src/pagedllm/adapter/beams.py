@@ -36,6 +36,8 @@ def beam_params(params: SamplingParams, settings: Mapping[str, Any]) -> BeamPara
     for name in sorted(values.keys() - _STOCK_NAMES - _TRANSLATED):
         if values[name] != getattr(plain, name):
             refuse(name)
+    if settings.get("stopping_ids"):
+        refuse("stopping_ids")  # HuggingFaceLLM ends every beam when the first has one
     return BeamParams(**values, search={name: settings[name] for name in settings.keys() & _STOCK_NAMES})
 
 

@@ -1,6 +1,7 @@
 """The model behind an adapter: loaded on first use, and shared with other adapters that name it."""
 
 import hashlib
+import operator
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from pagedllm.adapter import beams, decoding
+from pagedllm.adapter import decoding
 from pagedllm.adapter.pipelines import PipelineCall, new_pipeline
 from pagedllm.adapter.secrets import hide_token, reveal_token
 from pagedllm.checks import require
@@ -73,6 +74,7 @@ class LazyModel:
         self._owns_llm = not isinstance(model, LLM)
         self._pipeline: Any = None
         self._pipeline_kwargs = pipeline_kwargs
+        self._piped: tuple[Any, Any] | None = None  # the model and tokenizer that the user's pipeline last held
         self._window = 0
 
         if not isinstance(model, str | os.PathLike | None):
@@ -89,6 +91,7 @@ class LazyModel:
             require(model.task == "text-generation", "The pipeline's task", '"text-generation"', model.task)
             self._pipeline, self._pipeline_kwargs = model, None
             decoding.sampling_params(PipelineCall(model, {}).settings)
+            self._piped, self._own_tokenizer = (model.model, model.tokenizer), tokenizer
             model, tokenizer = model.model, model.tokenizer if tokenizer is None else tokenizer
         elif model is None:
             model = DEFAULT_MODEL
@@ -112,6 +115,7 @@ class LazyModel:
         return LazyModel, (self._model, *arguments, self._pipeline_kwargs)
 
     def llm(self) -> LLM:
+        self._follow_pipeline()
         if (llm := self._llm) is not None:  # without the lock, which a fork could leave held
             return llm
         with self._lock:
@@ -131,6 +135,7 @@ class LazyModel:
 
     async def allm(self) -> LLM:
         """`llm`, without stalling the event loop. After it, the other methods are quick."""
+        self._follow_pipeline()
         return self._llm or await off_loop(self.llm)
 
     async def aidentity(self, lora: LoRARequest | None = None) -> str:
@@ -158,12 +163,16 @@ class LazyModel:
     def is_pipeline(self) -> bool:
         return self._pipeline is not None or self._pipeline_kwargs is not None
 
+    def pipeline(self) -> Any:
+        if (pipeline := self._pipeline) is None:
+            llm = self.llm()
+            self._pipeline = pipeline = new_pipeline(
+                loaded_model(llm), llm.get_tokenizer(), self._pipeline_kwargs or {}
+            )
+        return pipeline
+
     def pipeline_call(self, arguments: Mapping[str, Any]) -> PipelineCall:
-        llm, pipeline = self.llm(), self._pipeline
-        if pipeline is None:
-            pipeline = new_pipeline(loaded_model(llm), llm.get_tokenizer(), self._pipeline_kwargs or {})
-            self._pipeline = pipeline
-        return PipelineCall(pipeline, arguments, llm.get_tokenizer())
+        return PipelineCall(self.pipeline(), arguments, self.llm().get_tokenizer())
 
     def params(self, *settings: Mapping[str, Any], call: PipelineCall | None = None) -> SamplingParams:
         """The model's `generation_config`, a pipeline's settings, then each of `settings` where it has a value."""
@@ -177,8 +186,6 @@ class LazyModel:
     def end_as_stock(self, params: SamplingParams, *settings: Mapping[str, Any]) -> None:
         """Unlike `LLM`, stock ignores the tokenizer's end token, and keeps in its text whatever ended the answer."""
         given = {name for layer in settings for name, value in layer.items() if value is not None}
-        if "stopping_ids" in given and isinstance(params, beams.BeamParams):
-            beams.refuse("stopping_ids")  # HuggingFaceLLM ends every beam when the first has one
         if not given & {"stop", "stop_token_ids", "include_stop_str_in_output"}:  # which are not stock's words
             params.include_stop_str_in_output = True
         if not (params.ignore_eos or "eos_token_id" in given):
@@ -195,6 +202,7 @@ class LazyModel:
 
     @property
     def context_window(self) -> int:
+        self._follow_pipeline()
         self._window = self._window or self.llm().max_model_len  # frameworks ask often, and LLM inspects the model
         return self._window
 
@@ -245,6 +253,15 @@ class LazyModel:
             new_vision(llm).describe(),
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _follow_pipeline(self) -> None:
+        """Its owner may have given it another model or tokenizer."""
+        if self._piped is None or all(map(operator.is_, self._piped, (self._pipeline.model, self._pipeline.tokenizer))):
+            return
+        with self._lock:
+            self._model, tokenizer = piped = self._pipeline.model, self._pipeline.tokenizer
+            self._tokenizer = tokenizer if self._own_tokenizer is None else self._own_tokenizer
+            self._llm, self._window, self._piped = None, 0, piped
 
     def _load(self) -> Any:
         model = self._shared(

@@ -29,6 +29,10 @@ def bad(param: str, complaint: str) -> ApiError:
     return ApiError(400, f"{param} {complaint}", param)
 
 
+def closed_error() -> ApiError:
+    return ApiError(503, "The model has been closed.")
+
+
 def private_phrases(model: str, adapters: Iterable[LoRARequest]) -> list[str]:
     """What shows that a message of `LLM`'s is about this machine's files, and so is meant for the operator."""
     folders = [sys.prefix, os.getcwd(), os.path.expanduser("~"), os.path.dirname(os.path.dirname(__file__))]

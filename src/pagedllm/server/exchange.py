@@ -8,8 +8,9 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from pagedllm.errors import EngineError
 from pagedllm.server import limits
-from pagedllm.server.errors import ApiError, for_client
+from pagedllm.server.errors import ApiError, closed_error, for_client
 from pagedllm.server.limits import Room, Share
 from pagedllm.server.sending import patiently
 from pagedllm.server.service import Reader, Service
@@ -51,7 +52,10 @@ class Exchange(Response):
                     await self._fail(ApiError(503, "The server is shutting down."), scope, receive, send)
             raise
         except Exception as cause:
-            await self._fail(for_client(cause, self._service.private), scope, receive, send)
+            closed = isinstance(cause, EngineError) and not self._service.is_open
+            await self._fail(
+                closed_error() if closed else for_client(cause, self._service.private), scope, receive, send
+            )
 
     async def _fail(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
         if self._has_begun:

@@ -10,13 +10,13 @@ from contextlib import aclosing
 from typing import Any, NamedTuple
 
 from pagedllm.checks import require
-from pagedllm.errors import EngineError, InvalidRequestError
-from pagedllm.insides import adapter_key, loaded_model
+from pagedllm.errors import InvalidRequestError
+from pagedllm.insides import adapter_key, is_open, loaded_model
 from pagedllm.llm import LLM
 from pagedllm.lora_request import LoRARequest
 from pagedllm.outputs import RequestOutput
 from pagedllm.server import fields, replies
-from pagedllm.server.errors import ApiError, private_phrases
+from pagedllm.server.errors import ApiError, closed_error, private_phrases
 from pagedllm.server.merging import merged
 from pagedllm.server.order import Order, stream_settings
 from pagedllm.server.wire import encoded, event
@@ -47,11 +47,13 @@ class Service:
         self.loras: dict[str, LoRARequest | None] = {self.name: None, **loras}
         self.private = private_phrases(source, loras.values())
 
+    @property
+    def is_open(self) -> bool:
+        return is_open(self._llm)
+
     def check_open(self) -> None:
-        try:
-            loaded_model(self._llm)
-        except EngineError:
-            raise ApiError(503, "The model has been closed.") from None
+        if not self.is_open:
+            raise closed_error()
 
     def check_name(self, name: str) -> str:
         if name not in self.loras:

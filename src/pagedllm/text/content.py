@@ -79,7 +79,7 @@ def as_string(message: Mapping[str, Any], keeps_parts: bool) -> Mapping[str, Any
     if not isinstance(parts, list):
         return message
     if all(isinstance(part, str) for part in parts) and (len(parts) < 2 or not keeps_parts):
-        return {**message, "content": "\n".join(parts)}
+        return {**message, "content": "\n".join(filter(None, parts))}
     marked = (f"{_SECRET};{part}" if isinstance(part, str) else f"{_SECRET}{part};" for part in parts)
     return {**message, "content": "".join(marked)}
 

@@ -96,11 +96,14 @@ def _chat(keywords: Mapping[str, Any]) -> Chat:
     variables = keywords.get("chat_template_kwargs")
     require(isinstance(variables, Mapping | None), "chat_template_kwargs", "a dict", variables)
     arguments = dict(variables or {})
+    arguments.pop("tokenize", None)  # vLLM overrides it too
     for name, kind in _FOR_TEMPLATE.items():
         if (value := keywords.get(name)) is not None:
             require(isinstance(value, kind), name, "a string" if kind is str else "True or False", value)
             if arguments.setdefault(name, value) != value:
                 raise InvalidRequestError(f"{name} is given twice. Take it out of chat_template_kwargs.")
+    if isinstance(source := arguments.get("chat_template"), str) and source.endswith(".jinja") and "{" not in source:
+        raise InvalidRequestError("A call's chat_template is the template itself. Give its path to LLM(...) instead.")
     if arguments.get("add_generation_prompt") and arguments.get("continue_final_message"):
         raise InvalidRequestError(
             "add_generation_prompt opens a new turn, so continue_final_message cannot be True too."

@@ -24,7 +24,7 @@ from pagedllm.text.grammar import Grammars, reading, structure_grammar
 from pagedllm.text.prompts import Encoded, require_tokenizer
 from pagedllm.text.reply import Reader
 from pagedllm.text.requests import alternatives, check_settings, make_spec
-from pagedllm.text.settings import tokens_before_stops
+from pagedllm.text.settings import StockParams, tokens_before_stops
 from pagedllm.text.template_reply import TemplateReader
 from pagedllm.text.tool_grammar import call_grammar
 
@@ -101,7 +101,12 @@ class Job:
 
         # A huge batch waits in memory, so its prompts share what they can.
         ends = _NO_TOKENS if params.ignore_eos else setting.end_tokens
-        self._stop_tokens = ends.union(params.stop_token_ids) if params.stop_token_ids else ends
+        ends = ends.union(params.stop_token_ids) if params.stop_token_ids else ends
+        self._stop_tokens = held_back = ends
+        if params.ignore_eos and tokens_before_stops(params):  # vLLM's `min_tokens`, and not stock's `min_new_tokens`
+            held_back |= setting.end_tokens
+        if isinstance(params, StockParams) and params.stopping_ids:
+            self._stop_tokens |= params.stopping_ids
         seed = seed if params.seed is None else int(params.seed)
         self._new_reader: NewReader | None = None
         self._shown: Collection[int] = ()
@@ -110,9 +115,8 @@ class Job:
             self._prepare_reading()
         constrain = self._constraints(name, max_tokens)
         self._answers: dict[Request, _Answer] = {}
-        spec = make_spec(length, params, setting.tokenizer, max_tokens, self._stop_tokens, limits.vocab_size)
-        if params.ignore_eos and tokens_before_stops(params):  # vLLM's `min_tokens`, and not stock's `min_new_tokens`
-            spec = replace(spec, ignored_ends=setting.end_tokens)
+        spec = make_spec(length, params, setting.tokenizer, max_tokens, ends, limits.vocab_size)
+        spec = replace(spec, stop_tokens=self._stop_tokens, held_back=held_back)
         source = setting.source(prompt, params)
         for index in range(params.n):
             own = self._spec(spec, source, index, seed, None if constrain is None else constrain())

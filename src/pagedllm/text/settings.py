@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from pagedllm.checks import require_integer
+from pagedllm.checks import is_integer, require, require_integer
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.sampling_params import SamplingParams
 
@@ -19,7 +19,6 @@ _ALIASES = {
     "stop_strings": "stop",
     "stop_sequence": "stop",
     "eos_token_id": "stop_token_ids",
-    "stopping_ids": "stop_token_ids",
 }
 # What the sampler cannot do, each with the value that asks for nothing.
 _NEUTRAL = {
@@ -52,7 +51,9 @@ _ONLY_FOR_SAMPLING = ("epsilon_cutoff", "eta_cutoff", "top_h")
 _WITHOUT_EFFECT = frozenset(
     {"pad_token_id", "use_cache", "diversity_penalty", "early_stopping", "length_penalty", "renormalize_logits"}
 )
-DECODING_NAMES = _FIELDS | _ALIASES.keys() | _NEUTRAL.keys() | _WITHOUT_EFFECT | {"do_sample", "min_length"}
+DECODING_NAMES = (
+    _FIELDS | _ALIASES.keys() | _NEUTRAL.keys() | _WITHOUT_EFFECT | {"do_sample", "min_length", "stopping_ids"}
+)
 
 # These say how stock's `generate` computes an answer, or what it returns beside it, but not what the answer is.
 _STOCKS_OWN = frozenset(
@@ -80,6 +81,7 @@ class StockParams(SamplingParams):
     max_length: int | None = None
     min_p_first: bool = True
     stops_wait: bool = True  # for `min_tokens`. Stock's `min_new_tokens` holds back only the end tokens.
+    stopping_ids: frozenset[int] = frozenset()  # they end the answer, and no minimum holds them back
 
 
 def tokens_before_stops(params: SamplingParams) -> int:
@@ -136,6 +138,10 @@ def to_params(settings: Mapping[str, Any], way_out: str = "Pass {name}={neutral}
     if "max_length" in settings and "max_tokens" not in named:
         require_integer("max_length", settings["max_length"], 1)
         stocks["max_length"], named["max_tokens"] = settings["max_length"], None
+    if (ids := settings.get("stopping_ids")) is not None:
+        is_list = isinstance(ids, list | tuple | set) and all(map(is_integer, ids))
+        require(is_list or is_integer(ids), "stopping_ids", "a list of token ids", ids)
+        stocks |= {"stopping_ids": frozenset(ids if is_list else [ids])} if ids != [] else {}
     params = StockParams(**named, **stocks) if stocks else SamplingParams(**named)
     if not settings.get("do_sample", True):
         params.temperature = 0.0

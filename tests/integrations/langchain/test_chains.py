@@ -16,7 +16,7 @@ from langchain_core.exceptions import ContextOverflowError, OutputParserExceptio
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage, trim_messages
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import PromptTemplate
-from langchain_core.runnables import RunnableGenerator, RunnableParallel
+from langchain_core.runnables import RunnableGenerator, RunnableParallel, RunnablePassthrough
 from pydantic import BaseModel
 
 from langchain_pagedllm import ChatPagedLLM, PagedLLM
@@ -113,7 +113,7 @@ def shouted(chunks):
         yield chunk.upper()
 
 
-@pytest.mark.parametrize("more_steps", [False, True])
+@pytest.mark.parametrize("more_steps", [None, RunnableGenerator(shouted), RunnablePassthrough()])
 def test_closing_a_chains_stream_stops_the_model(make, more_steps):
     class Events(BaseCallbackHandler):
         tokens = ends = 0
@@ -126,7 +126,7 @@ def test_closing_a_chains_stream_stops_the_model(make, more_steps):
 
     llm, events = make(max_tokens=900), Events()
     chain = PromptTemplate.from_template("{q}") | llm.bind(top_k=5) | StrOutputParser()
-    stream = (chain | RunnableGenerator(shouted) if more_steps else chain).stream({"q": "Hi"}, {"callbacks": [events]})
+    stream = (chain | more_steps if more_steps else chain).stream({"q": "Hi"}, {"callbacks": [events]})
     next(stream), next(stream)
     stream.close()
     assert (events.tokens, events.ends) == (2, 0)

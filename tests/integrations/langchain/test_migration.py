@@ -133,3 +133,12 @@ def test_the_cache_tells_a_pipelines_temperature_from_ours(model):
 def test_a_calls_max_length_counts_as_the_pipelines_would(model):
     ours, theirs = both(model, do_sample=False)
     assert ours.invoke(SHOTS, max_length=30) == theirs.invoke(SHOTS, pipeline_kwargs={"max_length": 30})
+
+
+def test_a_pipelines_labels_are_accepted_and_a_new_model_in_it_is_followed(model):
+    _, theirs = both(model, **GREEDY)
+    ours = PagedLLM(pipeline=theirs.pipeline, model_id="any", model_kwargs={"device_map": "auto"})
+    assert ours.pipeline is theirs.pipeline
+    before = ours.invoke(SHOTS)
+    ours.pipeline.model = tiny.model(seed=1)
+    assert ours.invoke(SHOTS) == theirs.invoke(SHOTS) != before

@@ -206,6 +206,9 @@ def test_a_migration_sends_a_string_raw_and_answers_as_huggingfacellm(folder, se
         {"generate_kwargs": {"eos_token_id": 40, "sequence_bias": [[[40], 99.0]]}},
         {"generate_kwargs": {"eos_token_id": 40, "sequence_bias": [[[40], 99.0]], "num_beams": 2}},
         {"generate_kwargs": {"sequence_bias": [[[40], 99.0]]}, "stopping_ids": [40]},
+        {"generate_kwargs": {"sequence_bias": [[[40], 99.0]], "min_new_tokens": 2}, "stopping_ids": [50278, 40]},
+        {"generate_kwargs": {"sequence_bias": [[[40], 99.0]], "eos_token_id": 41}, "stopping_ids": [40]},
+        {"generate_kwargs": {"sequence_bias": [[[40], 99.0]], "eos_token_id": 40}, "stopping_ids": []},
         {"generate_kwargs": {"sequence_bias": [[tiny.tokenizer().encode("€", add_special_tokens=False)[:1], 99.0]]}},
         {"generate_kwargs": {"sequence_bias": [[[tiny.EOS], 99.0], [[tiny.EOS, 40], 999.0]], "min_new_tokens": 2}},
     ],
@@ -244,6 +247,27 @@ def test_a_temperature_in_a_migrations_generate_kwargs_does_not_turn_sampling_on
     assert by_name.complete("a=1").text != greedy
     GenerationConfig(do_sample=True).save_pretrained(folder)
     assert PagedLLM(**arguments, **hot).complete("a=1").text != greedy
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"is_chat_model": True}, {"query_wrapper_prompt": "Q: {query_str}", "completion_to_prompt": "<{}>".format}],
+)
+def test_a_loaded_model_migrates_and_has_its_system_prompt_where_huggingfacellm_does(model, tokenizer, more):
+    stock = pytest.importorskip("llama_index.llms.huggingface").HuggingFaceLLM
+    tokenizer.chat_template = tokenizer.chat_template.removeprefix("<s>")  # which stock would send twice
+    tokenizer.add_bos_token = False
+    letters = {"suppress_tokens": [token for token in range(tiny.VOCAB) if not tokenizer.decode(token).isalnum()]}
+    arguments = {"model": model, "tokenizer": tokenizer, "system_prompt": "Be a pirate.", "generate_kwargs": letters}
+
+    def answers(kind):
+        llm = kind(**arguments, **more, max_new_tokens=8)
+        streamed = "".join(each.delta for each in llm.stream_complete("Hi"))
+        chat = llm.chat([ChatMessage("Hi")]).message.content
+        return llm.complete("Hi").text, streamed, chat, llm.predict(PromptTemplate("Hi"))
+
+    assert answers(PagedLLM) == answers(stock)
+    assert pagedllm.stats(model).generated_tokens == 32
 
 
 def test_a_migration_refuses_stopping_ids_with_beams(folder):

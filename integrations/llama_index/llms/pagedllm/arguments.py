@@ -6,6 +6,7 @@ from typing import Any
 
 from llama_index.core.constants import DEFAULT_NUM_OUTPUTS
 from llama_index.core.prompts import PromptTemplate
+from torch import nn
 from transformers import AutoTokenizer
 
 from pagedllm import InvalidRequestError, UnsupportedError
@@ -24,6 +25,7 @@ from pagedllm.adapter import (
 _WITHOUT_EFFECT = {"tokenizer_outputs_to_remove"}
 _TOKENIZER_WITHOUT_EFFECT = {"max_length", "padding_side"}
 _VLLM_WITHOUT_EFFECT = {"swap_space"}
+_BESIDE_A_MODEL = ("generate_kwargs", "stopping_ids", "tokenizer_kwargs", "tokenizer_outputs_to_remove")
 _FOR_LOADING = {"device_map": "device_map", "download_dir": "cache_dir", "revision": "revision", "token": "token"}
 
 
@@ -36,7 +38,8 @@ def parse(
         raise UnsupportedError("PagedLLM runs the model in this process, so it has no use for api_url. Leave it out.")
 
     # HuggingFaceLLM's spellings mark a migration. `from_dict` gives them too, but always with template_text.
-    is_named_as_before = bool(rest.keys() & {"model_name", "tokenizer_name"})
+    spellings = {"model_name", "tokenizer_name", *(_BESIDE_A_MODEL if isinstance(model, nn.Module) else ())}
+    is_named_as_before = any(arguments.get(name) is not None for name in spellings)
     fields: dict[str, Any] = {}
     Patience(rest.get("timeout"), rest.get("max_retries"))
     lazy = _model(model, tokenizer, rest, fields)

@@ -222,7 +222,8 @@ class PagedLLM(FunctionCallingLLM):
         return form.filled(partial(super()._get_prompt, prompt), {**prompt.kwargs, **_as_counted(prompt_args)})
 
     def _extend_messages(self, messages: list[ChatMessage]) -> list[ChatMessage]:
-        return self._format().with_system_prompt(messages)
+        form = self._format()
+        return super()._extend_messages(messages) if form.is_migrated else form.with_system_prompt(messages)
 
     # Structured output
 
@@ -291,6 +292,8 @@ class PagedLLM(FunctionCallingLLM):
             raise InvalidRequestError(f"{output_cls.__name__} is the structure, so structured_outputs cannot be given.")
         messages = prompt.format_messages(llm=self, **prompt_args)
         converting.check_blocks(messages)
+        if form.is_migrated and form.takes_messages:  # as LlamaIndex's own program does
+            messages = self._extend_messages(messages)
         decoding = {name: value for name, value in settings.items() if name not in (*CHAT_ARGUMENTS, *_OF_THE_REQUEST)}
         room = self._model.context_window - (self._params(decoding).max_tokens or 0)
         asked, settings["structured_outputs"] = structured.ask(output_cls, messages, form, room)
@@ -366,7 +369,7 @@ class PagedLLM(FunctionCallingLLM):
     ) -> tuple[Request, Answer]:
         own = {name: value for name in _CHAT_FIELDS if (value := settings.pop(name, None)) is not None}
         form = (self.model_copy(update=own) if own else self)._format()
-        request = self._request(form.text(prompt, formatted), settings)
+        request = self._request(form.text(prompt, formatted, streams), settings)
         tokenizer = self._as_stock(request, settings)
         return request, Answer(self.model_name, request.params.max_tokens, streams, tokenizer=tokenizer)
 

@@ -58,11 +58,15 @@ class PromptFormat:
         template = (self.apply_chat_template, self.tokenizer.chat_template, self.template_arguments)
         return repr((template, self.takes_messages, llm.system_prompt, llm.enable_thinking, llm.trust_control_tokens))
 
-    def text(self, prompt: str, formatted: bool) -> Chat | Text:
+    def text(self, prompt: str, formatted: bool, streams: bool = False) -> Chat | Text:
         if isinstance(prompt, Written):
             return prompt.prompt
         if formatted or not isinstance(prompt, str):  # the engine refuses what is not a string
             return Text(prompt, as_turn=False)
+        if self.is_migrated and self._has_own_text_format:
+            return self._in_own_format(lambda texts: self._as_huggingface_llm(texts[0], streams), [prompt])
+        if self.is_migrated:
+            return Text(self._as_huggingface_llm(prompt, streams), as_turn=False)
         if self._has_own_text_format:
             wrap = self.llm.completion_to_prompt or default_completion_to_prompt
             return self._in_own_format(lambda texts: wrap(self.llm._extend_prompt(texts[0])), [prompt])
@@ -76,7 +80,8 @@ class PromptFormat:
     def chat(self, messages: Sequence[ChatMessage], **arguments: Any) -> Chat | Text:
         """`arguments` are those of `CHAT_ARGUMENTS`."""
         check_blocks(messages)
-        messages = self.with_system_prompt(messages)
+        if not self.is_migrated or arguments.get("tools"):  # HuggingFaceLLM's chat leaves it out, and has no tools
+            messages = self.with_system_prompt(messages)
         fields: dict[str, Any] = {
             "enable_thinking": self.llm.enable_thinking,
             "trust_control_tokens": self.llm.trust_control_tokens,
@@ -139,6 +144,18 @@ class PromptFormat:
                 prompt = chat if len(roles) > 1 else PromptTemplate("x")
                 lengths.append(self.length(self.text(self.llm._get_prompt(prompt), formatted=True)))
         return max(0, max(lengths) - len(encode(self.llm.system_prompt or "")))  # which LlamaIndex counts
+
+    @property
+    def is_migrated(self) -> bool:
+        return self.llm.stock_text and not self.llm.template_text
+
+    def _as_huggingface_llm(self, text: str, streams: bool) -> str:
+        """Only its stream adds the system prompt, and only its whole answer uses `completion_to_prompt`."""
+        llm = self.llm
+        text = llm.query_wrapper_prompt.format(query_str=text) if llm.query_wrapper_prompt else text
+        if streams:
+            return f"{llm.system_prompt} {text}" if llm.system_prompt else text
+        return (llm.completion_to_prompt or default_completion_to_prompt)(text)
 
     @property
     def _has_template(self) -> bool:

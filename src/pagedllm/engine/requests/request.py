@@ -183,7 +183,7 @@ class Request(Progress):
     def identity(self) -> object:
         """Equal for requests that ranks have made from the same call."""
         spec = self.spec
-        ending = (spec.max_tokens, spec.min_tokens, spec.stop_tokens, spec.ignored_ends)
+        ending = (spec.max_tokens, spec.min_tokens, spec.stop_tokens, spec.early_bans)
         return zlib.crc32(self.tokens), ending, spec.sampling, spec.biases
 
     def fail(self, error: BaseException) -> None:

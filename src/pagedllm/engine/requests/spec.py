@@ -70,11 +70,11 @@ class Spec:
     padded_prompt: array[int] | None = None  # what the biases see, if not the prompt
     source: Source = Source()
     wants: Wants = Wants()
-    ignored_ends: frozenset[int] = frozenset()  # they end nothing, but `min_tokens` bans them too
+    held_back: frozenset[int] | None = None  # what `min_tokens` bans, if not the stop tokens
 
     @property
     def early_bans(self) -> frozenset[int]:
-        return self.stop_tokens | self.ignored_ends if self.ignored_ends else self.stop_tokens
+        return self.stop_tokens if self.held_back is None else self.held_back
 
     @property
     def is_biased(self) -> bool:
