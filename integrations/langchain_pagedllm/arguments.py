@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pagedllm import InvalidRequestError, UnsupportedError
-from pagedllm.adapter import DECODING_NAMES, OPTION_NAMES, PIPELINE_NAMES, TEXT_NAMES, hide_token
+from pagedllm.frameworks import DECODING_NAMES, OPTION_NAMES, PIPELINE_NAMES, TEXT_NAMES, hide_token
 
 # Arguments that have one meaning here, and the values that ask for it.
 _FIXED = {"task": ("text-generation",), "backend": ("default", "pipeline")}

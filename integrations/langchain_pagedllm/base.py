@@ -15,7 +15,7 @@ from pydantic import Field, SecretStr
 from langchain_pagedllm import arguments, together
 from langchain_pagedllm.cache import KeyedCache
 from pagedllm import InvalidRequestError, LoRARequest, SamplingParams, Stats, UnsupportedError
-from pagedllm.adapter import LazyModel, Patience, PipelineCall, Request, check_decoding, hide_salt
+from pagedllm.frameworks import LazyModel, Patience, PipelineCall, Request, check_decoding, hide_salt
 
 Output = TypeVar("Output", AIMessage, str)
 Layers = list[dict[str, Any]]

@@ -14,7 +14,7 @@ from pydantic import SecretStr
 
 from langchain_pagedllm.messages import Turns
 from pagedllm import LoRARequest
-from pagedllm.adapter import LazyModel
+from pagedllm.frameworks import LazyModel
 
 
 class KeyedCache(BaseCache):

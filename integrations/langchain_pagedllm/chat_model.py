@@ -20,7 +20,7 @@ from langchain_pagedllm.closing import until_abandoned
 from langchain_pagedllm.errors import as_langchains
 from langchain_pagedllm.messages import has_images, to_dicts, with_instruction, with_pinned_images
 from pagedllm import InvalidRequestError, LoRARequest, RequestOutput, StructuredOutputsParams, UnsupportedError
-from pagedllm.adapter import Chat, LazyModel, Request, astream, describe_schema, hide_salt, stream, usage
+from pagedllm.frameworks import Chat, LazyModel, Request, astream, describe_schema, hide_salt, stream, usage
 
 _TOOLS_FIRST = "First call any tools that you need. What follows is for your final answer only. "
 _LOADING_DEFAULTS: dict[str, Any] = {

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from pagedllm import InvalidRequestError
-from pagedllm.adapter import Chat, LazyModel
+from pagedllm.frameworks import Chat, LazyModel
 
 _QUESTION = {"role": "user", "content": "?"}
 

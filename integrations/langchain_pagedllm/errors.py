@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from langchain_core.exceptions import ContextOverflowError, ModelTimeoutError
 
-from pagedllm.adapter import CallTimeoutError, TooLongError
+from pagedllm.frameworks import CallTimeoutError, TooLongError
 
 
 class PagedContextOverflowError(TooLongError, ContextOverflowError):

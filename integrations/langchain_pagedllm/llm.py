@@ -18,7 +18,7 @@ from langchain_pagedllm.errors import as_langchains
 from langchain_pagedllm.messages import Turns, has_images, to_dicts
 from langchain_pagedllm.migration import Migration, Words
 from pagedllm import CompletionOutput, InvalidRequestError, RequestOutput
-from pagedllm.adapter import Chat, Request, Text, astream, hide_salt, stream, usage
+from pagedllm.frameworks import Chat, Request, Text, astream, hide_salt, stream, usage
 
 
 class _Call(NamedTuple):

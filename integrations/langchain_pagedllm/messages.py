@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, HumanMessage, SystemMessage, ToolMessage
 
 from pagedllm import InvalidRequestError
-from pagedllm.adapter import LazyModel, as_content, image_of, is_image
+from pagedllm.frameworks import LazyModel, as_content, image_of, is_image
 
 _ROLES = {HumanMessage: "user", AIMessage: "assistant", SystemMessage: "system", ToolMessage: "tool"}
 # Calls and reasoning have fields of their own in a turn.

@@ -7,7 +7,7 @@ import torch
 from transformers import TextStreamer
 
 from pagedllm import CompletionOutput, RequestOutput
-from pagedllm.adapter import PipelineCall
+from pagedllm.frameworks import PipelineCall
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.messages.ai import UsageMetadata
 
 from pagedllm import CompletionOutput, RequestOutput
-from pagedllm.adapter import usage
+from pagedllm.frameworks import usage
 
 
 def generation_info(answer: CompletionOutput, model_name: str, alternatives: int | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_core.utils.pydantic import is_basemodel_subclass
 
 from pagedllm import InvalidRequestError
-from pagedllm.adapter import check_schema, class_schema, is_record
+from pagedllm.frameworks import check_schema, class_schema, is_record
 
 
 def json_schema(schema: Any) -> dict[str, Any]:

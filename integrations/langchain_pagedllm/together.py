@@ -15,7 +15,7 @@ from langchain_core.runnables.config import ContextThreadPoolExecutor
 
 from langchain_pagedllm.errors import as_langchains
 from pagedllm import RequestOutput
-from pagedllm.adapter import LazyModel, Request, agenerate, generate
+from pagedllm.frameworks import LazyModel, Request, agenerate, generate
 
 _MAX_THREADS = 1024  # a synchronous call waits on a thread, so a larger batch goes in several parts
 

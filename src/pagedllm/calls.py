@@ -25,11 +25,11 @@ from pagedllm.models.processors import Preprocessors
 from pagedllm.models.watching.changes import autocast_dtype
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
-from pagedllm.text.batch import Batch, Loras, Progress
+from pagedllm.text.batch import Batch, Loras, ProgressBar
 from pagedllm.text.beams import run_searches
 from pagedllm.text.defaults import end_tokens
 from pagedllm.text.encoder import Encoder
-from pagedllm.text.grammar import Grammars
+from pagedllm.text.grammars.grammar import Grammars
 from pagedllm.text.images.settings import ImageSettings
 from pagedllm.text.images.vision import Vision
 from pagedllm.text.job import Setting
@@ -79,7 +79,7 @@ class Calls:
         active = self.attachment.active(self.model())
         return Batch(prompts, params, loras, active, self._draw_seed, **more)
 
-    def run(self, batch: Batch, use_tqdm: Progress) -> list[Any]:
+    def run(self, batch: Batch, use_tqdm: ProgressBar) -> list[Any]:
         with batch.progress(use_tqdm) as progress:
             while not batch.is_done:
                 engine = self._prepare(batch)
@@ -88,7 +88,7 @@ class Calls:
                 batch.collect(progress)
         return batch.results
 
-    async def arun(self, batch: Batch, use_tqdm: Progress) -> list[RequestOutput]:
+    async def arun(self, batch: Batch, use_tqdm: ProgressBar) -> list[RequestOutput]:
         with batch.progress(use_tqdm) as progress:
             while not batch.is_done:
                 engine = await self._aprepare(batch)
@@ -116,7 +116,7 @@ class Calls:
                 async for update in updates:
                     yield batch.delta(update)
 
-    def search(self, batch: Batch, width: int, at_once: int | None, use_tqdm: Progress) -> list[Any]:
+    def search(self, batch: Batch, width: int, at_once: int | None, use_tqdm: ProgressBar) -> list[Any]:
         """For a batch of beam searches, of which at most so many run `at_once`."""
         if self.attachment.peers is not None and self.attachment.options.loaded.pipeline_parallel_size > 1:
             raise UnsupportedError(

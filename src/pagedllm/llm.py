@@ -15,11 +15,11 @@ from pagedllm.opening import Opening
 from pagedllm.outputs import BeamSearchOutput, Likelihood, RequestOutput, Stats
 from pagedllm.sampling_params import BeamSearchParams, SamplingParams
 from pagedllm.text import given
-from pagedllm.text.batch import Batch, Loras, Progress
+from pagedllm.text.batch import Batch, Loras, ProgressBar
+from pagedllm.text.chat.tools import Tool, ToolChoice
 from pagedllm.text.given import ChatKeywords, PromptKeywords
 from pagedllm.text.prompts import Conversation, Prompt
 from pagedllm.text.scoring import Continuation
-from pagedllm.text.tools import Tool, ToolChoice
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -100,7 +100,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         lora_request: Loras = None,
-        use_tqdm: Progress = True,
+        use_tqdm: ProgressBar = True,
         return_exceptions: bool = False,
         **keywords: Unpack[PromptKeywords],
     ) -> list[RequestOutput]:
@@ -118,7 +118,7 @@ class LLM:
         self,
         messages: Conversation | Iterable[Conversation],
         sampling_params: Params = None,
-        use_tqdm: Progress = True,
+        use_tqdm: ProgressBar = True,
         lora_request: Loras = None,
         priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
@@ -180,7 +180,7 @@ class LLM:
         prompts: Prompt | Iterable[Prompt],
         params: BeamSearchParams,
         lora_request: Loras = None,
-        use_tqdm: Progress = False,
+        use_tqdm: ProgressBar = False,
         concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:
         """The best `beam_width` sequences for each prompt. At most `concurrency_limit` prompts are searched at once."""
@@ -197,7 +197,7 @@ class LLM:
         *,
         cache_salt: str | None = None,
         lora_request: Loras = None,
-        use_tqdm: Progress = True,
+        use_tqdm: ProgressBar = True,
     ) -> list[Likelihood]:
         """Each continuation's `(logprob, is_greedy)` after its context, in order.
 
@@ -213,7 +213,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         lora_request: Loras = None,
-        use_tqdm: Progress = True,
+        use_tqdm: ProgressBar = True,
         return_exceptions: bool = False,
         **keywords: Unpack[PromptKeywords],
     ) -> list[RequestOutput]:
@@ -227,7 +227,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         lora_request: Loras = None,
-        use_tqdm: Progress = True,
+        use_tqdm: ProgressBar = True,
         return_exceptions: bool = False,
         **keywords: Unpack[ChatKeywords],
     ) -> list[RequestOutput]:

@@ -9,7 +9,7 @@ import venv
 import numpy as np
 import pytest
 
-from pagedllm.backend import following
+from pagedllm.backend.run import following
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from unittest import mock
 
 from pagedllm import SamplingParams
-from pagedllm.text.constraints import Forced
+from pagedllm.text.grammars.constraints import Forced
 
 
 def chat(llm, messages, text, max_tokens=999, stop=None, **arguments):

@@ -261,9 +261,8 @@ def document(results):
             text = "\n".join(["| Type | Left to torch |", "|---|---|", *table]) if table else _listed(group)
             parts += [f"### {kind.capitalize()}", text]
     if noted := [result for result in texts if result.verdict == MATCHES and result.detail]:
-        parts.append(
-            f"Held to stock's forward pass, as its own `generate` fails or differs from that: {_listed(noted)}."
-        )
+        why = "Stock's own `generate` fails on these, or differs from its forward pass"
+        parts += ["### Compared with the forward pass", f"{why}: {_listed(noted)}."]
     parts += [
         *_others(texts),
         "## Images",
@@ -288,7 +287,7 @@ def _others(results):
         if result.verdict == REFUSED:
             causes[result.detail].append(result)
     rows = [
-        f"| {cause[0].upper()}{cause[1:]} | {_listed(group)} |"
+        f"| {re.sub(r'^(?!backend=).', lambda first: first[0].upper(), cause)} | {_listed(group)} |"
         for cause, group in sorted(causes.items(), key=lambda item: -len(item[1]))
     ]
     parts = ["### Refused", "\n".join(["| Cause | Types |", "|---|---|", *rows])]

@@ -6,7 +6,7 @@ import numpy as np
 
 import tiny
 from pagedllm import StructuredOutputsParams
-from pagedllm.text.grammar import Grammars, structure_grammar
+from pagedllm.text.grammars.grammar import Grammars, structure_grammar
 
 tokenizer = functools.cache(tiny.tokenizer)
 

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 import tiny
-from pagedllm.text.detokenizer import Detokenizer, Spellings
+from pagedllm.text.replies.detokenizer import Detokenizer, Spellings
 
 TOKENIZER = tiny.tokenizer()
 

@@ -9,7 +9,7 @@ import torch
 import tiny
 import walks
 from pagedllm import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
-from pagedllm.text.grammar import Grammars, structure_grammar
+from pagedllm.text.grammars.grammar import Grammars, structure_grammar
 
 llguidance, pydantic = pytest.importorskip("llguidance"), pytest.importorskip("pydantic")
 BaseModel, Field = pydantic.BaseModel, pydantic.Field
@@ -179,7 +179,7 @@ def test_choices_may_be_many_or_begin_one_another(llm, choice):
 
 
 def test_a_grammar_that_proves_too_complex_does_not_pass_for_complete(llm, monkeypatch):
-    monkeypatch.setattr("pagedllm.text.grammar._LIMITS", {"step_lexer_fuel": 500})
+    monkeypatch.setattr("pagedllm.text.grammars.grammar._LIMITS", {"step_lexer_fuel": 500})
     params = held_to(json={"enum": [f"{number * 7919 % 10007} x" for number in range(3000)]})
     with pytest.raises(InvalidRequestError, match="cannot go on"):
         answers(llm, params, n=1)

@@ -11,8 +11,8 @@ import pytest
 
 import tiny
 from pagedllm import LLM, InvalidRequestError, SamplingParams
-from pagedllm.text import compile_trial
-from pagedllm.text.references import check_chains
+from pagedllm.text.grammars import compile_trial
+from pagedllm.text.grammars.references import check_chains
 
 pytest.importorskip("llguidance")
 

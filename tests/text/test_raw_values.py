@@ -8,7 +8,7 @@ import pytest
 
 import tiny
 from pagedllm.text.prompts import Chat, encode_prompt
-from pagedllm.text.reply import Reader
+from pagedllm.text.replies.reply import Reader
 
 if (TRL := importlib.util.find_spec("trl")) is None:
     pytest.skip("needs trl", allow_module_level=True)

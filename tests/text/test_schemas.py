@@ -33,7 +33,7 @@ from pagedllm.text.schemas.ranges import integers
 
 @pytest.fixture(autouse=True)
 def no_trial_process(monkeypatch):
-    monkeypatch.setattr("pagedllm.text.grammar.check_cost", lambda *_: None)
+    monkeypatch.setattr("pagedllm.text.grammars.grammar.check_cost", lambda *_: None)
 
 
 class Level(enum.IntEnum):

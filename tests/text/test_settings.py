@@ -6,7 +6,7 @@ from transformers import GenerationConfig
 
 import tiny
 from pagedllm import LLM, InvalidRequestError, UnsupportedError
-from pagedllm.adapter import LazyModel, check_decoding
+from pagedllm.frameworks import LazyModel, check_decoding
 from pagedllm.text import settings
 
 ROW = tiny.prompts(9)[0] * 2

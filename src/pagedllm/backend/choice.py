@@ -4,7 +4,7 @@ import re
 import warnings
 from typing import Any
 
-from pagedllm.backend import everywhere
+from pagedllm.backend.run import everywhere
 from pagedllm.checks import require
 from pagedllm.engine.lifecycle import registry
 

@@ -2,8 +2,8 @@
 
 from typing import Any, TypeVar, overload
 
-from pagedllm.backend import everywhere
 from pagedllm.backend.holders import attachment_in
+from pagedllm.backend.run import everywhere
 from pagedllm.outputs import Stats
 
 Model = TypeVar("Model")

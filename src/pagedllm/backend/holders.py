@@ -23,7 +23,7 @@ _INSIDE: dict[str, Callable[[Any], Any]] = {
     "langchain_community.llms.huggingface_pipeline.HuggingFacePipeline": lambda llm: llm.pipeline,
     "llama_index.llms.huggingface.base.HuggingFaceLLM": lambda llm: llm._model,
 }
-_LAZY = "pagedllm.adapter.lazy_model.LazyModel"
+_LAZY = "pagedllm.frameworks.lazy_model.LazyModel"
 
 
 def attachment_in(holder: Any, load: bool = False) -> registry.Attachment:

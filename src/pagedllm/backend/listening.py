@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pagedllm.engine.requests.request import Request, Update
 
@@ -38,3 +39,18 @@ class Listener:
     def _token(self, request: Request) -> int:
         drawn = self._generated[request] > self.width
         return request.tokens[request.prompt_length + self.width] if drawn else self._pad
+
+
+class HeldStreamer:
+    """Stock sends a streamer the prompt early on. It waits here until the call can no longer fall back."""
+
+    def __init__(self, streamer: Any) -> None:
+        self.streamer = streamer
+        self._held: list[Tensor] = []
+
+    def put(self, value: Tensor) -> None:
+        self._held.append(value)
+
+    def release(self) -> None:
+        while self._held:
+            self.streamer.put(self._held.pop(0))

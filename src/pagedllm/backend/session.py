@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pagedllm.backend import adapters, arguments, carried, media, rows
 from pagedllm.backend.history import History, counted_positions
+from pagedllm.backend.listening import HeldStreamer
 from pagedllm.columns import PLAIN, Columns
 from pagedllm.engine import call
 from pagedllm.engine.engine import Engine
@@ -17,21 +18,6 @@ from pagedllm.errors import InvalidRequestError
 from pagedllm.models import columns
 from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.trials import cache_links
-
-
-class HeldStreamer:
-    """Stock sends a streamer the prompt early on. It waits here until the call can no longer fall back."""
-
-    def __init__(self, streamer: Any) -> None:
-        self.streamer = streamer
-        self._held: list[Tensor] = []
-
-    def put(self, value: Tensor) -> None:
-        self._held.append(value)
-
-    def release(self) -> None:
-        while self._held:
-            self.streamer.put(self._held.pop(0))
 
 
 class Session:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pagedllm.text.content import is_image
+from pagedllm.text.chat.content import is_image
 
 KINDS = {"prompt": str, "messages": list, "prompt_token_ids": list}
 _URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from pagedllm.adapter import DEFAULT_MODEL
 from pagedllm.bench.contenders import padded_batch
 from pagedllm.bench.timing import timed
 from pagedllm.cli.engine_options import with_engine_options
@@ -18,6 +17,7 @@ from pagedllm.cli.reporting import printable
 from pagedllm.cli.settings import Settings
 from pagedllm.devices import is_gpu
 from pagedllm.engine.notices import describe_kernels
+from pagedllm.frameworks import DEFAULT_MODEL
 from pagedllm.insides import engine_of, loaded_model
 from pagedllm.llm import LLM
 from pagedllm.models.loading import load_model

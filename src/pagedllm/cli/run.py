@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pagedllm.backend import following
+from pagedllm.backend.run import following
 from pagedllm.cli.engine_options import with_engine_options
 from pagedllm.cli.reporting import printable, reporting_errors
 

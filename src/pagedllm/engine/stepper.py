@@ -83,7 +83,7 @@ class Stepper:
                 self._live.discard(request)
                 if error is not None:
                     request.fail(error)
-                    request.publish()
+                    request.notify()
 
     def release(self, requests: Sequence[Request], export: bool) -> None:
         """For parked requests."""
@@ -107,7 +107,7 @@ class Stepper:
             error.__cause__ = cause
             request.fail(error)
         for request in live:
-            request.publish()
+            request.notify()
 
     def free(self) -> None:
         """It never raises. After a CUDA fault every use of the device does, and the callers must still be told."""
@@ -178,7 +178,7 @@ class Stepper:
     def _announce(self, news: list[Request]) -> None:
         for request in news:
             self._counters.time_news(request)
-            request.publish()
+            request.notify()
             if request.ended:
                 self._live.discard(request)
 

@@ -8,7 +8,7 @@ from pagedllm.server.fields import Fields
 from pagedllm.server.limits import MOST_LOGPROBS
 from pagedllm.server.order import Order, check_form, decoding
 from pagedllm.server.replies import ChatReply
-from pagedllm.text.chats import Chat
+from pagedllm.text.chat.writing import Chat
 from pagedllm.text.settings import to_params
 
 _REFUSED = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from pagedllm.outputs import CompletionOutput, RequestOutput, ToolCall
 from pagedllm.server import logprobs
-from pagedllm.text.detokenizer import Spellings
+from pagedllm.text.replies.detokenizer import Spellings
 
 Json = dict[str, Any]
 

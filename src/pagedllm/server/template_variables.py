@@ -9,8 +9,8 @@ from jinja2 import Environment, meta
 
 from pagedllm.server.errors import bad
 from pagedllm.server.fields import Fields, shown
+from pagedllm.text.chat.templates import Template
 from pagedllm.text.forms.form import form_of
-from pagedllm.text.templates import Template
 
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
 _RENDERERS_OWN = ("self", "messages", "conversations", "raise_exception", "strftime_now")

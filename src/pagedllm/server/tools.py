@@ -3,10 +3,10 @@
 from typing import Any
 
 from pagedllm.server.fields import Fields
-from pagedllm.text.call_reader import CallReader
-from pagedllm.text.chats import Chat
+from pagedllm.text.chat.tools import ToolChoice, make_offer
+from pagedllm.text.chat.writing import Chat
 from pagedllm.text.forms.form import form_of
-from pagedllm.text.tools import ToolChoice, make_offer
+from pagedllm.text.replies.call_reader import CallReader
 
 
 def read(body: Fields) -> tuple[list[dict[str, Any]], ToolChoice]:

@@ -23,7 +23,7 @@ from pagedllm.text.job import Job, Setting
 from pagedllm.text.scoring import Continuation, ScoringJob
 
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
-Progress = bool | Callable[..., Any]  # whether to show a bar, or what makes one
+ProgressBar = bool | Callable[..., Any]  # whether to show a bar, or what makes one
 
 _PROGRESS_AFTER_SECONDS = 1.0
 _PART_BYTES = 2**30  # of images' embeddings, which wait in host memory
@@ -110,7 +110,7 @@ class Batch:
         """Those of the part that is prepared."""
         return [job for job in self._jobs if isinstance(job, Search)]
 
-    def progress(self, wanted: Progress) -> Any:
+    def progress(self, wanted: ProgressBar) -> Any:
         total = sum(params.n for params in self._params)
         title = "Generating" if self._continuations is None else "Scoring"
         if callable(wanted):

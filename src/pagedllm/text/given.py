@@ -9,13 +9,13 @@ from pagedllm import vllm_names
 from pagedllm.checks import require
 from pagedllm.engine.requests.limits import MOST_WAITING, check_queue
 from pagedllm.errors import InvalidRequestError
-from pagedllm.text.chats import Chat, is_conversation
+from pagedllm.text.chat.tools import Tool, ToolChoice
+from pagedllm.text.chat.writing import Chat, is_conversation
 from pagedllm.text.encoder import Overrides
 from pagedllm.text.images.settings import processor_arguments
 from pagedllm.text.prompts import is_token_list
 from pagedllm.text.scoring import is_one
 from pagedllm.text.token_options import TokenOptions
-from pagedllm.text.tools import Tool, ToolChoice
 
 _FOR_TEMPLATE = {"chat_template": str, "add_generation_prompt": bool, "continue_final_message": bool}
 

@@ -16,17 +16,17 @@ from pagedllm.lora_request import LoRARequest
 from pagedllm.outputs import CompletionOutput, Logprob, RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.step import TokenLogprobs
-from pagedllm.text.answer import AnswerText, NewReader
-from pagedllm.text.constraints import Replies
-from pagedllm.text.detokenizer import Detokenizer, Spellings, Style, Thought
 from pagedllm.text.forms.form import Form, form_of
-from pagedllm.text.grammar import Grammars, reading, structure_grammar
+from pagedllm.text.grammars.constraints import Replies
+from pagedllm.text.grammars.grammar import Grammars, reading, structure_grammar
+from pagedllm.text.grammars.tool_grammar import call_grammar
 from pagedllm.text.prompts import Encoded, require_tokenizer
-from pagedllm.text.reply import Reader
+from pagedllm.text.replies.answer import AnswerText, NewReader
+from pagedllm.text.replies.detokenizer import Detokenizer, Spellings, Style, Thought
+from pagedllm.text.replies.reply import Reader
+from pagedllm.text.replies.template_reply import TemplateReader
 from pagedllm.text.requests import alternatives, check_settings, make_spec
 from pagedllm.text.settings import StockParams, tokens_before_stops
-from pagedllm.text.template_reply import TemplateReader
-from pagedllm.text.tool_grammar import call_grammar
 
 _HEADER_TOKENS = 32  # enough of a prompt's end to show how it begins the reply
 _FINISH_REASONS = {Status.STOPPED: "stop", Status.COMPLETE: "length"}

@@ -9,12 +9,12 @@ from pagedllm.checks import is_integer, require
 from pagedllm.columns import PLAIN, Columns
 from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.models.processors import Preprocessors
-from pagedllm.text.chats import Chat, Conversation, is_conversation, write_chat
+from pagedllm.text.chat.templates import Template
+from pagedllm.text.chat.tools import Offer
+from pagedllm.text.chat.writing import Chat, Conversation, is_conversation, write_chat
 from pagedllm.text.images.settings import ImageSettings
 from pagedllm.text.images.vision import Vision
-from pagedllm.text.templates import Template
 from pagedllm.text.tokenizing import Written, check_unicode, require_tokenizer, tokenize
-from pagedllm.text.tools import Offer
 
 __all__ = [
     "Chat",

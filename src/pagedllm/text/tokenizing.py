@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pagedllm.errors import InvalidRequestError
-from pagedllm.text.control_tokens import control_tokens
-from pagedllm.text.shield import Shield
-from pagedllm.text.templates import Template
-from pagedllm.text.tools import Offer
+from pagedllm.text.chat.control_tokens import control_tokens
+from pagedllm.text.chat.shield import Shield
+from pagedllm.text.chat.templates import Template
+from pagedllm.text.chat.tools import Offer
 
 
 class Written(NamedTuple):

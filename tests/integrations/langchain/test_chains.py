@@ -156,7 +156,7 @@ def test_a_branch_that_stops_early_cuts_no_other(make):
 @pytest.mark.parametrize("more", [{}, {"timeout": 60}])
 def test_a_batch_shows_progress_when_asked(make, capsys, monkeypatch, more):
     monkeypatch.setattr(batch, "_PROGRESS_AFTER_SECONDS", 0)
-    monkeypatch.setattr("pagedllm.adapter.running._PROGRESS_AFTER_SECONDS", 0)
+    monkeypatch.setattr("pagedllm.frameworks.running._PROGRESS_AFTER_SECONDS", 0)
     make(max_tokens=2, **more).batch(["a", "b", "c"])
     assert "3/3" not in capsys.readouterr().err
     make(max_tokens=2, show_progress=True, **more).batch(["a", "b", "c"])

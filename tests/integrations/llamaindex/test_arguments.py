@@ -120,7 +120,7 @@ def test_a_dtype_in_model_kwargs_counts(folder):
     assert loaded_model(llm._model.llm()).dtype == torch.bfloat16
 
 
-def test_adapters_on_one_model_share_its_engine(make, model, tokenizer):
+def test_objects_on_one_model_share_its_engine(make, model, tokenizer):
     pipe = pipeline("text-generation", model, tokenizer=tokenizer)
     adapters = [
         make(),

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoTokenizer
 
 from pagedllm import InvalidRequestError, UnsupportedError
-from pagedllm.adapter import (
+from pagedllm.frameworks import (
     DECODING_NAMES,
     DEFAULT_MODEL,
     OPTION_NAMES,

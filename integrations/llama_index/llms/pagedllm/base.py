@@ -31,7 +31,7 @@ from llama_index.llms.pagedllm.responses import Answer
 from llama_index.llms.pagedllm.salt import hiding_salt
 from llama_index.llms.pagedllm.streams import aeach, areported, each, reported
 from pagedllm import InvalidRequestError, LoRARequest, PagedLLMError, SamplingParams, Stats, UnsupportedError
-from pagedllm.adapter import Chat, LazyModel, Patience, Request, Text, agenerate, astream, generate, stream
+from pagedllm.frameworks import Chat, LazyModel, Patience, Request, Text, agenerate, astream, generate, stream
 
 Model = TypeVar("Model", bound=BaseModel)
 CallSettings = dict[str, Any] | None

@@ -9,7 +9,7 @@ from typing import Any
 import llama_index.core
 from llama_index.core import Settings
 
-from pagedllm.adapter import LazyModel
+from pagedllm.frameworks import LazyModel
 
 _WORD_CHARACTERS, _WORDS_KEPT = 32, 2**15
 _TEXT_CHARACTERS, _TEXTS_KEPT = 100_000, 16

@@ -17,7 +17,7 @@ from llama_index.core.tools import BaseTool
 from pydantic import BaseModel
 
 from pagedllm import InvalidRequestError
-from pagedllm.adapter import as_content, class_schema
+from pagedllm.frameworks import as_content, class_schema
 
 _ROLES = {"developer": "system", "chatbot": "assistant", "model": "assistant", "function": "tool"}
 

@@ -11,8 +11,8 @@ from llama_index.core.prompts import ChatPromptTemplate, PromptTemplate
 
 from llama_index.llms.pagedllm.messages import check_blocks, has_images, prefixed, to_dicts, tool_calls
 from pagedllm import InvalidRequestError, UnsupportedError
-from pagedllm.adapter import Chat, Text
-from pagedllm.adapter.rendering import in_own_format, is_templated
+from pagedllm.frameworks import Chat, Text
+from pagedllm.frameworks.rendering import in_own_format, is_templated
 
 if TYPE_CHECKING:
     from llama_index.llms.pagedllm.base import PagedLLM

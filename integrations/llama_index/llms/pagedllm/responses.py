@@ -17,7 +17,7 @@ from llama_index.core.base.llms.types import (
 
 from llama_index.llms.pagedllm.messages import tool_calls
 from pagedllm import CompletionOutput, RequestOutput
-from pagedllm.adapter import usage
+from pagedllm.frameworks import usage
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
-from pagedllm.adapter import hide_salt
+from pagedllm.frameworks import hide_salt
 
 Class = TypeVar("Class", bound=type)
 

@@ -19,7 +19,7 @@ from pydantic_core import from_json
 from llama_index.llms.pagedllm.messages import has_images
 from llama_index.llms.pagedllm.prompts import PromptFormat
 from pagedllm import PagedLLMError, StructuredOutputsParams
-from pagedllm.adapter import class_schema, describe_schema
+from pagedllm.frameworks import class_schema, describe_schema
 
 Response = ChatResponse | CompletionResponse
 Output = TypeVar("Output")

@@ -189,7 +189,7 @@ class Request(Progress):
     def fail(self, error: BaseException) -> None:
         self.error, self.status = error, Status.FAILED
 
-    def publish(self) -> None:
+    def notify(self) -> None:
         if ended := self.ended:
             # The caller of a huge batch holds each request until the last has ended.
             self.page_keys = []

@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
+from pagedllm.text.chat.templates import Template
 from pagedllm.text.forms.call_learning import as_message, learn_calls, writes_calls
 from pagedllm.text.forms.calls import HERMES, CallForm
 from pagedllm.text.forms.markers import CALL_ID, MARKER, NAME, QUESTION
 from pagedllm.text.forms.signatures import Signatures
 from pagedllm.text.forms.turn import REASONING_KEYS, Turn, learn_turn, opened
-from pagedllm.text.templates import Template
 
 _USER = {"role": "user", "content": QUESTION}
 _PARAMETERS = {"type": "object", "properties": {"key_a": {"type": "string", "description": "A key."}}}

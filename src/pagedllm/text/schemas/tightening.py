@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pagedllm.text.schema_limits import Links
+from pagedllm.text.grammars.schema_limits import Links
 from pagedllm.text.schemas.formats import ANY_TEXT, PATTERNS, bounds_pattern
 from pagedllm.text.schemas.number_bounds import round_bounds
 from pagedllm.text.schemas.ranges import either, escape
