@@ -7,6 +7,7 @@ import transformers
 
 import tiny
 from pagedllm.runner import sampler
+from pagedllm.runner.logprobs import start_logprobs
 from pagedllm.step import NO_TOKEN, Marks, Sampling, Seating
 from pagedllm_kernels import for_device
 
@@ -115,3 +116,11 @@ def test_nan_gives_no_token_in_its_row_alone(sampling):
 def test_a_vanishing_temperature_is_greedy():
     logits = torch.randn(20, 300)
     assert torch.equal(sample(logits, draws(Sampling(1e-300), 20)), logits.argmax(-1))
+
+
+def test_logprobs_of_more_rows_than_are_taken_at_once():
+    logits = torch.randn(50, 2**16, generator=torch.Generator().manual_seed(0))
+    order, expected = logits.argsort(descending=True), logits.double().log_softmax(-1)
+    found = start_logprobs(logits, order[:, 7].int(), [2] * 50)()
+    for entry, tokens, own in zip(found, order.tolist(), expected, strict=True):
+        assert entry == {tokens[n]: (pytest.approx(own[tokens[n]].item(), abs=1e-4), n + 1) for n in (0, 1, 7)}
