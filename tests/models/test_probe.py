@@ -1,5 +1,7 @@
 """Models that the engine would get wrong are refused, by name and with the cause."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AttentionInterface
@@ -53,6 +55,19 @@ def test_only_a_model_with_experts_may_have_a_few_tokens_far_off():
     paged.shadow.lm_head.register_forward_hook(lambda _, args, out: out.index_fill(1, torch.tensor([0]), 0))
     with pytest.raises(UnsupportedError, match="off stock's"):
         Probe(model, paged).check(paged)
+
+
+@pytest.mark.parametrize("is_users", [False, True])
+def test_only_a_librarys_model_gets_other_tokens_after_one_was_far_off(is_users):
+    model = tiny.model().bfloat16()
+    paged, token = replace(attach(model, Options()), runs_user_code=is_users), []
+
+    def spoil(module, arguments, named, output):
+        token[:] = token or named["input_ids"][0, :1]
+        output.logits[named["input_ids"] == token[0]] *= -1
+
+    paged.shadow.register_forward_hook(spoil, with_kwargs=True)
+    assert ("off stock's" in Probe(model, paged).fault(paged)) == is_users
 
 
 @pytest.mark.slow

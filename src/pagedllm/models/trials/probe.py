@@ -225,7 +225,9 @@ class Probe:
                 error = own.topk(len(own) * 3 // 4, largest=False).values.norm()
             if not error <= _TOLERANCE[dtype] * spread:
                 rest = own.topk(len(own) * 7 // 8, largest=False).values.norm()
-                in_doubt = dtype != torch.float32 and bool(error.isfinite() and rest <= _TOLERANCE[dtype] * spread)
+                # The user's code may go wrong only on some tokens, so others would prove nothing.
+                rounds = dtype != torch.float32 and not paged.runs_user_code
+                in_doubt = rounds and bool(error.isfinite() and rest <= _TOLERANCE[dtype] * spread)
                 return _Verdict(f"in a trial run its paged logits were {error / spread:.1%} off stock's", in_doubt)
         return _Verdict()
 
