@@ -20,6 +20,7 @@ from pagedllm import LLM, InvalidRequestError
 from pagedllm.cli import answering, app, file_run
 from pagedllm.cli.fingerprint import model_identity
 from pagedllm.cli.prompt_file import PromptFile
+from pagedllm.cli.settings import Settings
 from pagedllm.engine.stepper import Stepper
 
 PROMPTS = ["{name} {{ 7 * 7 }} 100%s", "café\u2028au\flait\x85", "  Hi", "Hi", "Hi"]
@@ -318,6 +319,21 @@ def test_an_adapters_results_are_not_resumed_on_another_base(run, folder, monkey
     assert run("--model", "adapter").exit_code == 0
     tiny.model(seed=1).save_pretrained("base")
     assert "another model" in run("--model", "adapter").stderr
+
+
+def test_a_first_format_file_on_an_adapter_goes_on_with_the_bases_template(run, folder, monkeypatch):
+    loras.saved("adapter", build=lambda: AutoModelForCausalLM.from_pretrained(folder))
+    tiny.tokenizer().save_pretrained("adapter")
+    Path("adapter/chat_template.jinja").write_text("{{ messages[0].content }}")
+    with monkeypatch.context() as as_then:
+        as_then.setattr(Settings, "digest", Settings.first_digest)
+        as_then.setattr("pagedllm.models.loading._has_own_preprocessors", lambda *_: False)
+        run("--model", "adapter")
+    whole = results()
+    Path("out.jsonl").write_text(json.dumps(whole[0]) + "\n")
+    assert run("--model", "adapter").exit_code == 0
+    assert results() == whole
+    assert results(run("--model", "adapter", output=None).stdout)[-1]["prompt_tokens"] == len("Hi")
 
 
 def test_weights_in_a_bin_file_count_beside_other_safetensors(tmp_path):

@@ -21,7 +21,7 @@ from pagedllm.cli.reporting import printable
 from pagedllm.cli.settings import Settings
 from pagedllm.errors import EngineError, InvalidRequestError, PagedLLMError, UnsupportedError, without_index
 from pagedllm.llm import LLM
-from pagedllm.models.loading import load_model
+from pagedllm.models.loading import base_of, load_model
 from pagedllm.outputs import RequestOutput
 from pagedllm.sampling_params import SamplingParams
 from pagedllm.text.prompts import Prompt
@@ -55,6 +55,7 @@ class _FileRun:
     def __init__(self, prompts: PromptFile, settings: Settings) -> None:
         self._prompts, self._settings = prompts, settings
         self._digest = settings.digest()
+        self._tokenizer: str | None = None
         self._failed = self._unanswered = self._faults_in_a_row = 0
         self._unheeded = set(_LIKE_SETTINGS)
         self._models = {settings.model}  # that batch lines have named
@@ -68,8 +69,11 @@ class _FileRun:
                 done, sink = result_file.LineSet(), sys.stdout.buffer
             else:
                 results = result_file.ResultFile(output, prompts, closing)
-                digests = (self._digest, self._settings.first_digest())
-                done = results.done(digests, lambda line: self._source(line, prompts.entry(line)))
+                first = self._settings.first_digest()
+                done = results.done((self._digest, first), lambda line: self._source(line, prompts.entry(line)))
+                # The first release gave an adapter its base's tokenizer, and a file must go on as it began.
+                if first in results.settings and (base := base_of(self._settings.model)):
+                    self._digest, self._tokenizer = first, base
                 sink = results.for_appending()
             if done.count:
                 _say(f"{output} already answers {done.count:,} of the {prompts.count:,} prompts.")
@@ -96,7 +100,7 @@ class _FileRun:
         model = settings.model
         if not settings.is_split:
             model = load_model(model, settings.dtype, settings.trust_remote_code, for_images=images)
-        start = partial(LLM, model, **settings.for_llm)
+        start = partial(LLM, model, self._tokenizer, **settings.for_llm)
         if seeded and "batch_invariant" not in settings.options:
             # A resumed run makes other batches, whose rounding could change a token.
             try:

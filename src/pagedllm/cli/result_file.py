@@ -73,6 +73,7 @@ class ResultFile:
         self._path, self._prompts, self._closing = path, prompts, closing
         self._file = self._open()
         self._tidy = True
+        self.settings: set[str] = set()  # the digests that `done` has found
 
     def done(self, settings: Container[str], source: Callable[[Line], str]) -> LineSet:
         """The lines that have answers, which must be answers to these lines, with one of these digests."""
@@ -88,6 +89,7 @@ class ResultFile:
             if record.number in done:
                 raise self._refusal(f"answers line {record.number} twice")
             done.add(record.number)
+            self.settings.add(record.settings)
             balance ^= int(record.source, 16)
         for line in self._prompts.lines() if done.count else ():
             if line.number in done:

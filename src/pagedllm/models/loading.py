@@ -33,7 +33,7 @@ from pagedllm.errors import InvalidRequestError, UnsupportedError
 from pagedllm.models import mistral_tokenizers
 
 _PLACES = ("cache_dir", "local_files_only", "token")
-_TOKENIZER, _PROCESSOR = ("tokenizer_config.json",), ("processor_config.json", "preprocessor_config.json")
+_TOKENIZER, _PROCESSOR = ("tokenizer.json",), ("processor_config.json", "preprocessor_config.json")
 _VERSIONS = ("revision", "subfolder")
 _AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
 _DTYPES = {
