@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from pagedllm.backend import media
+from pagedllm.backend.run import everywhere
 from pagedllm.columns import Columns
 from pagedllm.engine import adapters, call
 from pagedllm.engine.engine import Engine
@@ -58,6 +59,8 @@ class Calls:
         return model
 
     def engine(self, asked: int | None = None, loras: Sequence[LoRARequest] = ()) -> Engine:
+        if (run := everywhere.current) is not None:
+            run.adopt(self.attachment)
         with calling_as(self):
             return self.attachment.engine(self.model(), asked, loras)
 

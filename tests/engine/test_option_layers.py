@@ -19,8 +19,7 @@ def test_an_option_that_changes_answers_changes_only_those_of_its_llm(options):
     earlier, special, later = LLM(model), LLM(model, **options), LLM(model)
     assert alone != stock
     assert [answers(llm) for llm in (earlier, special, later, special)] == [stock, alone, stock, alone]
-    if "kv_cache_dtype" in options:
-        tiny.assert_paged_is_stock(model, **CALL)
+    tiny.assert_paged_is_stock(model, **CALL)
     special.close()
     tiny.assert_paged_is_stock(model, **CALL)
 
@@ -34,6 +33,15 @@ def test_an_llms_options_lie_over_those_of_enable_until_it_goes():
     llm = LLM(model, max_model_len=50)
     pagedllm.enable(llm, max_model_len=60)
     assert llm.max_model_len == 60
+
+
+def test_options_for_every_model_reach_an_llm_at_once():
+    pagedllm.enable(max_model_len=70)
+    try:
+        assert (llm := LLM(tiny.model())).max_model_len == 70
+    finally:
+        pagedllm.disable()
+    assert llm.max_model_len == 1024
 
 
 def test_a_refused_llm_leaves_no_trace():

@@ -37,7 +37,7 @@ class Forward:
             raise arguments.refuse("assisted decoding from a filled cache", "stock's first pass repeats its tokens")
         negative, mask = map(session.given.get, ("negative_prompt_ids", "negative_prompt_attention_mask"))
         if negative is not None and config.guidance_scale not in (None, 1):
-            rows.checked(session.engine, negative, mask, self._max_tokens, "negative_prompt_ids")
+            rows.checked(session.engine, session.limits, negative, mask, self._max_tokens, "negative_prompt_ids")
             if mask is not None and not mask[:, -1].all():
                 raise arguments.refuse("right-padded negative_prompt_ids", "pad them on the left")
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pagedllm.backend import arguments
 from pagedllm.engine.engine import Engine
+from pagedllm.engine.requests.limits import Limits
 from pagedllm.errors import InvalidRequestError, LimitError, UnsupportedError
 
 
@@ -28,18 +29,19 @@ def host_mask(mask: Tensor | None, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def checked(
-    engine: Engine, input_ids: Tensor, mask: Tensor | None, max_tokens: int, batch: str = "the input"
+    engine: Engine, limits: Limits, input_ids: Tensor, mask: Tensor | None, max_tokens: int, batch: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ids and the mask on the host, once they have passed `check`."""
     ids = host_ids(input_ids)
     kept = host_mask(mask, ids.shape)
-    check(engine, ids, kept, max_tokens, batch)
+    check(engine, limits, ids, kept, max_tokens, batch)
     return ids, kept
 
 
-def check(engine: Engine, ids: np.ndarray, mask: np.ndarray, max_tokens: int, batch: str = "the input") -> None:
+def check(
+    engine: Engine, limits: Limits, ids: np.ndarray, mask: np.ndarray, max_tokens: int, batch: str = "the input"
+) -> None:
     """Raise unless every row of `ids`, `[batch, columns]`, can run for `max_tokens` more."""
-    limits = engine.limits
     for index, (row, keep) in enumerate(zip(ids, mask, strict=True)):
         name, tokens = f"row {index} of {batch}", row[keep].tolist()
         limits.check_prompt(name, tokens)

@@ -33,7 +33,9 @@ class Session:
         self.carried = 0  # the tokens in it
         self.columns: list[Columns] | None = None  # of each row with media, before it is repeated for beams or samples
         self.given = given
-        self.state = registry.attachment(model).state
+        held = registry.attachment(model)
+        self.state = held.state
+        self.limits = engine.limits.with_length(engine.model, held.options.max_model_len())
 
     def take_cache(self, cache: Any) -> None:
         if cache is None:
@@ -133,7 +135,7 @@ class Session:
             new = np.where(new < self.engine.limits.vocab_size, new, 0)  # a placeholder need not be in the vocabulary
         ids = np.pad(new, ((0, 0), (past, 0)))
         kept = rows.host_mask(mask, ids.shape)
-        rows.check(self.engine, ids, kept, max_tokens)
+        rows.check(self.engine, self.limits, ids, kept, max_tokens)
         if not kept[:, past:].any(1).all():
             raise carried.refuse("a row has no new token")
         places = counted_positions(kept)

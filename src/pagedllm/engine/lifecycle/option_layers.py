@@ -64,8 +64,9 @@ class OptionLayers:
                 merged |= {name: x for name, x in lent.items() if name != "kv_cache_dtype" or owner is _caller.get()}
         return self.loaded.updated(merged) if merged else self.loaded
 
-    def max_model_len(self, owner: object) -> int | None:
-        """Another's would cut its answers. One engine serves them all, since only callers hold requests to it."""
-        merged = {**self.everywhere, **self._own, **self._lent.get(ref(owner), {})}
+    def max_model_len(self, owner: object = None) -> int | None:
+        """That of `owner`, or else of this caller. One engine serves all, since only callers hold requests to it."""
+        owner = owner or _caller.get()
+        merged = {**self.everywhere, **self._own, **({} if owner is None else self._lent.get(ref(owner), {}))}
         length: int | None = merged.get("max_model_len", self.loaded.max_model_len)
         return length
