@@ -307,6 +307,9 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
                 turns = with_instruction(turns, (_TOOLS_FIRST if tools else "") + describe_schema(schema))
         schemas = [structured.tool_schema(tool) for tool in tools or ()]
         choice = structured.to_tool_choice(tool_choice, schemas)
+        fields, lora, patience = self._chat_fields(call), self._lora(call), self._patience(call)
+        layers = self._layers(**call)
+        pipeline = self._pipeline_call(layers)
         chat = Chat(
             turns,
             tools=schemas or None,
@@ -314,11 +317,10 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
             template_arguments={**self.chat_template_kwargs, **(chat_template_kwargs or {})},
             # A small model that is forced to call repeats its call until max_tokens, if it may.
             parallel_tool_calls=choice == "auto" if parallel_tool_calls is None else parallel_tool_calls,
-            **self._chat_fields(call),
+            as_text=pipeline is not None and pipeline.adds_special_tokens,
+            **fields,
         )
-        lora, patience = self._lora(call), self._patience(call)
-        layers = self._layers(**call)
-        return Request(chat, self._params(layers, self._pipeline_call(layers)), lora, patience)
+        return Request(chat, self._params(layers, pipeline), lora, patience)
 
     def _result(self, request: Request, output: RequestOutput) -> ChatResult:
         name, counts = self.model_name, usage(output)

@@ -51,6 +51,10 @@ class PipelineCall:
         settings |= in_our_words({name: arguments[name] for name in arguments.keys() - {"tokenizer"}})
         return settings | {"do_sample": bool(arguments.get("do_sample", config.do_sample))}
 
+    @property
+    def adds_special_tokens(self) -> bool:
+        return self._before.get("add_special_tokens") is not False
+
     def describe(self) -> object:
         """All that it adds to the model's and the caller's settings, for a cache's key."""
         tokenizer = self._pipeline.tokenizer

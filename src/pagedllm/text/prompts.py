@@ -112,7 +112,8 @@ def encode_text(tokenizer: Any, name: str, text: str, plain: Sequence[int] = ())
 
 def write(tokenizer: Any, name: str, prompt: Prompt, vision: Vision) -> Written:
     if isinstance(prompt, Chat):
-        return write_chat(tokenizer, name, prompt, vision)
+        written = write_chat(tokenizer, name, prompt, vision)
+        return _with_bos(tokenizer, written) if prompt.as_text and not written.images else written
     if isinstance(prompt, Text):
         return _write_text(tokenizer, name, prompt, vision)
     images, arguments = [], None
@@ -150,8 +151,12 @@ def _write_text(tokenizer: Any, name: str, prompt: Text, vision: Vision) -> Writ
         raise InvalidRequestError(f"{name} must be a string, but is a {type(text).__name__}.")
     if prompt.as_turn and tokenizer.chat_template is not None and not Template(tokenizer, {}).wrote(text):
         return write_chat(tokenizer, name, Chat([{"role": "user", "content": text}], **prompt.chat), vision)
+    return _with_bos(tokenizer, Written(text, False, plain=prompt.plain))
+
+
+def _with_bos(tokenizer: Any, written: Written) -> Written:
+    """With the tokens that the tokenizer adds, unless it starts with the BOS already."""
+    text, bos = written.text, tokenizer.bos_token
     start = len(text) - len(text.lstrip())
-    has_bos = (
-        tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token, start) and start not in prompt.plain
-    )
-    return Written(text, add_special_tokens=bool(text) and not has_bos, plain=prompt.plain)
+    has_bos = bos is not None and text.startswith(bos, start) and start not in written.plain
+    return written._replace(add_special_tokens=bool(text) and not has_bos)

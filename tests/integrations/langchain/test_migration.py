@@ -12,7 +12,7 @@ from pagedllm import InvalidRequestError, LoRARequest, UnsupportedError
 pytest.importorskip("langchain_huggingface")
 
 from langchain_core.caches import InMemoryCache
-from langchain_huggingface import HuggingFacePipeline
+from langchain_huggingface import ChatHuggingFace, HuggingFacePipeline
 
 from langchain_pagedllm import ChatPagedLLM, PagedLLM
 
@@ -142,3 +142,16 @@ def test_a_pipelines_labels_are_accepted_and_a_new_model_in_it_is_followed(model
     before = ours.invoke(SHOTS)
     ours.pipeline.model = tiny.model(seed=1)
     assert ours.invoke(SHOTS) == theirs.invoke(SHOTS) != before
+
+
+@pytest.mark.parametrize("more", [{}, {"add_special_tokens": False}])
+def test_a_chat_gets_the_bos_that_its_template_leaves_to_the_pipeline(model, more):
+    _, theirs = both(model, **GREEDY, **more, return_full_text=False)
+    tokenizer = theirs.pipeline.tokenizer
+    tokenizer.chat_template = tokenizer.chat_template.removeprefix("<s>")
+    reply, expected = (
+        ChatPagedLLM(llm=theirs).invoke("Why?"),
+        ChatHuggingFace(llm=theirs, tokenizer=tokenizer).invoke("Why?"),
+    )
+    assert reply.content == expected.content.rstrip("\ufffd")
+    assert reply.usage_metadata["input_tokens"] == len("user: Why?.assistant:") + (not more)

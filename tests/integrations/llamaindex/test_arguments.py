@@ -255,8 +255,7 @@ def test_a_temperature_in_a_migrations_generate_kwargs_does_not_turn_sampling_on
 )
 def test_a_loaded_model_migrates_and_has_its_system_prompt_where_huggingfacellm_does(model, tokenizer, more):
     stock = pytest.importorskip("llama_index.llms.huggingface").HuggingFaceLLM
-    tokenizer.chat_template = tokenizer.chat_template.removeprefix("<s>")  # which stock would send twice
-    tokenizer.add_bos_token = False
+    tokenizer.chat_template = tokenizer.chat_template.removeprefix("<s>")  # the tokenizer still adds one
     letters = {"suppress_tokens": [token for token in range(tiny.VOCAB) if not tokenizer.decode(token).isalnum()]}
     arguments = {"model": model, "tokenizer": tokenizer, "system_prompt": "Be a pirate.", "generate_kwargs": letters}
 
@@ -268,6 +267,12 @@ def test_a_loaded_model_migrates_and_has_its_system_prompt_where_huggingfacellm_
 
     assert answers(PagedLLM) == answers(stock)
     assert pagedllm.stats(model).generated_tokens == 32
+
+
+def test_a_migrated_chat_marks_a_last_character_that_is_cut(folder, tokenizer):
+    first_byte = tokenizer.encode("€", add_special_tokens=False)[:1]
+    llm = PagedLLM(model_name=folder, max_new_tokens=1, generate_kwargs={"sequence_bias": [[first_byte, 99.0]]})
+    assert llm.chat([ChatMessage("Hi")]).message.content == tokenizer.decode(first_byte) != ""
 
 
 def test_a_migration_refuses_stopping_ids_with_beams(folder):

@@ -383,10 +383,11 @@ class PagedLLM(FunctionCallingLLM):
         return request, Answer(self.model_name, request.params.max_tokens, streams, several_calls, tokenizer)
 
     def _as_stock(self, request: Request, settings: dict[str, Any]) -> Any:
-        """If `stock_text` applies, give `request` stock's ends, and return the tokenizer that says how text begins."""
-        if not (self.stock_text and isinstance(request.prompt, Text)) or request.params.structured_outputs is not None:
+        """If `stock_text` applies, give raw text stock's ends, and return the tokenizer that decodes answers."""
+        if not self.stock_text or request.params.structured_outputs is not None:
             return None
-        self._model.end_as_stock(request.params, self.generate_kwargs, settings)
+        if isinstance(request.prompt, Text):
+            self._model.end_as_stock(request.params, self.generate_kwargs, settings)
         return self._model.llm().get_tokenizer()
 
 

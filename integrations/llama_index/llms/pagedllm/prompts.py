@@ -87,6 +87,7 @@ class PromptFormat:
             "trust_control_tokens": self.llm.trust_control_tokens,
         }
         if self.templates_chats:
+            fields["as_text"] = self.is_migrated
             return Chat(to_dicts(messages), template_arguments=self.template_arguments, **fields | arguments)
         if any(map(has_images, messages)):
             raise InvalidRequestError(

@@ -35,6 +35,7 @@ class Chat:
     enable_thinking: bool | None = None  # by default, as the template has it
     trust_control_tokens: bool = False  # whether one that is spelled in a message counts as the token
     processor_arguments: Mapping[str, Any] | None = None
+    as_text: bool = False  # it is tokenised as raw text is, so it gets a BOS if the template writes none
 
 
 def write_chat(tokenizer: Any, name: str, chat: Chat, vision: Vision) -> Written:
