@@ -173,7 +173,10 @@ trainer = trl.GRPOTrainer(
         learning_rate=0.01, use_cpu=True, report_to=[], save_strategy="no",
     ),
 )
+registry, builds = pagedllm.engine.lifecycle.registry, []
+registry.judge = lambda *given, judge=registry.judge: builds.append(1) or judge(*given)
 trainer.train()
+assert len(builds) == 1, builds
 stats = pagedllm.stats(model)
 assert (stats.peak_running, stats.steps >= 18) == (8, True), stats
 assert not torch.equal(model.lm_head.weight, before)

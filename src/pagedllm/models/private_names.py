@@ -70,9 +70,13 @@ def halves_sharded(dim: int) -> Any:
     return _StridedShard(dim, split_factor=2)
 
 
-def is_output_recorder(hook: Callable[..., Any]) -> bool:
-    """Whether this is one of the hooks that `output_hidden_states` leaves behind, idle in other calls."""
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+def is_idle_hook(hook: Callable[..., Any]) -> bool:
+    """Whether `output_hidden_states` has left it behind, or gradient checkpointing, which TRL renews at each step."""
+    home = getattr(hook, "__module__", None)
+    for_gradients = (
+        home == "transformers.modeling_utils" and getattr(hook, "__name__", "") == "make_inputs_require_grads"
+    )
+    return for_gradients or home == "transformers.utils.output_capturing"
 
 
 # What a call of stock `generate`, a trainer, PEFT or our registry sets on a model, with no bearing on an eval pass.
@@ -84,6 +88,8 @@ INCIDENTAL_ATTRIBUTES = frozenset(
         "_last_compile_config",
         "_output_capturing_hooks_installed",
         "_pagedllm",
+        "_require_grads_hook",
+        "_require_grads_hooks",
         "generate",
         "generation_config",
         "gradient_checkpointing",

@@ -48,8 +48,8 @@ def hooks_in(attributes: Mapping[str, Any]) -> dict[int, Any]:
 
 
 def is_dropped(hook: Any) -> bool:
-    """Whether a shadow goes without this hook, which a library has added for the sake of one call."""
-    return private_names.is_output_recorder(hook) or passes_adapter_names(hook)
+    """Whether a shadow goes without this hook, which a library has added for the sake of one call, or of training."""
+    return private_names.is_idle_hook(hook) or passes_adapter_names(hook)
 
 
 def passes_adapter_names(hook: Any) -> bool:
