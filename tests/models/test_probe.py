@@ -1,16 +1,16 @@
 """Models that the engine would get wrong are refused, by name and with the cause."""
 
-from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, BitsAndBytesConfig
 
 import pagedllm
 import tiny
 from pagedllm import LLM, UnsupportedError
-from pagedllm.insides import engine_of, loaded_model
+from pagedllm.insides import engine_of
 from pagedllm.models.attach import attach
+from pagedllm.models.loading import load_model
 from pagedllm.models.trials.probe import Probe
 from pagedllm.options import Options
 
@@ -57,27 +57,30 @@ def test_only_a_model_with_experts_may_have_a_few_tokens_far_off():
         Probe(model, paged).check(paged)
 
 
-@pytest.mark.parametrize("is_users", [False, True])
-def test_only_a_librarys_model_gets_other_tokens_after_one_was_far_off(is_users):
-    model = tiny.model().bfloat16()
-    paged, token = replace(attach(model, Options()), runs_user_code=is_users), []
-
-    def spoil(module, arguments, named, output):
-        token[:] = token or named["input_ids"][0, :1]
-        output.logits[named["input_ids"] == token[0]] *= -1
-
-    paged.shadow.register_forward_hook(spoil, with_kwargs=True)
-    assert ("off stock's" in Probe(model, paged).fault(paged)) == is_users
-
-
 @pytest.mark.slow
-def test_a_real_model_that_is_unstable_at_a_random_token_is_not_refused():
-    """In its own bf16, stock's logits for one of the first trial's tokens swing with the last bit of its input."""
-    llm = LLM("HuggingFaceTB/SmolVLM-256M-Instruct")
-    model, paged = loaded_model(llm), engine_of(llm).model
-    assert (model.dtype, paged.fused) == (torch.bfloat16, True)
-    (output,) = llm.generate("The capital of France is", tiny.greedy(2))
-    assert output.outputs[0].token_ids == tiny.solo(model, output.prompt_token_ids, 2)
+@pytest.mark.parametrize("case", ["bf16", "a module of the user's", "bitsandbytes' int8", "torchao's W8A8"])
+def test_a_real_model_that_rounding_unsettles_is_not_refused(case):
+    """Stock's own logits swing there with the last bit of their input: at a few tokens, or quantised at all."""
+    if case == "bitsandbytes' int8":
+        pytest.importorskip("bitsandbytes")
+        model = load_model(tiny.SMOL, model_kwargs={"quantization_config": BitsAndBytesConfig(load_in_8bit=True)})
+    elif case == "torchao's W8A8":
+        torchao = pytest.importorskip("torchao.quantization")
+        torchao.quantize_(
+            (model := load_model(tiny.SMOL, "float32")).model, torchao.Int8DynamicActivationInt8WeightConfig()
+        )
+    else:
+        model = load_model("HuggingFaceTB/SmolVLM-256M-Instruct")
+        model.lm_head = model.lm_head if case == "bf16" else ToFloat(model.lm_head)
+    llm = LLM(model)
+    assert not any(choice.failed for choice in engine_of(llm).model.choices)
+    (output,) = llm.generate("The capital of France is", tiny.greedy(1))
+    assert output.outputs[0].token_ids == tiny.solo(model, output.prompt_token_ids, 1)
+
+
+class ToFloat(torch.nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).float()
 
 
 def test_a_forward_that_runs_the_original_attention_is_caught():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pagedllm.models.readers import compressed_tensors
+from pagedllm.models.readers import compressed_tensors, torchao
 
 _ORDINARY = (Tensor, nn.Parameter)
 
@@ -49,6 +49,11 @@ def rounds_activations(model: nn.Module) -> bool:
     bitsandbytes rounds a 4-bit layer's inputs to bf16 on some CPUs, and an 8-bit layer's to int8, except in the columns
     where any row of the batch has an outlier.
     """
+    return rounds_by_batch(model) or any(map(torchao.rounds_activations, model.modules()))
+
+
+def rounds_by_batch(model: nn.Module) -> bool:
+    """Whether stock's own result for a row may depend on the other rows."""
     return any(_from_bitsandbytes(each) or compressed_tensors.rounds_activations(each) for each in model.modules())
 
 

@@ -8,7 +8,8 @@ from torch import nn
 from pagedllm.models.readers.common import Reading, is_class, quantised
 from pagedllm_kernels import FP8, Quantisation
 
-_ABOUT_INPUTS = ("act_quant_kwargs", "act_pre_scale", "activation_quantization")
+_ROUNDING_INPUTS = ("act_quant_kwargs", "activation_quantization", "input_quant_func")
+_ABOUT_INPUTS = (*_ROUNDING_INPUTS, "act_pre_scale")
 
 
 def read(module: Any) -> Reading | None:
@@ -31,3 +32,9 @@ def read(module: Any) -> Reading | None:
     kind = Quantisation(name, columns, depth, weight.scale, group, group_columns, zeros)
     # An fp8 layer adds its bias outside autocast's product, which gives the sum the bias's dtype again.
     return quantised(codes, module.bias, kind, autocasts=not is_int8 and (name != "fp8" or module.bias is None))
+
+
+def rounds_activations(module: nn.Module) -> bool:
+    weight = module._parameters.get("weight")
+    is_torchaos = type(weight).__module__.startswith("torchao.")
+    return is_torchaos and any(getattr(weight, name, None) is not None for name in _ROUNDING_INPUTS)

@@ -1,12 +1,13 @@
 """Running a few tokens through a shadow beside stock, to learn its layers and to catch a wrong answer."""
 
 import dataclasses
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from pagedllm.models.paged_model import PagedModel
 from pagedllm.models.private_names import CACHE_ARGUMENT
 from pagedllm.models.shadow import make_shadow
 from pagedllm.models.trials.recorder import RecordingStep
+from pagedllm.models.trials.standard import Standard, Terms
 from pagedllm.models.trials.support import check_layers, is_recurrent, refuse
 from pagedllm.stacks import with_stack
 from pagedllm_kernels import AttentionBatch, Kernels, Layout
@@ -35,18 +37,7 @@ _PAGE_SIZE, _PAGES = 16, 3  # for each sequence
 _BRIEF, FIRST, AGAIN = (2, 8), (8, 48), (4, 40)
 _DECODED = 2  # the last tokens of a thorough trial come one at a time
 
-# The root mean square of the difference in logits, as a share of their spread.
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
-
-_MOST_DRAWS = 3  # of random tokens, for a trial whose verdict is in doubt
-
 Spans = dict[int, tuple[int, int]]  # by sequence
-
-
-class _Verdict(NamedTuple):
-    fault: str = ""
-    # In half precision, a real model can be so unstable at a random token that stock disagrees with itself there.
-    in_doubt: bool = False
 
 
 class TrialError(UnsupportedError):
@@ -55,22 +46,20 @@ class TrialError(UnsupportedError):
 
 class Probe:
     @without_gradients
-    def __init__(self, model: Any, paged: PagedModel, size: tuple[int, int] = _BRIEF, draw: int = 0) -> None:
+    def __init__(self, model: Any, paged: PagedModel, size: tuple[int, int] = _BRIEF) -> None:
         """Takes stock's logits. `discover` and `check` raise `UnsupportedError` unless a shadow's are the same.
 
         A thorough one is for code that may go by a step's shape, by the cache or by the caller's context.
         """
         (count, length), thorough = size, size != _BRIEF
         self._model, self._thorough, self._count = model, thorough, count
-        self._size, self._draw = size, draw
-        self._next: Probe | None = None
         self.shapes: list[AttentionShape] = []  # of each call of attention, once they are discovered
         self.logits: Logits | None = None
         threshold = length if paged.paging.rope is None else paged.paging.rope.threshold
         if threshold < _BRIEF[1]:
             raise refuse(model, f"its RoPE changes at a length under {_BRIEF[1]}")
         length = min(length, threshold, paged.max_positions or threshold) if thorough else length
-        generator = torch.Generator().manual_seed(draw)
+        generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(paged.vocab_size, (count, length), generator=generator, device="cpu").to(paged.device)
         # Every other sequence of a brief trial has no adapter, which shows that rows get their own.
         roster = paged.roster
@@ -79,16 +68,8 @@ class Probe:
         self._rows = [
             _row(tokens, spans, numbers if roster.sites else None) for spans in _spans(count, length, thorough)
         ]
-        # A shadow here too: the model itself may be in train mode, and must stay so.
-        with self._trial(), paged.precision():
-            stock = make_shadow(model)
-            rope.detach(stock)
-            logits = {}
-            for number in dict.fromkeys(numbers):
-                if roster.sites:
-                    roster.pin(stock, [number])
-                logits[number] = _stock_logits(stock, tokens, _DECODED if thorough else 0)
-            self._expected = [logits[number][sequence] for sequence, number in enumerate(numbers)]
+        with self._trial():
+            self._standard = Standard(functools.partial(_run_stock, model, paged, tokens, numbers, _DECODED * thorough))
 
     @without_gradients
     def discover(self, paged: PagedModel) -> PagedModel:
@@ -110,7 +91,7 @@ class Probe:
             counts_gaps = any(layer.window for layer in step.layers) or bool(paged.mixers) or step.has_slopes
             paged = dataclasses.replace(paged, layers=tuple(step.layers), counts_gaps=counts_gaps)
             self._check_states(paged, early)
-            self._refuse_if(self._settled(self._distance(paged, early, step.past), paged))
+            self._refuse_if(self._distance(paged, self._logits(paged, early, step.past)))
             # In half precision, the wrong positions can hide within the tolerance.
             exact = self._precision(paged) == torch.float32
             if not exact and not (paged.extrapolates or paged.mixers or step.has_slopes):
@@ -123,13 +104,14 @@ class Probe:
     def check(self, paged: PagedModel) -> None:
         """For a shadow whose layers are known."""
         with self._trial():
-            self._refuse_if(self._settled(self._run(paged), paged))
+            actual = elsewhere(lambda: self._run(paged), paged) if self._thorough else self._run(paged)
+            self._refuse_if(self._distance(paged, actual))
 
     @without_gradients
     def check_independence(self, paged: PagedModel) -> None:
         """Other tokens in one request must leave every bit of another's logits as it was."""
         # Experts round by how many rows each gets, and bitsandbytes picks its outliers across the batch.
-        if self._routes() or quantised.rounds_activations(self._model):
+        if self._routes() or quantised.rounds_by_batch(self._model):
             return
         row = self._rows[0]
         first = torch.arange(len(row.tokens), device=row.tokens.device) < row.layouts[0].batch.query_starts[1]
@@ -149,29 +131,25 @@ class Probe:
     def fault(self, paged: PagedModel) -> str:
         """What is wrong with a faster shadow of a model that has passed, if anything."""
         try:
-            return self._settled(self._run(paged), paged)
+            return self._distance(paged, self._run(paged))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             return cause_of(error)
 
-    def _settled(self, verdict: _Verdict, paged: PagedModel) -> str:
-        """A fault of ours would show on other tokens too, and those must then pass whole."""
-        if not verdict.in_doubt or self._draw + 1 == _MOST_DRAWS:
-            return verdict.fault
-        self._next = other = self._next or Probe(self._model, paged, self._size, self._draw + 1)
-        return other._settled(other._run(paged), paged)
-
-    def _run(self, paged: PagedModel) -> _Verdict:
-        return elsewhere(lambda: self._run_here(paged), paged) if self._thorough else self._run_here(paged)
-
-    def _run_here(self, paged: PagedModel) -> _Verdict:
+    def _run(self, paged: PagedModel) -> Tensor:
         layers = [dataclasses.replace(layer, table=0, cache_dtype=None) for layer in paged.layers]
         paged = dataclasses.replace(paged, layers=layers)
         past = _blank(paged, self._count)
-        return self._distance(paged, paged.forward(self._rows[0], past), past)
+        return self._logits(paged, paged.forward(self._rows[0], past), past)
 
     def _refuse_if(self, distance: str) -> None:
+        if distance and (instability := self._standard.instability):
+            raise refuse(
+                self._model,
+                f"stock's own logits move by {instability:.0%} with rounding, so no trial can show that ours are the "
+                "same. Load it in float32, or with other quantisation",
+            )
         if distance:
             raise refuse(
                 self._model,
@@ -203,44 +181,20 @@ class Probe:
             if torch.equal(paged.forward(self._rows[0], _blank(paged, self._count, kind)), early):
                 raise refuse(self._model, "its recurrent layers cannot go on from a state with several tokens")
 
-    def _distance(self, paged: PagedModel, early: Tensor, past: Past) -> _Verdict:
-        """How far the logits are from stock's, if that is too far."""
+    def _logits(self, paged: PagedModel, early: Tensor, past: Past) -> Tensor:
+        """After the first step, the others. Returns `[sequences, tokens, vocab]`."""
         order = torch.cat([row.layouts[0].slots for row in self._rows]).argsort()
         later = [paged.forward(row, past) for row in self._rows[1:]]
-        actual = torch.cat((early, *later))[order].unflatten(0, (self._count, -1))
+        return torch.cat((early, *later))[order].unflatten(0, (self._count, -1))
+
+    def _distance(self, paged: PagedModel, actual: Tensor) -> str:
+        if not self._standard.is_finite:
+            raise refuse(self._model, "its logits are NaN or infinite on stock transformers")
         dtype = self._precision(paged)
         if dtype == torch.float32 and is_gpu(paged.device) and torch.backends.cuda.matmul.fp32_precision == "tf32":
             dtype = torch.float16  # as many digits as TF32
-        # A sequence at a time, since each step of the sum takes as much memory as the logits.
-        counts, errors, spreads = map(torch.stack, zip(*map(_compare, actual, self._expected), strict=True))
-        if not counts.any():
-            raise refuse(self._model, "its logits are NaN or infinite on stock transformers")
-        routes = self._routes()
-        # The last tokens also count by themselves, or a fault in decode would be lost among the others.
-        for first in (0, -_DECODED) if self._thorough else (0,):
-            own = errors[:, first:].flatten()
-            error, spread = own.norm(), spreads[:, first:].norm()
-            if routes and dtype != torch.float32 and error.isfinite() and not paged.runs_user_code:
-                # Rounding sends a few tokens to other experts. A fault spoils a whole sequence.
-                error = own.topk(len(own) * 3 // 4, largest=False).values.norm()
-            if not error <= _TOLERANCE[dtype] * spread:
-                rest = own.topk(len(own) * 7 // 8, largest=False).values.norm()
-                # The user's code may go wrong only on some tokens, so others would prove nothing.
-                rounds = dtype != torch.float32 and not paged.runs_user_code
-                in_doubt = rounds and bool(error.isfinite() and rest <= _TOLERANCE[dtype] * spread)
-                return _Verdict(f"in a trial run its paged logits were {error / spread:.1%} off stock's", in_doubt)
-        return _Verdict()
-
-
-def _compare(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each token: how many logits count, the norm of their errors, and that of their spread."""
-    expected = expected.to(actual := actual.float())
-    # Some models mask tokens out with the lowest number that the dtype has.
-    compared = expected.abs() < 6e4
-    counts = compared.sum(-1, keepdim=True)
-    means = expected.where(compared, 0).sum(-1, keepdim=True) / counts.clamp(min=1)
-    errors, spreads = ((other - expected).where(compared, 0).norm(dim=-1) for other in (actual, means))
-    return counts, errors, spreads
+        terms = Terms(dtype, _DECODED * self._thorough, self._routes(), paged.runs_user_code)
+        return self._standard.distance(actual.unbind(), terms)
 
 
 def _spans(count: int, length: int, thorough: bool) -> list[Spans]:
@@ -256,6 +210,29 @@ def _spans(count: int, length: int, thorough: bool) -> list[Spans]:
         dict.fromkeys(range(late), (last, length)) | {late: (early, last)},
         {late: (last, length)},
     ]
+
+
+def _run_stock(
+    model: Any, paged: PagedModel, tokens: Tensor, numbers: list[int], decoded: int, noise: float, seed: int
+) -> list[Tensor]:
+    """Each sequence's logits, with the adapter of its number."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def disturb(module: Any, arguments: Any, embeddings: Tensor) -> Tensor:
+        signs = torch.randint(-1, 2, embeddings.shape, generator=generator, device="cpu").to(embeddings)
+        return embeddings + embeddings * signs * noise
+
+    stock: Any = make_shadow(model)  # the model itself may be in train mode, and must stay so
+    logits = {}
+    rope.detach(stock)
+    if noise:
+        stock.get_input_embeddings().register_forward_hook(disturb)
+    with paged.precision():
+        for number in dict.fromkeys(numbers):
+            if paged.roster.sites:
+                paged.roster.pin(stock, [number])
+            logits[number] = _stock_logits(stock, tokens, decoded)
+    return [logits[number][sequence] for sequence, number in enumerate(numbers)]
 
 
 def _stock_logits(stock: Any, tokens: Tensor, decoded: int) -> Tensor:
