@@ -81,8 +81,9 @@ def llama_index(model: Any, tokenizer: Any, length: int) -> Iterator[Shape]:
         return ask
 
     settings = {"max_new_tokens": length, "generate_kwargs": {"min_new_tokens": length, "do_sample": False}}
-    ours = PagedLLM(model=model, tokenizer=tokenizer, **settings)
-    theirs = HuggingFaceLLM(model=model, tokenizer=tokenizer, is_chat_model=True, **settings)
+    ours, theirs = (
+        kind(model=model, tokenizer=tokenizer, is_chat_model=True, **settings) for kind in (PagedLLM, HuggingFaceLLM)
+    )
     yield Shape("LlamaIndex, gathered aquery", through(ours, True), through(theirs, True))
     yield Shape("LlamaIndex, a loop of query", through(ours, False), through(theirs, False))
 
