@@ -15,7 +15,7 @@ from pydantic import Field, SecretStr
 from langchain_pagedllm import arguments, together
 from langchain_pagedllm.cache import KeyedCache
 from pagedllm import InvalidRequestError, LoRARequest, SamplingParams, Stats, UnsupportedError
-from pagedllm.frameworks import LazyModel, Patience, PipelineCall, Request, check_decoding, hide_salt
+from pagedllm.frameworks import Ask, LazyModel, Patience, PipelineCall, check_decoding, hide_salt
 
 Output = TypeVar("Output", AIMessage, str)
 Layers = list[dict[str, Any]]
@@ -251,7 +251,7 @@ class PagedModel(BaseLanguageModel[Output]):
         return await together.arun(self._runner(), calls, return_exceptions)
 
 
-def for_stream(request: Request) -> Request:
+def for_stream(request: Ask) -> Ask:
     if request.params.n != 1:
         raise UnsupportedError(f"A stream holds one answer, but n is {request.params.n}. Use generate.")
     return request

@@ -20,7 +20,7 @@ from langchain_pagedllm.closing import until_abandoned
 from langchain_pagedllm.errors import as_langchains
 from langchain_pagedllm.messages import has_images, to_dicts, with_instruction, with_pinned_images
 from pagedllm import InvalidRequestError, LoRARequest, RequestOutput, StructuredOutputsParams, UnsupportedError
-from pagedllm.frameworks import Chat, LazyModel, Request, astream, describe_schema, hide_salt, stream, usage
+from pagedllm.frameworks import Ask, Chat, LazyModel, astream, describe_schema, hide_salt, stream, usage
 
 _TOOLS_FIRST = "First call any tools that you need. What follows is for your final answer only. "
 _LOADING_DEFAULTS: dict[str, Any] = {
@@ -293,7 +293,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         response_format: Any = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **call: Any,
-    ) -> Request:
+    ) -> Ask:
         for name in ("stream", "stream_usage"):  # they choose how the answer is delivered
             call.pop(name, None)
         turns = to_dicts(messages)
@@ -320,9 +320,9 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
             as_text=pipeline is not None and pipeline.adds_special_tokens,
             **fields,
         )
-        return Request(chat, self._params(layers, pipeline), lora, patience)
+        return Ask(chat, self._params(layers, pipeline), lora, patience)
 
-    def _result(self, request: Request, output: RequestOutput) -> ChatResult:
+    def _result(self, request: Ask, output: RequestOutput) -> ChatResult:
         name, counts = self.model_name, usage(output)
         generations = []
         for answer in output.outputs:
@@ -333,7 +333,7 @@ class ChatPagedLLM(PagedModel[AIMessage], BaseChatModel):
         return ChatResult(generations=generations, llm_output={"model_name": name, "token_usage": counts})
 
     def _chunks(
-        self, request: Request, delta: RequestOutput, totals: results.StreamTotals, with_usage: bool
+        self, request: Ask, delta: RequestOutput, totals: results.StreamTotals, with_usage: bool
     ) -> Iterator[ChatGenerationChunk]:
         (answer,), counts = delta.outputs, totals.add(delta)
         for message in replies.side_chunks(answer):

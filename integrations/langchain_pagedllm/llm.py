@@ -18,12 +18,12 @@ from langchain_pagedllm.errors import as_langchains
 from langchain_pagedllm.messages import Turns, has_images, to_dicts
 from langchain_pagedllm.migration import Migration, Words
 from pagedllm import CompletionOutput, InvalidRequestError, RequestOutput
-from pagedllm.frameworks import Chat, Request, Text, astream, hide_salt, stream, usage
+from pagedllm.frameworks import Ask, Chat, Text, astream, hide_salt, stream, usage
 
 
 class _Call(NamedTuple):
     prompts: list[str]
-    requests: list[Request]
+    requests: list[Ask]
     migration: Migration | None
 
 
@@ -176,7 +176,7 @@ class PagedLLM(PagedModel[str], BaseLLM):
             sent = [self._templated(text, fields) for text in prompts]
         else:
             sent = [Text(text, False) for text in prompts]
-        return _Call(prompts, [Request(prompt, params, lora, patience) for prompt in sent], migration)
+        return _Call(prompts, [Ask(prompt, params, lora, patience) for prompt in sent], migration)
 
     async def _acall(self, prompts: list[str], **call: Any) -> _Call:
         await self._model().allm()
@@ -214,7 +214,7 @@ class PagedLLM(PagedModel[str], BaseLLM):
 
         return to_chunk
 
-    def _info(self, request: Request, answer: CompletionOutput) -> dict[str, Any]:
+    def _info(self, request: Ask, answer: CompletionOutput) -> dict[str, Any]:
         info = results.generation_info(answer, self.model_name, request.params.logprobs)
         return info | ({"reasoning": answer.reasoning} if answer.reasoning else {})
 

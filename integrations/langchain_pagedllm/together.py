@@ -15,7 +15,7 @@ from langchain_core.runnables.config import ContextThreadPoolExecutor
 
 from langchain_pagedllm.errors import as_langchains
 from pagedllm import RequestOutput
-from pagedllm.frameworks import LazyModel, Request, agenerate, generate
+from pagedllm.frameworks import Ask, LazyModel, agenerate, generate
 
 _MAX_THREADS = 1024  # a synchronous call waits on a thread, so a larger batch goes in several parts
 
@@ -26,10 +26,10 @@ class Runner(NamedTuple):
     model: LazyModel
     progress: bool
 
-    def generate(self, requests: Sequence[Request], return_exceptions: bool = False) -> list[Any]:
+    def generate(self, requests: Sequence[Ask], return_exceptions: bool = False) -> list[Any]:
         return generate(self.model.llm(), requests, self.progress, return_exceptions)
 
-    async def agenerate(self, requests: Sequence[Request], return_exceptions: bool = False) -> list[Any]:
+    async def agenerate(self, requests: Sequence[Ask], return_exceptions: bool = False) -> list[Any]:
         return await agenerate(await self.model.allm(), requests, self.progress, return_exceptions)
 
 
@@ -49,7 +49,7 @@ class _Seat:
 _seat: ContextVar[_Seat | None] = ContextVar("pagedllm_seat", default=None)
 
 
-def answer(runner: Runner, requests: Sequence[Request]) -> list[RequestOutput]:
+def answer(runner: Runner, requests: Sequence[Ask]) -> list[RequestOutput]:
     """Run `requests`, with the rest of the batch if this call is part of one."""
     with as_langchains():
         if seat := _take_seat(runner.model, requests, Future):
@@ -57,7 +57,7 @@ def answer(runner: Runner, requests: Sequence[Request]) -> list[RequestOutput]:
         return runner.generate(requests)
 
 
-async def aanswer(runner: Runner, requests: Sequence[Request]) -> list[RequestOutput]:
+async def aanswer(runner: Runner, requests: Sequence[Ask]) -> list[RequestOutput]:
     with as_langchains():
         if seat := _take_seat(runner.model, requests, asyncio.Future):
             return [_checked(await seat.answer)]
@@ -116,7 +116,7 @@ async def arun(runner: Runner, calls: Sequence[Callable[[], Awaitable[Any]]], re
     return results if return_exceptions else [_checked(result) for result in results]
 
 
-def _take_seat(model: LazyModel, requests: Sequence[Request], kind: type) -> _Seat | None:
+def _take_seat(model: LazyModel, requests: Sequence[Ask], kind: type) -> _Seat | None:
     seat = _seat.get()
     # A callback may itself call a model, and it inherits the context.
     if seat is None or seat.model is not model or seat.request.done():

@@ -1,6 +1,5 @@
 """Models that the engine would get wrong are refused, by name and with the cause."""
 
-
 import pytest
 import torch
 from transformers import AttentionInterface, BitsAndBytesConfig

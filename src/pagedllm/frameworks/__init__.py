@@ -5,7 +5,7 @@ from pagedllm.frameworks.decoding import DECODING_NAMES, check_decoding
 from pagedllm.frameworks.lazy_model import DEFAULT_MODEL, OPTION_NAMES, LazyModel, usage
 from pagedllm.frameworks.parts import as_content
 from pagedllm.frameworks.pipelines import PIPELINE_NAMES, TEXT_NAMES, PipelineCall
-from pagedllm.frameworks.running import CallTimeoutError, Patience, Request, agenerate, astream, generate, stream
+from pagedllm.frameworks.running import Ask, CallTimeoutError, Patience, agenerate, astream, generate, stream
 from pagedllm.frameworks.secrets import hide_salt, hide_token, reveal_token
 from pagedllm.text.chat.content import image_of, is_image
 from pagedllm.text.grammars.grammar import describe_schema
@@ -19,12 +19,12 @@ __all__ = [
     "OPTION_NAMES",
     "PIPELINE_NAMES",
     "TEXT_NAMES",
+    "Ask",
     "CallTimeoutError",
     "Chat",
     "LazyModel",
     "Patience",
     "PipelineCall",
-    "Request",
     "Text",
     "TooLongError",
     "agenerate",

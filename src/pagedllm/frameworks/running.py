@@ -47,7 +47,9 @@ class Patience:
 
 
 @dataclass(frozen=True)
-class Request:
+class Ask:
+    """One prompt of a framework's call, with its settings."""
+
     prompt: Any
     params: SamplingParams
     lora: LoRARequest | None
@@ -62,9 +64,7 @@ class Request:
         return not (self.patience.timeout or self.patience.max_retries or isinstance(self.params, BeamParams))
 
 
-def generate(
-    llm: LLM, requests: Sequence[Request], progress: bool = False, return_exceptions: bool = False
-) -> list[Any]:
+def generate(llm: LLM, requests: Sequence[Ask], progress: bool = False, return_exceptions: bool = False) -> list[Any]:
     if all(request.is_plain for request in requests):
         return llm.generate(**_columns(requests), use_tqdm=progress, return_exceptions=return_exceptions)
     with side_loop(loaded_model(llm).device) as run:
@@ -72,12 +72,12 @@ def generate(
 
 
 async def agenerate(
-    llm: LLM, requests: Sequence[Request], progress: bool = False, return_exceptions: bool = False
+    llm: LLM, requests: Sequence[Ask], progress: bool = False, return_exceptions: bool = False
 ) -> list[Any]:
     if all(request.is_plain for request in requests):
         return await llm.agenerate(**_columns(requests), use_tqdm=progress, return_exceptions=return_exceptions)
 
-    async def answer(index: int, request: Request) -> RequestOutput:
+    async def answer(index: int, request: Ask) -> RequestOutput:
         try:
             return await _retried(request.patience, partial(_attempt, llm, request, searches))
         except PagedLLMError as error:
@@ -99,7 +99,7 @@ async def agenerate(
             searches.shutdown(wait=False, cancel_futures=True)
 
 
-def stream(llm: LLM, request: Request) -> Generator[RequestOutput]:
+def stream(llm: LLM, request: Ask) -> Generator[RequestOutput]:
     if request.is_plain:
         return llm.stream(request.prompt, request.params, lora_request=request.lora)
 
@@ -112,7 +112,7 @@ def stream(llm: LLM, request: Request) -> Generator[RequestOutput]:
     return deltas()
 
 
-async def astream(llm: LLM, request: Request) -> AsyncGenerator[RequestOutput]:
+async def astream(llm: LLM, request: Ask) -> AsyncGenerator[RequestOutput]:
     """The best beam is known only at the end, so it comes as one delta. Nothing is tried again once text is out."""
     if isinstance(request.params, BeamParams):
         yield (await agenerate(llm, [request]))[0]
@@ -129,7 +129,7 @@ async def astream(llm: LLM, request: Request) -> AsyncGenerator[RequestOutput]:
             delta = await _within(request.patience.timeout, _next(deltas))
 
 
-async def _attempt(llm: LLM, request: Request, searches: Executor) -> RequestOutput:
+async def _attempt(llm: LLM, request: Ask, searches: Executor) -> RequestOutput:
     if not isinstance(request.params, BeamParams):
         return (await llm.agenerate(**_columns([request]), use_tqdm=False))[0]
     cancelled = threading.Event()
@@ -163,7 +163,7 @@ async def _next(deltas: AsyncGenerator[RequestOutput]) -> RequestOutput | None:
     return await anext(deltas, None)
 
 
-def _columns(requests: Sequence[Request]) -> dict[str, Any]:
+def _columns(requests: Sequence[Ask]) -> dict[str, Any]:
     return {
         "prompts": [request.prompt for request in requests],
         "sampling_params": [request.params for request in requests],

@@ -31,7 +31,7 @@ from llama_index.llms.pagedllm.responses import Answer
 from llama_index.llms.pagedllm.salt import hiding_salt
 from llama_index.llms.pagedllm.streams import aeach, areported, each, reported
 from pagedllm import InvalidRequestError, LoRARequest, PagedLLMError, SamplingParams, Stats, UnsupportedError
-from pagedllm.frameworks import Chat, LazyModel, Patience, Request, Text, agenerate, astream, generate, stream
+from pagedllm.frameworks import Ask, Chat, LazyModel, Patience, Text, agenerate, astream, generate, stream
 
 Model = TypeVar("Model", bound=BaseModel)
 CallSettings = dict[str, Any] | None
@@ -359,14 +359,14 @@ class PagedLLM(FunctionCallingLLM):
         """Refining needs room for a chunk, the answer so far and the new answer, and LlamaIndex pads by 500."""
         return max(1, self._window() // 4)
 
-    def _request(self, prompt: Chat | Text, settings: dict[str, Any]) -> Request:
+    def _request(self, prompt: Chat | Text, settings: dict[str, Any]) -> Ask:
         given = {name: settings.pop(name, None) for name in _OF_THE_REQUEST}
         lora, timeout, retries = (getattr(self, name) if value is None else value for name, value in given.items())
-        return Request(prompt, self._params(settings), lora, Patience(timeout, retries))
+        return Ask(prompt, self._params(settings), lora, Patience(timeout, retries))
 
     def _text_request(
         self, prompt: str, formatted: bool, settings: dict[str, Any], streams: bool = False
-    ) -> tuple[Request, Answer]:
+    ) -> tuple[Ask, Answer]:
         own = {name: value for name in _CHAT_FIELDS if (value := settings.pop(name, None)) is not None}
         form = (self.model_copy(update=own) if own else self)._format()
         request = self._request(form.text(prompt, formatted, streams), settings)
@@ -375,14 +375,14 @@ class PagedLLM(FunctionCallingLLM):
 
     def _chat_request(
         self, messages: Sequence[ChatMessage], settings: dict[str, Any], streams: bool = False
-    ) -> tuple[Request, Answer]:
+    ) -> tuple[Ask, Answer]:
         tools = {name: value for name in CHAT_ARGUMENTS if (value := settings.pop(name, None)) is not None}
         request = self._request(self._format().chat(messages, **tools), settings)
         several_calls = tools.get("parallel_tool_calls", True)
         tokenizer = self._as_stock(request, settings)
         return request, Answer(self.model_name, request.params.max_tokens, streams, several_calls, tokenizer)
 
-    def _as_stock(self, request: Request, settings: dict[str, Any]) -> Any:
+    def _as_stock(self, request: Ask, settings: dict[str, Any]) -> Any:
         """If `stock_text` applies, give raw text stock's ends, and return the tokenizer that decodes answers."""
         if not self.stock_text or request.params.structured_outputs is not None:
             return None
