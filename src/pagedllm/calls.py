@@ -59,7 +59,8 @@ class Calls:
         return model
 
     def engine(self, asked: int | None = None, loras: Sequence[LoRARequest] = ()) -> Engine:
-        if (run := everywhere.current) is not None:
+        # A split model's options are fixed, and the end of a run would stop its workers.
+        if (run := everywhere.current) is not None and self.attachment.options.loaded.ranks == 1:
             run.adopt(self.attachment)
         with calling_as(self):
             return self.attachment.engine(self.model(), asked, loras)

@@ -1,8 +1,11 @@
+from unittest.mock import Mock
+
 import pytest
 
 import pagedllm
 import tiny
 from pagedllm import LLM, InvalidRequestError, UnsupportedError
+from pagedllm.engine.lifecycle.parallel import WorkerAttachment
 
 ROWS = tiny.prompts(30, 28)
 CALL = {**tiny.padded(ROWS), "max_new_tokens": 40}
@@ -42,6 +45,19 @@ def test_options_for_every_model_reach_an_llm_at_once():
     finally:
         pagedllm.disable()
     assert llm.max_model_len == 1024
+
+
+def test_the_end_of_a_run_leaves_a_split_models_workers_alone(tmp_path, monkeypatch):
+    tiny.model().save_pretrained(tmp_path)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr(WorkerAttachment, "engine", Mock())  # and so no workers
+    monkeypatch.setattr(WorkerAttachment, "release", release := Mock())
+    pagedllm.enable()
+    try:
+        llm = LLM(tmp_path, tiny.tokenizer(), tensor_parallel_size=2)
+    finally:
+        pagedllm.disable()
+    assert (llm.get_world_size(), release.called) == (2, False)
 
 
 def test_a_refused_llm_leaves_no_trace():
