@@ -69,6 +69,9 @@ def test_an_adapters_folder_loads_on_its_base_with_its_own_tokenizer_if_it_has_o
     tiny.tokenizer().save_pretrained(adapter)
     (adapter / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
     assert LLM(adapter).chat(ASK, tiny.greedy(1))[0].prompt == "Q: Hi A:"
+    (adapter / "chat_template.jinja").unlink()
+    own = LLM(adapter).get_tokenizer()
+    assert (own.name_or_path, own.chat_template) == (str(adapter), tiny.tokenizer().chat_template)
 
 
 def test_a_token_with_a_line_break_is_refused_but_not_shown(tmp_path):

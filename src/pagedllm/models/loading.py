@@ -188,7 +188,12 @@ def find_tokenizer(given: Any, model: Any, trust_remote_code: bool, model_kwargs
     """The tokenizer that is given or named, else the model's own, else `None`."""
     tokenizer, arguments = locate(given, model, model_kwargs)
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _load_tokenizer(tokenizer, trust_remote_code=trust_remote_code, **arguments)
+        name, tokenizer = tokenizer, _load_tokenizer(tokenizer, trust_remote_code=trust_remote_code, **arguments)
+        lacks_template = given is None and getattr(model, "peft_config", None) and tokenizer.chat_template is None
+        if lacks_template and (base := base_of(name, **arguments)):  # or a chat model's prompts would go raw
+            with contextlib.suppress(InvalidRequestError):  # the base need not have a tokenizer
+                own = _load_tokenizer(base, trust_remote_code=trust_remote_code, **hub_access(arguments))
+                tokenizer.chat_template = own.chat_template
     tokenizer = mistral_tokenizers.converted(tokenizer)
     if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
         raise UnsupportedError(
