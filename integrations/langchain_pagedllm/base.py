@@ -15,7 +15,16 @@ from pydantic import Field, SecretStr
 from langchain_pagedllm import arguments, together
 from langchain_pagedllm.cache import KeyedCache
 from pagedllm import InvalidRequestError, LoRARequest, SamplingParams, Stats, UnsupportedError
-from pagedllm.frameworks import Ask, LazyModel, Patience, PipelineCall, check_decoding, hide_salt
+from pagedllm.frameworks import (
+    DECODING_NAMES,
+    PIPELINE_NAMES,
+    Ask,
+    LazyModel,
+    Patience,
+    PipelineCall,
+    check_decoding,
+    hide_salt,
+)
 
 Output = TypeVar("Output", AIMessage, str)
 Layers = list[dict[str, Any]]
@@ -159,7 +168,12 @@ class PagedModel(BaseLanguageModel[Output]):
         """The decoding settings, weakest first, in pairs: a `pipeline_kwargs`, and those given by name beside it."""
         own: dict[str, Any] = {name: getattr(self, name) for name in _DECODING_FIELDS}
         nested: Mapping[str, Any] = call.pop("pipeline_kwargs", None) or {}
-        return [*arguments.over(self.pipeline_kwargs, own), *arguments.over(nested, call)]
+        layers = [*arguments.over(self.pipeline_kwargs, own), *arguments.over(nested, call)]
+        if nested and self._model().is_pipeline:  # to a pipeline, `None` takes a setting back
+            for name in nested.keys() & PIPELINE_NAMES & DECODING_NAMES:
+                if nested[name] is None:
+                    layers[0][name] = layers[2][name] = None
+        return layers
 
     def _chat_fields(self, call: dict[str, Any]) -> dict[str, Any]:
         """Those of `Chat`'s fields that this object or the call sets. They are taken out of `call`."""

@@ -175,9 +175,10 @@ class LazyModel:
         return PipelineCall(self.pipeline(), arguments, self.llm().get_tokenizer())
 
     def params(self, *settings: Mapping[str, Any], call: PipelineCall | None = None) -> SamplingParams:
-        """The model's `generation_config`, a pipeline's settings, then each of `settings` where it has a value."""
-        defaults = decoding.from_config(loaded_model(self.llm()).generation_config)
+        """A pipeline's settings or the model's `generation_config`, then each of `settings` where it has a value."""
         piped = (call or self.pipeline_call({})).settings if self.is_pipeline else {}
+        # A pipeline's settings hold the model's already, less any that its call takes back.
+        defaults = {} if self.is_pipeline else decoding.from_config(loaded_model(self.llm()).generation_config)
         # As on stock, any count of new tokens wins over max_length. So ours must not stand in its way.
         if all(layer.get("max_length") is None for layer in (piped, *settings)):
             defaults.setdefault("max_tokens", min(_ANSWER_TOKENS, self.context_window // 2))

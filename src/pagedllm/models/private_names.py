@@ -50,9 +50,10 @@ def has_stock_forward(pipeline: Any, stock: Any) -> bool:
 
 def pipeline_settings(pipeline: Any) -> tuple[Any, dict[str, Any]]:
     """The `GenerationConfig` that a pipeline's calls have, and its other arguments for `generate`."""
-    if not hasattr(pipeline, "_prepare_generate_kwargs"):
-        return pipeline.generation_config, dict(pipeline._forward_params)
-    arguments = pipeline._prepare_generate_kwargs(dict(pipeline._forward_params))
+    if hasattr(pipeline, "_prepare_generate_kwargs"):
+        arguments = pipeline._prepare_generate_kwargs(dict(pipeline._forward_params))
+    else:
+        arguments = {"generation_config": pipeline.generation_config, **pipeline._forward_params}
     config = copy.deepcopy(arguments.pop("generation_config", None) or pipeline.model.generation_config)
     config.update(**pipeline.model.generation_config.to_diff_dict(), defaults_only=True)
     return config, config.update(**arguments)

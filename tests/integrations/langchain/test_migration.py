@@ -155,3 +155,20 @@ def test_a_chat_gets_the_bos_that_its_template_leaves_to_the_pipeline(model, mor
     )
     assert reply.content == expected.content.rstrip("\ufffd")
     assert reply.usage_metadata["input_tokens"] == len("user: Why?.assistant:") + (not more)
+
+
+@pytest.mark.parametrize("call", [{"repetition_penalty": None}, {"max_new_tokens": None, "max_length": 30}])
+@pytest.mark.parametrize("source", ["pipeline", "from_model_id", "generation_config"])
+def test_none_in_a_call_takes_a_pipelines_setting_back(tmp_path, source, call):
+    model, penalty = tiny.model(), {"repetition_penalty": 0.2}
+    if source == "generation_config":
+        model.generation_config.update(**penalty)
+    ours, theirs = both(model, **GREEDY, **({} if source == "generation_config" else penalty))
+    if source == "from_model_id":
+        model.save_pretrained(tmp_path)
+        tiny.tokenizer().save_pretrained(tmp_path)
+        ours = PagedLLM.from_model_id(str(tmp_path), "text-generation", pipeline_kwargs=GREEDY | penalty)
+    assert ours.invoke(SHOTS) == theirs.invoke(SHOTS)
+    assert (
+        ours.invoke(SHOTS, pipeline_kwargs=call) == theirs.invoke(SHOTS, pipeline_kwargs=call) != theirs.invoke(SHOTS)
+    )
